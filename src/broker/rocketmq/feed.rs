@@ -1,0 +1,252 @@
+//! Drives a member: makes its calls, brings back the answers, and reports what goes wrong.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Instant;
+
+use futures_util::future::BoxFuture;
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
+use serde::Deserialize;
+use serde_json::json;
+use tokio::sync::Notify;
+use tokio::time::{sleep_until, timeout};
+use tokio_util::sync::CancellationToken;
+use tracing::Instrument;
+
+use super::RocketMq;
+use super::group::{Group, WireQueue};
+use super::member::Member;
+use super::member::call::{Answer, Ask, Call, FaultKind, Reply, Request};
+use super::wire::{Command, code, json, status};
+use crate::broker::{Farewell, Feed, FeedStatus, Settlement, Subscription, Ticket};
+use crate::config::SETTLE_WAIT;
+use crate::message::Message;
+use crate::pace::{Troubles, lock};
+
+pub(super) struct RocketFeed {
+    group: Group,
+    member: Mutex<Member>,
+    arrivals: Notify,
+    /// Asks for a poll.
+    stir: Notify,
+    troubles: Troubles,
+    done: CancellationToken,
+}
+
+impl RocketFeed {
+    pub fn start(broker: Arc<RocketMq>, subscription: Subscription) -> Arc<Self> {
+        let feed = Arc::new_cyclic(|feed: &Weak<Self>| {
+            let (feed, span) = (feed.clone(), tracing::Span::current());
+            let listener = move |request: &Command| match feed.upgrade() {
+                Some(feed) => span.in_scope(|| feed.listen(request)),
+                None => Command::new(status::NOT_SUPPORTED),
+            };
+            let group = Group::new(broker, subscription, Arc::new(listener));
+            let Subscription { member, config, previous, .. } = &group.subscription;
+            let member = Member::new(
+                member.clone(),
+                config.clone(),
+                group.topics.clone(),
+                !previous.is_empty(),
+                Instant::now(),
+            );
+            let (arrivals, stir, troubles, done) = Default::default();
+            Self { group, member: Mutex::new(member), arrivals, stir, troubles, done }
+        });
+        let task = feed.clone();
+        let drive = async move {
+            task.done.run_until_cancelled(task.drive()).await;
+            task.group.control.close();
+            task.group.pulls.close();
+            task.done.cancel();
+        };
+        tokio::spawn(drive.in_current_span());
+        feed
+    }
+
+    async fn drive(&self) {
+        let mut pending = FuturesUnordered::new();
+        while let Some((calls, wake)) = self.poll() {
+            pending.extend(calls.into_iter().map(|call| async { (self.group.perform(&call).await, call) }));
+            let mut answered = tokio::select! {
+                Some(answered) = pending.next() => Some(answered),
+                () = self.stir.notified() => None,
+                () = sleep_until(wake.into()) => None,
+            };
+            while let Some((answer, call)) = answered {
+                self.report(&call, &answer);
+                lock(&self.member).answer(call, answer, Instant::now());
+                answered = pending.next().now_or_never().flatten();
+            }
+        }
+    }
+
+    /// None once the member has left.
+    fn poll(&self) -> Option<(Vec<Call>, Instant)> {
+        let (mut member, now) = (lock(&self.member), Instant::now());
+        let polled = member.poll(now);
+        if member.can_take(now) {
+            self.arrivals.notify_one();
+        }
+        match member.starved(now) {
+            Some(queue) => self.troubles.report(
+                "taking queues",
+                format_args!("another member has kept {queue} locked for over a minute"),
+            ),
+            None => self.troubles.clear("taking queues"),
+        }
+        (!member.has_left()).then_some(polled)
+    }
+
+    fn report(&self, call: &Call, answer: &Answer) {
+        let (to, request) = match call {
+            Call::Route(topic) => return self.report_route(topic, answer),
+            Call::Broker { to, request, .. } => (&to.name, request),
+        };
+        if answer.is_ok() && self.troubles.is_empty() {
+            return;
+        }
+        let subject = match request {
+            Request::Join { .. } | Request::Leave => format!("joining on {to}"),
+            Request::Members => format!("listing members on {to}"),
+            Request::Lock(_) | Request::Unlock(_) | Request::Free(_) => format!("locking on {to}"),
+            Request::Establish { topic, .. } => format!("writing the first offsets of {topic}"),
+            Request::Queue { id, ask: Ask::Read, .. } => format!("reading offsets of {} on {to}", id.topic),
+            Request::Queue { id, ask: Ask::Commit(_), .. } => format!("committing {} on {to}", id.topic),
+            Request::Queue { id, ask: Ask::Pull { .. }, .. } => format!("pulling {} from {to}", id.topic),
+            Request::Queue { ask: Ask::SendBack { .. }, .. } => format!("sending back to {to}"),
+        };
+        match answer {
+            Err(fault) if fault.kind == FaultKind::Lost => {
+                self.troubles.report(&format!("broker {to}"), &fault.text)
+            }
+            Err(fault) => self.troubles.report(&subject, &fault.text),
+            Ok(_) => {
+                [subject, format!("broker {to}")].iter().for_each(|subject| self.troubles.clear(subject))
+            }
+        }
+    }
+
+    /// The retry topic does not exist until it is needed, so only the topic's own route is news.
+    fn report_route(&self, topic: &str, answer: &Answer) {
+        if topic != &*self.group.topics[0] {
+            return;
+        }
+        let trouble = match answer {
+            Err(fault) => Some(format!("no name server gives its route: {}", fault.text)),
+            Ok(Reply::Route(Some(shares))) => shares.iter().find_map(|share| match share.address {
+                _ if share.readable == 0 => {
+                    Some(format!("broker {} does not permit reading it", share.broker))
+                }
+                None => Some(format!(
+                    "broker {} has no master, and a replica cannot hand queues over",
+                    share.broker
+                )),
+                Some(_) => None,
+            }),
+            Ok(_) => Some("it does not exist, or none of its brokers is up".into()),
+        };
+        let subject = format!("topic {topic}");
+        trouble
+            .map_or_else(|| self.troubles.clear(&subject), |trouble| self.troubles.report(&subject, trouble));
+    }
+
+    /// Answers what a broker asks of this member.
+    fn listen(&self, request: &Command) -> Command {
+        match request.code() {
+            code::MEMBERS_CHANGED => lock(&self.member).notice(Instant::now()),
+            code::RESET_OFFSETS => {
+                if let Err(error) = self.reset(&request.body()) {
+                    tracing::error!("ignored an offset reset that cannot be read: {error}");
+                }
+            }
+            code::RUNNING_INFO => return Command::new(status::SUCCESS).with_body(self.running_info()),
+            _ => return Command::new(status::NOT_SUPPORTED),
+        }
+        self.stir.notify_one();
+        Command::new(status::SUCCESS)
+    }
+
+    fn reset(&self, body: &[u8]) -> serde_json::Result<()> {
+        #[derive(Deserialize)]
+        #[serde(rename_all = "camelCase")]
+        struct Reset {
+            offset_table: BTreeMap<String, i64>,
+        }
+
+        for (queue, offset) in json::read::<Reset>(body)?.offset_table {
+            lock(&self.member).reset(&serde_json::from_str::<WireQueue>(&queue)?.into(), offset.max(0));
+        }
+        Ok(())
+    }
+
+    /// For `mqadmin consumerStatus`. The table's keys are objects, as the Java side writes them.
+    fn running_info(&self) -> String {
+        let (member, config) = (lock(&self.member), &self.group.subscription.config);
+        let row = |(id, offset, _)| {
+            format!("{}:{}", json!(WireQueue::from(id)), json!({"commitOffset": offset, "locked": true}))
+        };
+        let table = member.status(Instant::now()).map(row).collect::<Vec<_>>().join(",");
+        let properties = json!({
+            "PROP_CLIENT_VERSION": concat!("mqrun ", env!("CARGO_PKG_VERSION")),
+            "PROP_CONSUME_TYPE": "CONSUME_PASSIVELY",
+            "PROP_CONSUMEORDERLY": config.ordered.to_string(),
+            "PROP_CONSUMER_START_TIMESTAMP": self.group.began.to_string(),
+            "PROP_THREADPOOL_CORE_SIZE": config.concurrency.to_string(),
+            "consumerGroup": self.group.name,
+        });
+        format!(
+            r#"{{"properties":{properties},"subscriptionSet":{},"mqTable":{{{table}}}}}"#,
+            self.group.subscriptions()
+        )
+    }
+}
+
+impl Feed for RocketFeed {
+    fn take(&self) -> Option<(Ticket, Message)> {
+        let (ticket, message, needs_poll) = lock(&self.member).take(Instant::now())?;
+        if needs_poll {
+            self.stir.notify_one();
+        }
+        Some((ticket, message))
+    }
+
+    fn arrivals(&self) -> &Notify {
+        &self.arrivals
+    }
+
+    fn settle(&self, ticket: Ticket, settlement: Settlement) {
+        if lock(&self.member).settle(ticket, &settlement, Instant::now()) {
+            self.stir.notify_one();
+        }
+    }
+
+    fn leave(&self) {
+        lock(&self.member).leave();
+        self.stir.notify_one();
+    }
+
+    fn close(&self) -> BoxFuture<'_, Farewell> {
+        async {
+            lock(&self.member).cut_off();
+            self.stir.notify_one();
+            let has_left = timeout(SETTLE_WAIT, self.done.cancelled()).await.is_ok();
+            self.done.cancel();
+            let why = self.troubles.list().pop().unwrap_or_else(|| "the broker did not confirm it".into());
+            match lock(&self.member).unsettled() {
+                Some(queue) => {
+                    Farewell::Unsettled(format!("the last offset of {queue} is not stored: {why}"))
+                }
+                None if has_left => Farewell::Clean,
+                None => Farewell::Claimed(why),
+            }
+        }
+        .boxed()
+    }
+
+    fn status(&self) -> BoxFuture<'_, FeedStatus> {
+        let queues = lock(&self.member).status(Instant::now()).map(|(.., status)| status).collect();
+        std::future::ready(FeedStatus { queues, troubles: self.troubles.list() }).boxed()
+    }
+}

@@ -1,0 +1,167 @@
+//! What a member asks of name servers and brokers, and what they answer.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Instant;
+
+use crate::config::StartFrom;
+use crate::message::Message;
+
+/// Ordered as the Java client orders queues.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct QueueId {
+    pub topic: Arc<str>,
+    pub broker: Arc<str>,
+    pub number: i32,
+}
+
+impl fmt::Display for QueueId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}/{}", self.topic, self.broker, self.number)
+    }
+}
+
+/// A broker's name, and its master's address.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Master {
+    pub name: Arc<str>,
+    pub address: Arc<str>,
+}
+
+/// One broker's part of a topic.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Share {
+    pub broker: Arc<str>,
+    /// None while it has only replicas.
+    pub address: Option<Arc<str>>,
+    pub readable: i32,
+    pub writable: i32,
+}
+
+impl Share {
+    pub fn master(&self) -> Option<Master> {
+        Some(Master { name: self.broker.clone(), address: self.address.clone()? })
+    }
+
+    pub fn queues(&self, topic: &Arc<str>) -> impl Iterator<Item = QueueId> {
+        (0..self.readable).map(|number| QueueId { topic: topic.clone(), broker: self.broker.clone(), number })
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Call {
+    Route(Arc<str>),
+    Broker { to: Master, request: Request, sent: Instant, session: u64 },
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Request {
+    /// The heartbeat. `first` is set until it has once succeeded on this connection.
+    Join {
+        first: bool,
+    },
+    Members,
+    Leave,
+    Lock(Vec<QueueId>),
+    Unlock(Vec<QueueId>),
+    /// Unlocks in the name of the ids that this member had before.
+    Free(Vec<QueueId>),
+    /// Gives each of these queues that has no stored offset its first one.
+    Establish {
+        topic: Arc<str>,
+        shares: Vec<Share>,
+        start: StartFrom,
+    },
+    /// `epoch` tells an answer that still applies from one that events have overtaken.
+    Queue {
+        id: QueueId,
+        epoch: u64,
+        ask: Ask,
+    },
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Ask {
+    Read,
+    Commit(i64),
+    Pull {
+        offset: i64,
+        messages: usize,
+        bytes: usize,
+        wait: bool,
+    },
+    /// A `level` of -1 dead-letters it.
+    SendBack {
+        entry: Entry,
+        level: i32,
+    },
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Entry {
+    pub offset: i64,
+    /// In the broker's commit log.
+    pub position: i64,
+    pub message: Message,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Reply {
+    Done,
+    /// Sorted by broker. None if there is no such topic.
+    Route(Option<Vec<Share>>),
+    Members(Vec<String>),
+    Locked(Vec<QueueId>),
+    Offset(Option<i64>),
+    /// `end` is the offset that the queue's next new message will get.
+    Pulled {
+        entries: Vec<Entry>,
+        next: i64,
+        end: i64,
+    },
+    /// The offset lies outside the queue, and this is the nearest inside.
+    Outside(i64),
+    /// An operator has moved the group to this offset.
+    Reset(i64),
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Fault {
+    pub kind: FaultKind,
+    pub text: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum FaultKind {
+    /// No answer. The request may have been carried out, and the connection is gone.
+    Lost,
+    Refused,
+    NoTopic,
+}
+
+impl Fault {
+    pub fn lost(text: impl fmt::Display) -> Self {
+        Self { kind: FaultKind::Lost, text: text.to_string() }
+    }
+
+    pub fn refused(text: impl fmt::Display) -> Self {
+        Self { kind: FaultKind::Refused, text: text.to_string() }
+    }
+}
+
+pub(crate) type Answer<T = Reply> = Result<T, Fault>;
+
+/// The present moment, and the earliest later one at which something falls due.
+pub(crate) struct Clock {
+    pub now: Instant,
+    pub wake: Instant,
+}
+
+impl Clock {
+    pub fn is_due(&mut self, at: Instant) -> bool {
+        if at > self.now {
+            self.wake = self.wake.min(at);
+        }
+        at <= self.now
+    }
+}

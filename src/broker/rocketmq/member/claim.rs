@@ -1,0 +1,107 @@
+//! The broker's lock on one queue, as far as this member knows.
+
+use std::time::{Duration, Instant};
+
+use super::call::Clock;
+
+/// The broker lets a lock go after this long without a renewal.
+pub(super) const LOCK_LIFE: Duration = Duration::from_secs(60);
+const TRUSTED_FOR: Duration = Duration::from_secs(30);
+const RENEW_EVERY: Duration = Duration::from_secs(10);
+const AFTER_FAULT: Duration = Duration::from_millis(500);
+
+#[derive(Clone, Copy, PartialEq)]
+enum State {
+    Free,
+    /// Asked for or once held, with no word since that can be trusted.
+    Maybe,
+    /// Counted from when the request left.
+    Held(Instant),
+}
+
+pub(super) struct Claim {
+    state: State,
+    /// One request at a time, so that an unlock cannot overtake a lock.
+    in_flight: bool,
+    next_at: Instant,
+    /// Since when another member has kept it from this one.
+    pub denied_since: Option<Instant>,
+}
+
+impl Claim {
+    pub fn new(now: Instant) -> Self {
+        Self { state: State::Free, in_flight: false, next_at: now, denied_since: None }
+    }
+
+    pub fn is_free(&self) -> bool {
+        self.state == State::Free && !self.in_flight
+    }
+
+    pub fn is_trusted(&self, now: Instant) -> bool {
+        matches!(self.state, State::Held(at) if now < at + TRUSTED_FOR)
+    }
+
+    pub fn has_aged(&self, now: Instant) -> bool {
+        matches!(self.state, State::Held(_)) && !self.is_trusted(now)
+    }
+
+    pub fn doubt(&mut self, now: Instant) {
+        if self.state != State::Free {
+            (self.state, self.next_at) = (State::Maybe, now);
+        }
+    }
+
+    pub fn forget(&mut self) {
+        self.state = State::Free;
+    }
+
+    /// Whether to take or renew it now.
+    pub fn begin_lock(&mut self, clock: &mut Clock) -> bool {
+        let begins = !self.in_flight && clock.is_due(self.next_at);
+        self.in_flight |= begins;
+        begins
+    }
+
+    /// `granted` is None if the request failed.
+    pub fn end_lock(&mut self, granted: Option<bool>, sent: Instant, now: Instant) {
+        self.in_flight = false;
+        let wait = match granted {
+            Some(true) => {
+                (self.state, self.denied_since) = (State::Held(sent), None);
+                RENEW_EVERY.saturating_sub(now - sent)
+            }
+            Some(false) => {
+                self.state = State::Free;
+                // A hand-over usually takes milliseconds, and is worth asking often for.
+                let waited = now - *self.denied_since.get_or_insert(now);
+                (waited / 20).clamp(Duration::from_millis(5), Duration::from_millis(500))
+            }
+            None => {
+                if self.state == State::Free {
+                    self.state = State::Maybe;
+                }
+                AFTER_FAULT
+            }
+        };
+        self.next_at = now + wait;
+    }
+
+    pub fn begin_unlock(&mut self, clock: &mut Clock) -> bool {
+        let begins = match self.state {
+            _ if self.in_flight => false,
+            State::Free => false,
+            State::Maybe => clock.is_due(self.next_at),
+            State::Held(_) => true,
+        };
+        if begins {
+            (self.state, self.in_flight) = (State::Maybe, true);
+        }
+        begins
+    }
+
+    pub fn end_unlock(&mut self, confirmed: bool, now: Instant) {
+        self.in_flight = false;
+        (self.state, self.next_at) =
+            if confirmed { (State::Free, now) } else { (State::Maybe, now + AFTER_FAULT) };
+    }
+}

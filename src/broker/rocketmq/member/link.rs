@@ -1,0 +1,71 @@
+//! Membership of the group on one broker.
+
+use std::time::{Duration, Instant};
+
+use super::call::{Clock, Master, Request};
+use crate::pace::backoff;
+
+const HEARTBEAT_EVERY: Duration = Duration::from_secs(10);
+
+pub(super) struct Link {
+    pub master: Master,
+    /// Counts lost connections, so that the many requests that fail with one count once.
+    pub session: u64,
+    pub joined: bool,
+    pub was_lost: bool,
+    pub freeing: bool,
+    pub free_at: Instant,
+    /// A heartbeat or the leave is in flight.
+    speaking: bool,
+    next_at: Instant,
+    failures: u32,
+}
+
+impl Link {
+    pub fn new(master: Master, now: Instant) -> Self {
+        Self {
+            master,
+            session: 0,
+            joined: false,
+            was_lost: false,
+            freeing: false,
+            free_at: now,
+            speaking: false,
+            next_at: now,
+            failures: 0,
+        }
+    }
+
+    pub fn poll(&mut self, stay: bool, clock: &mut Clock) -> Option<Request> {
+        let request = match stay {
+            _ if self.speaking => None,
+            true => clock.is_due(self.next_at).then_some(Request::Join { first: !self.joined }),
+            false => self.joined.then_some(Request::Leave),
+        };
+        self.speaking |= request.is_some();
+        request
+    }
+
+    /// One that is leaving sends no heartbeat, and yet must lock again to commit.
+    pub fn may_lock(&self, stay: bool, clock: &mut Clock) -> bool {
+        self.joined || (!stay && (self.failures == 0 || clock.is_due(self.next_at)))
+    }
+
+    pub fn spoke(&mut self) {
+        self.speaking = false;
+    }
+
+    pub fn heard(&mut self, now: Instant) {
+        (self.joined, self.failures, self.next_at) = (true, 0, now + HEARTBEAT_EVERY);
+    }
+
+    pub fn beat_by(&mut self, at: Instant) {
+        self.next_at = self.next_at.min(at);
+    }
+
+    pub fn lose(&mut self, now: Instant) {
+        self.next_at = now + backoff(self.failures, Duration::from_millis(50), Duration::from_secs(1));
+        self.was_lost |= self.joined;
+        (self.joined, self.session, self.failures) = (false, self.session + 1, self.failures + 1);
+    }
+}

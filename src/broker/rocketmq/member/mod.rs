@@ -1,0 +1,407 @@
+//! One member of a consumer group, as a state machine: answers and the time go in, calls come out,
+//! and no I/O happens here. Each poll compares what is with what should be, and asks for the rest.
+
+pub(super) mod call;
+mod claim;
+mod link;
+mod queue;
+mod share_out;
+#[cfg(test)]
+mod simulation;
+mod trail;
+mod window;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tracing::info;
+
+use crate::broker::{QueueStatus, Settlement, Ticket};
+use crate::config::{self, Prefetch, StartFrom, Tags};
+use crate::message::Message;
+use crate::pace::backoff;
+use call::{Answer, Call, Clock, FaultKind, QueueId, Reply, Request, Share};
+use link::Link;
+use queue::Queue;
+pub(super) use window::delay_level;
+
+const ROUTE_EVERY: Duration = Duration::from_secs(10);
+/// A restarted broker has forgotten its locks and members. The others get this long to come back.
+const REJOIN_TRUCE: Duration = Duration::from_secs(5);
+const AFTER_FAULT: Duration = Duration::from_millis(500);
+
+pub(super) struct Member {
+    id: String,
+    config: config::Consumer,
+    has_previous: bool,
+    /// The topic, then the group's retry topic.
+    topics: [Topic; 2],
+    links: BTreeMap<Arc<str>, Link>,
+    /// Never shrinks: a ticket names its queue by its place here.
+    queues: Vec<Queue>,
+    places: BTreeMap<QueueId, usize>,
+    members: Vec<String>,
+    /// None while the request is in flight and no notice has come since.
+    members_at: Option<Instant>,
+    listing: bool,
+    gets_notices: bool,
+    /// When to share the queues out again.
+    share_at: Option<Instant>,
+    truce_ends: Instant,
+    establishing: bool,
+    /// Each queue's part of the prefetch.
+    room: Prefetch,
+    turn: usize,
+    leaving: bool,
+}
+
+struct Topic {
+    name: Arc<str>,
+    shares: Vec<Share>,
+    /// None while the request is in flight.
+    route_at: Option<Instant>,
+    misses: u32,
+    /// A topic that appeared after this member did has nothing old to skip.
+    was_missing: bool,
+}
+
+impl Member {
+    /// `topics` are the topic and the retry topic, as the broker names them.
+    pub fn new(
+        id: String,
+        config: config::Consumer,
+        topics: [Arc<str>; 2],
+        has_previous: bool,
+        now: Instant,
+    ) -> Self {
+        Self {
+            id,
+            room: config.prefetch,
+            config,
+            has_previous,
+            topics: topics.map(|name| Topic {
+                name,
+                shares: Vec::new(),
+                route_at: Some(now),
+                misses: 0,
+                was_missing: false,
+            }),
+            links: BTreeMap::new(),
+            queues: Vec::new(),
+            places: BTreeMap::new(),
+            members: Vec::new(),
+            members_at: Some(now),
+            listing: false,
+            gets_notices: false,
+            share_at: None,
+            truce_ends: now,
+            establishing: false,
+            turn: 0,
+            leaving: false,
+        }
+    }
+
+    /// Takes from each queue in turn. The flag says whether a poll is now called for.
+    pub fn take(&mut self, now: Instant) -> Option<(Ticket, Message, bool)> {
+        let place = (self.turn..self.queues.len())
+            .chain(0..self.turn)
+            .find(|place| self.queues[*place].can_take(now))?;
+        self.turn = place + 1;
+        let queue = &mut self.queues[place];
+        let (offset, message) = queue.window.take()?;
+        Some((Ticket { queue: place, offset }, message, queue.is_hungry(self.room)))
+    }
+
+    pub fn can_take(&self, now: Instant) -> bool {
+        self.queues.iter().any(|queue| queue.can_take(now))
+    }
+
+    /// Says whether a poll is now called for.
+    pub fn settle(&mut self, ticket: Ticket, settlement: &Settlement, now: Instant) -> bool {
+        let queue = &mut self.queues[ticket.queue];
+        queue.window.settle(ticket.offset, settlement, now);
+        *settlement != Settlement::Ack || !queue.is_wanted()
+    }
+
+    /// The broker says that the members have changed.
+    pub fn notice(&mut self, now: Instant) {
+        (self.members_at, self.gets_notices) = (Some(now), true);
+    }
+
+    pub fn reset(&mut self, id: &QueueId, offset: i64) {
+        self.queue(id).into_iter().for_each(|queue| queue.reset(offset));
+    }
+
+    pub fn leave(&mut self) {
+        self.leaving = true;
+        self.queues.iter_mut().for_each(|queue| queue.want(false));
+    }
+
+    /// Leaves without waiting for the handlers that still run.
+    pub fn cut_off(&mut self) {
+        self.leave();
+        self.queues.iter_mut().for_each(|queue| queue.window.cut_off());
+    }
+
+    pub fn has_left(&self) -> bool {
+        self.leaving
+            && !self.establishing
+            && self.queues.iter().all(Queue::is_given_up)
+            && self.links.values().all(|link| !link.joined)
+    }
+
+    /// A queue where handled messages lie above the stored offset.
+    pub fn unsettled(&self) -> Option<&QueueId> {
+        self.queues
+            .iter()
+            .find(|queue| queue.is_unsettled() || (self.leaving && queue.left_unsettled))
+            .map(|queue| &queue.id)
+    }
+
+    /// A queue that has been kept from this member for longer than a dead one's lock would last.
+    pub fn starved(&self, now: Instant) -> Option<&QueueId> {
+        let is_starved = |queue: &&Queue| {
+            queue.claim.denied_since.is_some_and(|since| now - since > claim::LOCK_LIFE + ROUTE_EVERY)
+        };
+        self.queues.iter().filter(|queue| queue.is_wanted()).find(is_starved).map(|queue| &queue.id)
+    }
+
+    /// The queues that it has or wants, each with its safe offset.
+    pub fn status(&self, now: Instant) -> impl Iterator<Item = (&QueueId, i64, QueueStatus)> {
+        let queues =
+            self.places.values().map(|place| &self.queues[*place]).filter(|queue| !queue.is_given_up());
+        queues.map(move |queue| (&queue.id, queue.window.safe(), queue.status(now)))
+    }
+
+    fn queue(&mut self, id: &QueueId) -> Option<&mut Queue> {
+        self.places.get(id).map(|place| &mut self.queues[*place])
+    }
+
+    /// Returns the calls to make, each of which must be answered, and when to poll again at the latest.
+    pub fn poll(&mut self, now: Instant) -> (Vec<Call>, Instant) {
+        let (mut clock, mut calls) = (Clock { now, wake: now + ROUTE_EVERY }, Vec::new());
+        if !self.leaving {
+            if self.share_at.take_if(|at| clock.is_due(self.truce_ends.max(*at))).is_some() {
+                self.share_out();
+            }
+            for topic in &mut self.topics {
+                calls.extend(
+                    topic.route_at.take_if(|at| clock.is_due(*at)).map(|_| Call::Route(topic.name.clone())),
+                );
+            }
+        }
+        for name in self.links.keys().cloned().collect::<Vec<_>>() {
+            let requests = self.poll_broker(&name, &mut clock);
+            let link = &self.links[&name];
+            calls.extend(requests.into_iter().map(|request| Call::Broker {
+                to: link.master.clone(),
+                request,
+                sent: now,
+                session: link.session,
+            }));
+        }
+        (calls, clock.wake)
+    }
+
+    fn poll_broker(&mut self, name: &Arc<str>, clock: &mut Clock) -> Vec<Request> {
+        let is_routed = self.topics.iter().flat_map(|topic| &topic.shares).any(|share| share.broker == *name);
+        let stay = is_routed && !self.leaving;
+        let Some(link) = self.links.get_mut(name) else { return Vec::new() };
+        let mut requests = Vec::from_iter(link.poll(stay, clock));
+        // Brokers are polled in order, so every member asks the first that it can reach.
+        if stay && link.joined && !self.listing && self.members_at.take_if(|at| clock.is_due(*at)).is_some() {
+            self.listing = true;
+            requests.push(Request::Members);
+        }
+        let (may_lock, mut asks) = (link.may_lock(stay, clock), Vec::new());
+        let (mut lock, mut unlock, mut free, mut establish) = (Vec::new(), Vec::new(), Vec::new(), None);
+        for queue in self.queues.iter_mut().filter(|queue| queue.id.broker == *name) {
+            queue.poll(self.room, clock, &mut asks);
+            requests.extend(asks.drain(..).map(|ask| Request::Queue {
+                id: queue.id.clone(),
+                epoch: queue.epoch,
+                ask,
+            }));
+            if queue.is_owed && link.joined && !link.freeing && clock.is_due(link.free_at) {
+                free.push(queue.id.clone());
+            }
+            if may_lock && queue.needs_lock() && queue.claim.begin_lock(clock) {
+                lock.push(queue.id.clone());
+            } else if may_lock && queue.may_unlock() && queue.claim.begin_unlock(clock) {
+                unlock.push(queue.id.clone());
+            }
+            if queue.needs_establishing() && !self.establishing {
+                establish = Some(queue.id.topic.clone());
+            }
+        }
+        link.freeing |= !free.is_empty();
+        requests.extend((!free.is_empty()).then_some(Request::Free(free)));
+        requests.extend((!unlock.is_empty()).then_some(Request::Unlock(unlock)));
+        requests.extend((!lock.is_empty()).then_some(Request::Lock(lock)));
+        requests.extend(establish.map(|topic| self.establish(topic, name)));
+        requests
+    }
+
+    fn establish(&mut self, name: Arc<str>, broker: &str) -> Request {
+        self.establishing = true;
+        let is_retry = name != self.topics[0].name;
+        let topic = &self.topics[usize::from(is_retry)];
+        let start = if is_retry || topic.was_missing { StartFrom::First } else { self.config.start_from };
+        // Only a start that skips messages must know that the group is new on every broker.
+        let shares =
+            topic.shares.iter().filter(|share| start != StartFrom::First || *share.broker == *broker);
+        Request::Establish { topic: name, shares: shares.cloned().collect(), start }
+    }
+
+    fn share_out(&mut self) {
+        let Some(index) = self.members.iter().position(|member| *member == self.id) else { return };
+        let mut mine = BTreeSet::new();
+        for topic in &self.topics {
+            let mut all: Vec<QueueId> =
+                topic.shares.iter().flat_map(|share| share.queues(&topic.name)).collect();
+            mine.extend(all.drain(share_out::block(all.len(), self.members.len(), index)));
+        }
+        if self.queues.iter().any(|queue| queue.is_wanted() != mine.contains(&queue.id)) {
+            let of_topic = mine.iter().filter(|id| id.topic == self.topics[0].name).count();
+            let all: i32 = self.topics[0].shares.iter().map(|share| share.readable).sum();
+            info!("member {} of {}: its share is {of_topic} of {all} queues", index + 1, self.members.len());
+        }
+        for queue in &mut self.queues {
+            queue.want(mine.contains(&queue.id));
+            queue.left_unsettled = false;
+        }
+        let part = |whole: usize| (whole / mine.len().max(1)).max(1);
+        self.room = self.config.prefetch;
+        (self.room.messages, self.room.bytes.0) = (part(self.room.messages), part(self.room.bytes.0));
+    }
+
+    pub fn answer(&mut self, call: Call, answer: Answer, now: Instant) {
+        let (name, request, sent, session) = match call {
+            Call::Route(topic) => return self.routed(usize::from(topic != self.topics[0].name), answer, now),
+            Call::Broker { to, request, sent, session } => (to.name, request, sent, session),
+        };
+        let Some(link) = self.links.get_mut(&name) else { return };
+        let is_current = session == link.session;
+        let is_lost = answer
+            .as_ref()
+            .is_err_and(|fault| fault.kind == FaultKind::Lost || matches!(request, Request::Join { .. }));
+        match request {
+            Request::Join { first } => {
+                link.spoke();
+                if is_current && answer.is_ok() {
+                    link.heard(now);
+                    if std::mem::take(&mut link.was_lost) {
+                        self.truce_ends = now + REJOIN_TRUCE;
+                    }
+                    if first {
+                        self.members_at = Some(now);
+                    }
+                }
+            }
+            Request::Leave => {
+                // If it failed, closing the connection will do the same.
+                link.spoke();
+                link.joined = false;
+            }
+            Request::Members => self.listed(&name, answer, now),
+            Request::Lock(ids) => {
+                let granted: Option<BTreeSet<QueueId>> = match answer {
+                    Ok(Reply::Locked(granted)) if is_current => Some(granted.into_iter().collect()),
+                    _ => None,
+                };
+                self.each(&ids, |queue| {
+                    queue.locked(granted.as_ref().map(|all| all.contains(&queue.id)), sent, now)
+                });
+            }
+            Request::Unlock(ids) => self.each(&ids, |queue| queue.claim.end_unlock(answer.is_ok(), now)),
+            Request::Free(ids) => {
+                (link.freeing, link.free_at) = (false, if answer.is_ok() { now } else { now + AFTER_FAULT });
+                self.each(&ids, |queue| queue.is_owed = answer.is_err());
+            }
+            Request::Establish { .. } => {
+                self.establishing = false;
+                let at = now + if answer.is_ok() { Duration::from_millis(5) } else { AFTER_FAULT };
+                self.queues
+                    .iter_mut()
+                    .filter(|queue| queue.needs_establishing())
+                    .for_each(|queue| queue.read_again(at));
+            }
+            Request::Queue { id, epoch, ask } => {
+                if let Some(queue) = self.queue(&id) {
+                    queue.answer(ask, epoch, answer, now);
+                }
+            }
+        }
+        if is_lost && is_current {
+            self.lose(&name, now);
+        }
+    }
+
+    fn each(&mut self, ids: &[QueueId], mut change: impl FnMut(&mut Queue)) {
+        ids.iter().for_each(|id| self.queue(id).into_iter().for_each(&mut change));
+    }
+
+    fn lose(&mut self, broker: &str, now: Instant) {
+        self.links.get_mut(broker).into_iter().for_each(|link| link.lose(now));
+        self.queues.iter_mut().filter(|queue| *queue.id.broker == *broker).for_each(|queue| queue.doubt(now));
+        // A replica may have been promoted.
+        for at in self.topics.iter_mut().filter_map(|topic| topic.route_at.as_mut()) {
+            *at = (*at).min(now + AFTER_FAULT);
+        }
+    }
+
+    fn listed(&mut self, broker: &str, answer: Answer, now: Instant) {
+        self.listing = false;
+        let wait = match answer {
+            Ok(Reply::Members(mut members)) if members.contains(&self.id) => {
+                members.sort();
+                members.dedup();
+                if members != self.members {
+                    (self.members, self.share_at) = (members, Some(now));
+                }
+                // The proxy sends no notices.
+                Duration::from_secs(if self.gets_notices { 10 } else { 1 })
+            }
+            _ => {
+                self.links.get_mut(broker).into_iter().for_each(|link| link.beat_by(now + AFTER_FAULT / 2));
+                AFTER_FAULT
+            }
+        };
+        self.members_at.get_or_insert(now + wait);
+    }
+
+    fn routed(&mut self, index: usize, answer: Answer, now: Instant) {
+        let topic = &mut self.topics[index];
+        let Ok(Reply::Route(Some(shares))) = answer else {
+            // The last route is kept: a name server that has just restarted knows no topic.
+            topic.was_missing |= answer.is_ok() && topic.shares.is_empty();
+            topic.route_at =
+                Some(now + backoff(topic.misses, Duration::from_millis(100), Duration::from_secs(2)));
+            topic.misses += 1;
+            return;
+        };
+        (topic.route_at, topic.misses) = (Some(now + ROUTE_EVERY), 0);
+        if shares == topic.shares {
+            return;
+        }
+        (topic.shares, self.share_at) = (shares.clone(), Some(now));
+        for id in shares.iter().flat_map(|share| share.queues(&topic.name)) {
+            self.places.entry(id).or_insert_with_key(|id| {
+                // A retry must run even if the tags have changed since.
+                let tags = if index == 0 { self.config.tags.clone() } else { Tags::default() };
+                self.queues.push(Queue::new(id.clone(), tags, self.config.ordered, self.has_previous, now));
+                self.queues.len() - 1
+            });
+        }
+        for master in shares.iter().filter_map(Share::master) {
+            let link =
+                self.links.entry(master.name.clone()).or_insert_with(|| Link::new(master.clone(), now));
+            if link.master != master {
+                info!("broker {} is now at {}", master.name, master.address);
+                link.master = master.clone();
+                self.lose(&master.name, now);
+            }
+        }
+    }
+}

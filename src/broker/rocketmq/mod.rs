@@ -1,0 +1,69 @@
+//! Apache RocketMQ, with every queue handed over under the broker's lock.
+//!
+//! `member` decides, `group` turns its calls into requests on the `wire`, and `feed` drives the two.
+
+mod feed;
+mod group;
+mod member;
+mod offsets;
+mod send;
+mod wire;
+
+use std::sync::Arc;
+
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+
+use super::{Broker, Feed, Subscription};
+use crate::config;
+use crate::error::Result;
+use crate::message::Outgoing;
+
+pub(super) struct RocketMq {
+    config: Arc<config::Broker>,
+    name_servers: wire::NameServers,
+    sender: send::Sender,
+    /// `namespace%`, or nothing.
+    prefix: String,
+}
+
+impl RocketMq {
+    pub fn new(config: &config::Broker) -> Self {
+        let config = Arc::new(config.clone());
+        let prefix = config.namespace.as_ref().map(|namespace| format!("{namespace}%")).unwrap_or_default();
+        Self {
+            name_servers: wire::NameServers::new(&config),
+            sender: send::Sender::new(&config),
+            prefix,
+            config,
+        }
+    }
+
+    /// A topic or a group as the broker knows it.
+    fn full_name(&self, name: &str) -> String {
+        let kind = ["%RETRY%", "%DLQ%"].into_iter().find(|kind| name.starts_with(kind)).unwrap_or_default();
+        let bare = &name[kind.len()..];
+        format!("{kind}{}{}", self.prefix, bare.strip_prefix(&self.prefix).unwrap_or(bare))
+    }
+}
+
+impl Broker for RocketMq {
+    fn subscribe(self: Arc<Self>, subscription: Subscription) -> Arc<dyn Feed> {
+        feed::RocketFeed::start(self, subscription)
+    }
+
+    fn send<'a>(&'a self, messages: &'a [Outgoing]) -> BoxFuture<'a, Result<()>> {
+        self.sender.send(self, messages).boxed()
+    }
+
+    fn close(&self) -> BoxFuture<'_, ()> {
+        self.name_servers.lane.close();
+        self.sender.lane.close();
+        std::future::ready(()).boxed()
+    }
+}
+
+/// `String.hashCode`, by which Java clients filter tags and choose a key's queue.
+fn java_hash(text: &str) -> i32 {
+    text.encode_utf16().fold(0, |hash: i32, unit| hash.wrapping_mul(31).wrapping_add(unit.into()))
+}

@@ -1,0 +1,154 @@
+//! Connections, by way of rocketmq-client-rust's request layer.
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use rocketmq_client_rust::{AclClientRPCHook, SessionCredentials};
+use rocketmq_runtime::RuntimeContext;
+use rocketmq_transport::api::{
+    ConnectionNetEvent, OutboundRequestOutcome, RemotingRequest, RemotingResponse, RequestProcessor,
+    ResponseAction, TransportClient, TransportClientConfig,
+};
+use tokio::sync::broadcast;
+
+use super::{Command, status};
+use crate::broker::rocketmq::member::call::{Answer, Fault, Master};
+use crate::config;
+use crate::error::causes;
+use crate::pace::lock;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+
+/// Answers the requests that a broker makes of its client.
+pub(crate) type Listener = Arc<dyn Fn(&Command) -> Command + Send + Sync>;
+
+/// One connection to each server. A request that times out closes its connection, so requests with
+/// different timeouts go by different lanes.
+pub(crate) struct Lane {
+    config: Arc<config::Broker>,
+    timeout: Duration,
+    /// A lane that has one carries a membership, which ends with its connection.
+    listener: Option<Listener>,
+    connections: Mutex<HashMap<Arc<str>, Arc<Connection>>>,
+}
+
+struct Connection {
+    address: Arc<str>,
+    client: TransportClient<Processor>,
+    /// The client connects again by itself, and only these events tell.
+    connects: Mutex<(broadcast::Receiver<ConnectionNetEvent>, usize)>,
+    _context: RuntimeContext,
+}
+
+impl Lane {
+    pub fn new(config: &Arc<config::Broker>, timeout: Duration, listener: Option<Listener>) -> Self {
+        Self { config: config.clone(), timeout, listener, connections: Mutex::default() }
+    }
+
+    /// Fails only if no response came.
+    pub async fn ask(&self, to: &Master, command: Command) -> Answer<Command> {
+        let connection = self.connection(to)?;
+        // The proxy finds the broker by this.
+        let mut command = command.with("bname", &to.name);
+        if let Some(namespace) = &self.config.namespace_v2 {
+            command = command.with("nsd", true).with("ns", namespace);
+        }
+        let (address, timeout) = ((*to.address).into(), self.timeout.as_millis() as u64);
+        let why = match connection.client.invoke_request(Some(&address), command.0, timeout).await {
+            Ok(OutboundRequestOutcome::Response(_))
+                if self.listener.is_some() && connection.has_reconnected() =>
+            {
+                "the connection was closed".into()
+            }
+            Ok(OutboundRequestOutcome::Response(response)) => return Ok(Command(response)),
+            Ok(OutboundRequestOutcome::Rejected(rejection)) => format!("{:?}", rejection.reason()),
+            Ok(OutboundRequestOutcome::Contract(contract)) => format!("{:?}", contract.reason()),
+            Err(error) => causes(&error),
+        };
+        lock(&self.connections).retain(|_, known| !Arc::ptr_eq(known, &connection));
+        connection.client.shutdown_now();
+        Err(Fault::lost(format_args!("no answer from {}: {why}", to.address)))
+    }
+
+    fn connection(&self, to: &Master) -> Answer<Arc<Connection>> {
+        let mut connections = lock(&self.connections);
+        if let Some(known) = connections.get(&to.name).filter(|known| known.address == to.address) {
+            return Ok(known.clone());
+        }
+        let connection = Arc::new(self.open(to.address.clone())?);
+        connections.insert(to.name.clone(), connection.clone());
+        Ok(connection)
+    }
+
+    fn open(&self, address: Arc<str>) -> Answer<Connection> {
+        let mut settings = TransportClientConfig::default();
+        (settings.connect.timeout, settings.maintenance.idle_scan_interval) = (CONNECT_TIMEOUT, None);
+        if let Some(files) = &self.config.tls {
+            let (tls, text) = (&mut settings.tls, |path: &Option<PathBuf>| {
+                Some(path.as_ref()?.to_string_lossy().into_owned())
+            });
+            // Test mode accepts any certificate, and the properties file could switch it on.
+            (tls.enable, tls.test_mode_enable, tls.config_file, tls.client.auth_server) =
+                (true, false, String::new(), true);
+            (tls.client.trust_cert_path, tls.client.cert_path, tls.client.key_path) =
+                (text(&files.ca), text(&files.cert), text(&files.key));
+        }
+        let failed = |error: &dyn std::error::Error| {
+            Fault::lost(format_args!("cannot set up a connection: {}", causes(error)))
+        };
+        let context = RuntimeContext::try_from_current("mqrun").map_err(|error| failed(&error))?;
+        let (events, connects) = broadcast::channel(8);
+        let builder = TransportClient::builder(
+            Arc::new(settings),
+            Processor(self.listener.clone()),
+            context.service_context("connection"),
+        );
+        let client = builder.connection_events(events).build().map_err(|error| failed(&*error))?;
+        if let (Some(user), Some(secret)) = (&self.config.access_key, &self.config.secret_key) {
+            client.register_rpc_hook(Arc::new(AclClientRPCHook::new(SessionCredentials::with_keys(
+                user.as_str(),
+                secret.as_str(),
+            ))));
+        }
+        Ok(Connection { address, client, connects: Mutex::new((connects, 0)), _context: context })
+    }
+
+    pub fn close(&self) {
+        lock(&self.connections).clear();
+    }
+}
+
+impl Connection {
+    fn has_reconnected(&self) -> bool {
+        let (events, connects) = &mut *lock(&self.connects);
+        while let Ok(event) = events.try_recv() {
+            *connects += usize::from(matches!(event, ConnectionNetEvent::CONNECTED(_)));
+        }
+        *connects > 1
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        self.client.shutdown_now();
+    }
+}
+
+#[derive(Clone)]
+struct Processor(Option<Listener>);
+
+impl RequestProcessor for Processor {
+    async fn process(
+        &mut self,
+        request: &mut RemotingRequest,
+    ) -> Result<ResponseAction, rocketmq_error::SharedError> {
+        let request = Command(request.command().clone());
+        let mut response =
+            self.0.as_ref().map_or_else(|| Command::new(status::NOT_SUPPORTED), |listen| listen(&request)).0;
+        response.mark_response_type_ref();
+        let body = response.take_body().unwrap_or_default();
+        Ok(ResponseAction::Reply(RemotingResponse::bytes(response, body)?))
+    }
+}

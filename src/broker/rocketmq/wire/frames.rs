@@ -1,0 +1,248 @@
+//! Messages as a broker stores them, and as a producer sends them.
+
+use std::collections::BTreeMap;
+use std::io::{Read, Write};
+use std::net::IpAddr;
+
+use bytes::{Buf, BufMut, Bytes};
+use rocketmq_protocol::protocol::body::message_codec::{DecodedMessageFrame, decode_message_frame};
+
+use crate::broker::rocketmq::member::call::{Answer, Entry, Fault};
+use crate::message::{Content, MAX_BODY, Message, from_epoch_millis};
+
+const COMPRESSED: i32 = 1;
+/// A whole batch under one offset, in topics with `queue.type=BatchCQ`.
+const INNER_BATCH: i32 = 1 << 7;
+const ZLIB: i32 = 3 << 8;
+/// Up to the end of the position, which is all that a dead letter needs.
+const FIXED_BYTES: usize = 36;
+
+const SYSTEM_PROPERTIES: [&str; 26] = [
+    "BORN_TIMESTAMP",
+    "CHECK_IMMUNITY_TIME_IN_SECONDS",
+    "CLUSTER",
+    "CONSUME_START_TIME",
+    "DELAY",
+    "DUP_INFO",
+    "KEYS",
+    "MAX_OFFSET",
+    "MAX_RECONSUME_TIMES",
+    "MIN_OFFSET",
+    "MSG_REGION",
+    "ORIGIN_MESSAGE_ID",
+    "PGROUP",
+    "REAL_QID",
+    "REAL_TOPIC",
+    "RECONSUME_TIME",
+    "RETRY_TOPIC",
+    "TAGS",
+    "TRACE_ON",
+    "TRANSACTION_CHECK_TIMES",
+    "TRAN_MSG",
+    "TRAN_PREPARED_QUEUE_OFFSET",
+    "TRANSFER_FLAG",
+    "UNIQ_KEY",
+    "WAIT",
+    "POP_CK",
+];
+
+/// Whether the broker or its clients keep this property for themselves.
+pub(crate) fn is_system_property(name: &str) -> bool {
+    SYSTEM_PROPERTIES.contains(&name) || name.starts_with("TIMER_") || name.starts_with("__")
+}
+
+/// Decodes a pull's body, from offset `from`, until the bodies exceed `room`. It gives at least one
+/// entry, and says whether it gave all. `prefix` is the namespace to take off topics.
+pub(crate) fn decode(
+    mut frames: Bytes,
+    mut from: i64,
+    room: usize,
+    prefix: &str,
+) -> Answer<(Vec<Entry>, bool)> {
+    let (mut entries, mut bytes) = (Vec::new(), 0);
+    while frames.len() >= FIXED_BYTES && (bytes < room || entries.is_empty()) {
+        let (size, offset, position) =
+            ((&frames[..]).get_u32() as usize, (&frames[20..]).get_i64(), (&frames[28..]).get_i64());
+        if !(FIXED_BYTES..=frames.len()).contains(&size) || !(from..i64::MAX).contains(&offset) {
+            break;
+        }
+        let message = match decode_message_frame(&mut frames.split_to(size)) {
+            Ok(frame) if frame.sys_flag & INNER_BATCH != 0 => {
+                return Err(Fault::refused("mqrun cannot read topics of the type BatchCQ"));
+            }
+            Ok(frame) => message(frame, prefix),
+            Err(error) => {
+                let mut content = Content::new(
+                    format!("at-position-{position}"),
+                    String::new(),
+                    Bytes::new(),
+                    from_epoch_millis(0),
+                );
+                content.defect = Some(crate::error::causes(&error));
+                Message::new(content, 1)
+            }
+        };
+        (bytes, from) = (bytes + message.body().len(), offset + 1);
+        entries.push(Entry { offset, position, message });
+    }
+    if entries.is_empty() {
+        return Err(Fault::refused(format_args!("what it sent for offset {from} is not a message")));
+    }
+    Ok((entries, frames.is_empty()))
+}
+
+fn message(frame: DecodedMessageFrame, prefix: &str) -> Message {
+    let property = |name: &str| frame.properties.get(name).map(|value| value.as_str());
+    let id = property("UNIQ_KEY")
+        .or_else(|| property("ORIGIN_MESSAGE_ID"))
+        .map_or_else(|| place_id(&frame), Into::into);
+    let topic = Some(frame.topic.as_str()).filter(|topic| !topic.starts_with("%RETRY%"));
+    let topic = topic.or_else(|| property("RETRY_TOPIC")).unwrap_or(frame.topic.as_str());
+    let topic = topic.strip_prefix(prefix).unwrap_or(topic).into();
+    let mut content = Content::new(id, topic, Bytes::new(), from_epoch_millis(frame.born_timestamp));
+    content.tag = property("TAGS").map(Into::into);
+    content.keys = property("KEYS")
+        .unwrap_or_default()
+        .split(' ')
+        .filter(|key| !key.is_empty())
+        .map(Into::into)
+        .collect();
+    let own = frame.properties.iter().filter(|(name, _)| !is_system_property(name.as_str()));
+    content.properties = own.map(|(name, value)| (name.to_string(), value.to_string())).collect();
+    match decompress(frame.body, frame.sys_flag) {
+        Ok(body) => content.body = body,
+        Err(error) => content.defect = Some(format!("its body does not decompress: {error}")),
+    }
+    Message::new(content, frame.reconsume_times.max(0) as u32 + 1)
+}
+
+/// The id that the broker gives a message whose producer gave none.
+fn place_id(frame: &DecodedMessageFrame) -> String {
+    let host = match frame.store_host.ip() {
+        IpAddr::V4(ip) => format!("{:08X}", ip.to_bits()),
+        IpAddr::V6(ip) => format!("{:032X}", ip.to_bits()),
+    };
+    format!("{host}{:08X}{:016X}", frame.store_host.port(), frame.commit_log_offset)
+}
+
+/// The client crate's own has no bound, and its LZ4 is not the Java client's.
+fn decompress(body: Bytes, flags: i32) -> std::io::Result<Bytes> {
+    if flags & COMPRESSED == 0 {
+        return Ok(body);
+    }
+    let reader: Box<dyn Read> = match (flags >> 8) & 7 {
+        0 | 3 => Box::new(flate2::bufread::ZlibDecoder::new(&body[..])),
+        1 => Box::new(lz4_flex::frame::FrameDecoder::new(&body[..])),
+        2 => Box::new(zstd::Decoder::with_buffer(&body[..])?),
+        other => return Err(std::io::Error::other(format!("unknown compression {other}"))),
+    };
+    let mut plain = Vec::new();
+    if reader.take(MAX_BODY as u64 + 1).read_to_end(&mut plain)? > MAX_BODY {
+        return Err(std::io::Error::other("it is larger than the limit of 64 MiB"));
+    }
+    Ok(plain.into())
+}
+
+/// The body to send, with its system flags. zlib is the one that every client reads.
+pub(crate) fn compress(body: &Bytes) -> std::io::Result<(Bytes, i32)> {
+    let mut encoder = flate2::write::ZlibEncoder::new(Vec::new(), flate2::Compression::fast());
+    encoder.write_all(body)?;
+    let packed = encoder.finish()?;
+    Ok(if packed.len() < body.len() { (packed.into(), COMPRESSED | ZLIB) } else { (body.clone(), 0) })
+}
+
+pub(crate) fn properties(content: &Content, more: Option<(&str, String)>) -> String {
+    let keys = content.keys.join(" ");
+    let mut all: BTreeMap<&str, &str> =
+        content.properties.iter().map(|(name, value)| (name.as_str(), value.as_str())).collect();
+    all.extend([
+        ("UNIQ_KEY", content.id.as_str()),
+        ("KEYS", &keys),
+        ("TAGS", content.tag.as_deref().unwrap_or_default()),
+    ]);
+    all.extend(more.as_ref().map(|(name, value)| (*name, value.as_str())));
+    all.into_iter()
+        .filter(|(_, value)| !value.is_empty())
+        .flat_map(|(name, value)| [name, "\u{1}", value, "\u{2}"])
+        .collect()
+}
+
+/// Adds a message to the body of a batch.
+pub(crate) fn append(batch: &mut Vec<u8>, content: &Content) {
+    let properties = properties(content, None);
+    batch.put_u32((22 + content.body.len() + properties.len()) as u32);
+    // The magic number, the checksum and the flag.
+    batch.put_bytes(0, 12);
+    batch.put_u32(content.body.len() as u32);
+    batch.put_slice(&content.body);
+    batch.put_u16(properties.len() as u16);
+    batch.put_slice(properties.as_bytes());
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn frame(offset: i64, flags: i32, body: &[u8]) -> Vec<u8> {
+        let properties = b"UNIQ_KEY\x01id\x02colour\x01red\x02WAIT\x01true\x02";
+        let mut frame = Vec::new();
+        frame.put_u32((92 + body.len() + properties.len()) as u32);
+        frame.put_u32(0xDAA3_20A7);
+        frame.put_bytes(0, 12);
+        frame.put_i64(offset);
+        frame.put_i64(offset * 1000);
+        frame.put_i32(flags);
+        frame.put_bytes(0, 44);
+        frame.put_u32(body.len() as u32);
+        frame.put_slice(body);
+        frame.put_slice(b"\x01t");
+        frame.put_u16(properties.len() as u16);
+        frame.put_slice(properties);
+        frame
+    }
+
+    fn defects(frames: &[Vec<u8>]) -> Vec<bool> {
+        let (entries, whole) = decode(frames.concat().into(), 0, usize::MAX, "").unwrap();
+        assert!(whole);
+        entries.iter().map(|entry| entry.message.content.defect.is_some()).collect()
+    }
+
+    #[test]
+    fn a_damaged_message_is_marked_and_its_neighbours_are_kept() {
+        let mut bad_magic = frame(1, 0, b"b");
+        bad_magic[4] = 0;
+        let bomb = zstd::encode_all(&vec![0; MAX_BODY + 1][..], 1).unwrap();
+        let frames = [
+            frame(0, 0, b"a"),
+            bad_magic,
+            frame(2, COMPRESSED, b"not zlib"),
+            frame(3, COMPRESSED | 2 << 8, &bomb),
+            frame(4, 0, b""),
+        ];
+        assert_eq!(defects(&frames), [false, true, true, true, false]);
+    }
+
+    #[test]
+    fn decoding_stops_at_the_room_and_hides_system_properties() {
+        let (entries, whole) =
+            decode([frame(5, 0, b"aaaa"), frame(6, 0, b"b")].concat().into(), 5, 2, "").unwrap();
+        assert_eq!((entries.len(), whole, entries[0].position), (1, false, 5000));
+        assert_eq!(entries[0].message.properties().collect::<Vec<_>>(), [("colour", "red")]);
+    }
+
+    #[test]
+    fn random_damage_never_panics_or_goes_backwards() {
+        let (sample, mut random) =
+            ([frame(3, 0, b"aaaa"), frame(4, 0, b"b")].concat(), fastrand::Rng::with_seed(1));
+        for _ in 0..20_000 {
+            let mut bytes = sample[..random.usize(1..=sample.len())].to_vec();
+            for _ in 0..3 {
+                let at = random.usize(..bytes.len());
+                bytes[at] = random.u8(..);
+            }
+            if let Ok((entries, _)) = decode(bytes.into(), 3, usize::MAX, "") {
+                assert!(entries[0].offset >= 3 && entries.is_sorted_by(|a, b| a.offset < b.offset));
+            }
+        }
+    }
+}

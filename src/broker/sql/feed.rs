@@ -1,0 +1,218 @@
+//! One member of the work queue: it leases rows ahead of its handlers, and writes outcomes in groups.
+
+use std::collections::{HashMap, HashSet, VecDeque};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use tokio::sync::Notify;
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
+use tracing::Instrument;
+
+use super::Sql;
+use super::store::{LEASE, Room};
+use crate::broker::{Farewell, Feed, FeedStatus, QueueStatus, Settlement, Subscription, Ticket};
+use crate::config::SETTLE_WAIT;
+use crate::message::Message;
+use crate::pace::{Troubles, backoff, lock};
+
+const SUBJECT: &str = "the local queue";
+
+pub(super) struct SqlFeed {
+    broker: Arc<Sql>,
+    subscription: Subscription,
+    state: Mutex<State>,
+    arrivals: Notify,
+    work: Notify,
+    troubles: Troubles,
+    done: CancellationToken,
+}
+
+#[derive(Default)]
+struct State {
+    waiting: VecDeque<(i64, Message)>,
+    waiting_bytes: usize,
+    running: HashMap<i64, Message>,
+    /// Outcomes that the table does not have yet.
+    unwritten: Vec<(i64, Settlement)>,
+    /// Every row above, so that one whose lease ran out is not taken twice.
+    held: HashSet<i64>,
+    /// When the oldest lease was taken or renewed.
+    leased_at: Option<Instant>,
+    leaving: bool,
+    closing: bool,
+}
+
+impl SqlFeed {
+    pub fn start(broker: Arc<Sql>, subscription: Subscription) -> Arc<Self> {
+        let (arrivals, work, troubles, done) = Default::default();
+        let feed =
+            Arc::new(Self { broker, subscription, state: Mutex::default(), arrivals, work, troubles, done });
+        let task = feed.clone();
+        tokio::spawn(async move { task.done.run_until_cancelled(task.drive()).await }.in_current_span());
+        feed
+    }
+
+    async fn drive(&self) {
+        let (mut previous, mut idle_rounds) = (self.subscription.previous.as_slice(), 0);
+        loop {
+            let (sent, closing) = (self.broker.sent.notified(), lock(&self.state).closing);
+            match self.round(previous, closing).await {
+                Ok(_) if closing => return self.done.cancel(),
+                Ok(claimed) => {
+                    self.troubles.clear(SUBJECT);
+                    previous = &[];
+                    idle_rounds = if claimed { 0 } else { idle_rounds + 1 };
+                }
+                Err(error) => {
+                    self.troubles.report(SUBJECT, error);
+                    sleep(Duration::from_millis(200)).await;
+                    continue;
+                }
+            }
+            // Other processes send too, and retries fall due, with nobody to say so.
+            tokio::select! {
+                () = self.work.notified() => {}
+                () = sent => {}
+                () = sleep(backoff(idle_rounds.min(10), Duration::from_millis(2), Duration::from_millis(100))) => {}
+            }
+        }
+    }
+
+    /// At most one transaction. Says whether it claimed anything.
+    async fn round(&self, previous: &[String], closing: bool) -> sqlx::Result<bool> {
+        let (store, config, member) =
+            (&self.broker.store, &self.subscription.config, &self.subscription.member);
+        let (began, settlements, room, renew) = {
+            let state = lock(&self.state);
+            let renew = state.leased_at.is_some_and(|at| at.elapsed() > LEASE / 3);
+            (Instant::now(), state.unwritten.clone(), self.room(&state), renew)
+        };
+        let must_write = closing || renew || !settlements.is_empty() || !previous.is_empty();
+        if !must_write && (room.is_none() || !store.has_work(config).await?) {
+            return Ok(false);
+        }
+        let mut batch = store.batch(member).await?;
+        batch.settle(&settlements).await?;
+        for member in previous.iter().chain(closing.then_some(member)) {
+            batch.release(member).await?;
+        }
+        if renew {
+            batch.renew().await?;
+        }
+        let claimed = match room {
+            Some(room) => batch.claim(config, room).await?,
+            None => Vec::new(),
+        };
+        batch.commit().await?;
+
+        let state = &mut *lock(&self.state);
+        for (seq, _) in state.unwritten.drain(..settlements.len()) {
+            state.held.remove(&seq);
+        }
+        state.leased_at = state.leased_at.filter(|_| !renew && !state.held.is_empty());
+        let any = !claimed.is_empty();
+        for (seq, message) in claimed {
+            if state.held.insert(seq) {
+                state.waiting_bytes += message.body().len();
+                state.waiting.push_back((seq, message));
+            }
+        }
+        if !state.held.is_empty() {
+            state.leased_at.get_or_insert(began);
+            self.arrivals.notify_one();
+        }
+        Ok(any)
+    }
+
+    /// None until half of the prefetch is used up, so that claims come in groups.
+    fn room(&self, state: &State) -> Option<Room> {
+        let prefetch = self.subscription.config.prefetch;
+        let wanted = !state.leaving
+            && state.waiting.len() <= prefetch.messages / 2
+            && state.waiting_bytes <= prefetch.bytes.0 / 2;
+        wanted.then(|| Room {
+            messages: prefetch.messages - state.waiting.len(),
+            bytes: prefetch.bytes.0 - state.waiting_bytes,
+            is_empty: state.waiting.is_empty(),
+        })
+    }
+}
+
+impl Feed for SqlFeed {
+    fn take(&self) -> Option<(Ticket, Message)> {
+        let mut state = lock(&self.state);
+        if state.leaving {
+            return None;
+        }
+        let (seq, message) = state.waiting.pop_front()?;
+        state.waiting_bytes -= message.body().len();
+        state.running.insert(seq, message.clone());
+        if state.waiting.is_empty() {
+            self.work.notify_one();
+        }
+        Some((Ticket { queue: 0, offset: seq }, message))
+    }
+
+    fn arrivals(&self) -> &Notify {
+        &self.arrivals
+    }
+
+    fn settle(&self, ticket: Ticket, settlement: Settlement) {
+        let mut state = lock(&self.state);
+        let Some(message) = state.running.remove(&ticket.offset) else { return };
+        if settlement == Settlement::GiveBack {
+            state.waiting_bytes += message.body().len();
+            state.waiting.push_front((ticket.offset, message));
+            self.arrivals.notify_one();
+        } else {
+            state.unwritten.push((ticket.offset, settlement));
+            self.work.notify_one();
+        }
+    }
+
+    fn leave(&self) {
+        lock(&self.state).leaving = true;
+    }
+
+    fn close(&self) -> BoxFuture<'_, Farewell> {
+        async {
+            self.leave();
+            lock(&self.state).closing = true;
+            self.work.notify_one();
+            if timeout(SETTLE_WAIT, self.done.cancelled()).await.is_ok() {
+                return Farewell::Clean;
+            }
+            self.done.cancel();
+            let why = self.troubles.list().pop().unwrap_or_else(|| format!("{SUBJECT} does not answer"));
+            if lock(&self.state).unwritten.is_empty() {
+                Farewell::Claimed(why)
+            } else {
+                Farewell::Unsettled(why)
+            }
+        }
+        .boxed()
+    }
+
+    fn status(&self) -> BoxFuture<'_, FeedStatus> {
+        async {
+            let config = &self.subscription.config;
+            let mut troubles = self.troubles.list();
+            let lag = self
+                .broker
+                .store
+                .lag(config)
+                .await
+                .map_err(|error| troubles.push(format!("counting: {error}")));
+            let queue = QueueStatus {
+                name: config.topic.clone(),
+                state: "consuming".into(),
+                lag: lag.ok().map(i64::unsigned_abs),
+            };
+            FeedStatus { queues: vec![queue], troubles }
+        }
+        .boxed()
+    }
+}

@@ -1,0 +1,65 @@
+//! `mqrun check`.
+
+use super::say;
+use crate::config::{Additions, File, Plan, Source, Span};
+use crate::error::{Error, Result};
+
+#[derive(clap::Args)]
+pub(super) struct Options {
+    /// Fail if the longest possible stop is longer than this
+    #[arg(long, value_name = "DURATION")]
+    budget: Option<Span>,
+    /// The file is for a Rust program, which supplies the handlers and resources that it leaves out
+    #[arg(long)]
+    library: bool,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub(super) fn check(source: &Source, options: &Options) -> Result<()> {
+    let file = source.load()?;
+    let additions = if options.library { left_out(&file) } else { Additions::default() };
+    let plan = Plan::new(file, &additions)?;
+    let (bound, consumers) =
+        (plan.stop_bound(), plan.file.consumers.keys().map(String::as_str).collect::<Vec<_>>());
+    let mut start = plan.order.stages();
+    start.extend(Some(consumers).filter(|consumers| !consumers.is_empty()));
+    let stop: Vec<_> = start.iter().rev().cloned().collect();
+
+    if options.json {
+        say(
+            serde_json::json!({"start_order": start, "stop_order": stop, "longest_stop_seconds": bound.total().as_secs_f64()}),
+        )?;
+    } else {
+        let chain = |stages: &[Vec<&str>]| {
+            stages.iter().map(|stage| stage.join(", ")).collect::<Vec<_>>().join(" -> ")
+        };
+        say(format_args!("{} is valid", source.path.display()))?;
+        say(format_args!("start order:  {}", chain(&start)))?;
+        say(format_args!("stop order:   {}", chain(&stop)))?;
+        let [total, grace, settle, workers, resources] =
+            [bound.total(), bound.grace, bound.settle, bound.workers, bound.resources].map(Span);
+        say(format_args!(
+            "longest stop: {total} (grace {grace} + settling {settle} + workers {workers} + resources {resources})"
+        ))?;
+    }
+    match options.budget {
+        Some(budget) if bound.total() > budget.0 => Err(Error::failed(format!(
+            "a stop may take {}, which is over the budget of {budget}; shorten `grace` or the stop timeouts",
+            Span(bound.total())
+        ))),
+        _ => Ok(()),
+    }
+}
+
+fn left_out(file: &File) -> Additions {
+    let functions =
+        file.consumers.iter().filter(|(_, consumer)| consumer.handler.is_none()).map(|(name, _)| name);
+    let values =
+        file.resources.iter().filter(|(_, resource)| !resource.is_ours() && resource.stop.command.is_none());
+    Additions {
+        functions: functions.map(|name| (name.clone(), Vec::new())).collect(),
+        values: values.map(|(name, _)| (name.clone(), Vec::new())).collect(),
+    }
+}

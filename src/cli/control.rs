@@ -1,0 +1,69 @@
+//! `mqrun stop`, `reload`, `pause` and `resume`, and the way to a running instance.
+
+use std::io::{BufRead, BufReader, ErrorKind, Write};
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+
+use super::say;
+use crate::config::{File, Source};
+use crate::error::{Context, Error, Result};
+use crate::message::printable;
+use crate::state_dir::SocketPath;
+use crate::supervisor::control::{Reply, Request};
+use crate::supervisor::status::Status;
+
+pub(super) fn act(source: &Source, request: &Request, done: &str) -> Result<()> {
+    let status = ask(source, request)?;
+    say(done)?;
+    if matches!(request, Request::Resume { .. }) {
+        for hold in status.holds {
+            say(format_args!("still holding {} ({}): {}", hold.on, hold.cause, printable(&hold.reason)))?;
+        }
+    }
+    Ok(())
+}
+
+/// Waits until the instance has done it.
+pub(super) fn ask(source: &Source, request: &Request) -> Result<Status> {
+    let mut stream = connect(source)?;
+    let mut line = String::new();
+    let talked = serde_json::to_string(request).map_err(std::io::Error::from);
+    let talked = talked
+        .and_then(|request| writeln!(stream, "{request}"))
+        .and_then(|()| BufReader::new(stream).read_line(&mut line));
+    if talked.context("lost the instance")? == 0 {
+        return Err(Error::failed("the instance ended without an answer"));
+    }
+    let reply: Reply = serde_json::from_str(&line).context("cannot read the instance's answer")?;
+    match (reply.error, reply.status) {
+        (None, Some(status)) => Ok(status),
+        (error, _) => Err(Error::new(reply.exit_code.max(Error::FAILED), error.unwrap_or_default())),
+    }
+}
+
+/// Needs only the state folder, so that a broken file or a missing secret does not lock the operator out.
+fn connect(source: &Source) -> Result<UnixStream> {
+    let folder: Result<PathBuf> = match &source.state_dir {
+        Some(given) => Ok(given.clone()),
+        None => source.load_sections(|key| key == "state_dir").map(|file| file.state_dir),
+    };
+    let usual = source.path.parent().unwrap_or(Path::new("")).join(File::default().state_dir);
+    let tried = folder.as_ref().unwrap_or(&usual);
+    let connected = SocketPath::new(tried).and_then(|socket| UnixStream::connect(&socket.path));
+    match (connected, &folder) {
+        (Ok(stream), _) => Ok(stream),
+        (Err(error), _) if !matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused) => {
+            Err(error).context(format_args!(
+                "cannot reach the instance in {}, which only its owner may",
+                tried.display()
+            ))
+        }
+        (Err(_), Ok(_)) => {
+            Err(Error::failed(format!("no instance is running on the state folder {}", tried.display())))
+        }
+        (Err(_), Err(why)) => Err(Error::failed(format!(
+            "no instance is running on the state folder {}, and the file cannot name another: {why}",
+            tried.display()
+        ))),
+    }
+}

@@ -1,0 +1,136 @@
+//! The `mqrun` command. Not part of the library's API.
+
+mod check;
+mod control;
+mod demo;
+mod log;
+mod send;
+mod status;
+
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{Args, Parser, Subcommand};
+
+use crate::Supervisor;
+use crate::config::Source;
+use crate::error::{Context, Result};
+use crate::supervisor::control::Request;
+
+/// Supervises message consumers, so that they can be stopped, paused and rolled over at any moment.
+#[derive(Parser)]
+#[command(name = "mqrun", version, after_help = EXIT_STATUSES)]
+struct Cli {
+    /// The configuration file
+    #[arg(
+        short,
+        long,
+        global = true,
+        value_name = "FILE",
+        env = "MQRUN_CONFIG",
+        default_value = "mqrun.yaml"
+    )]
+    config: PathBuf,
+    /// The state folder [default: $MQRUN_STATE_DIR, $STATE_DIRECTORY, the file's `state_dir`, or .mqrun beside it]
+    #[arg(long, global = true, value_name = "DIR")]
+    state_dir: Option<PathBuf>,
+    #[command(subcommand)]
+    command: Command,
+}
+
+const EXIT_STATUSES: &str = "Exit status: 0 clean, 1 failure, 2 bad usage or configuration, \
+    3 stopped but a handler was cut off or a resource failed to stop.";
+
+#[derive(Subcommand)]
+enum Command {
+    /// Supervise, in the foreground
+    Run(log::Options),
+    /// With no set-up, show a stop under load on the local broker
+    Demo,
+    /// Validate the file; print the start order, the stop order and the longest possible stop
+    Check(check::Options),
+    /// Publish a message, or one for each line of stdin
+    Send(send::Options),
+    /// Stop the running instance, wait, and exit with its status
+    Stop {
+        /// End the grace period now
+        #[arg(long)]
+        force: bool,
+    },
+    /// Apply the changed file and replace the workers
+    Reload,
+    /// Drain and leave the group until `resume`, even across restarts
+    Pause {
+        #[command(flatten)]
+        target: Target,
+        /// Shown in the log and in `status`
+        #[arg(long)]
+        reason: Option<String>,
+    },
+    /// Lift a pause
+    Resume(Target),
+    /// Show the phase, the holds, the resources and each queue's lag
+    Status(status::Options),
+    #[command(hide = true)]
+    DemoPart { part: demo::Part },
+}
+
+#[derive(Args)]
+struct Target {
+    /// A consumer, or a resource with `drain` steps [default: everything]
+    consumer: Option<String>,
+}
+
+/// Runs the command line, and gives the status to exit with.
+pub fn main() -> ExitCode {
+    match execute(Cli::parse()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            // With stderr gone too, the status is all that can tell.
+            drop(writeln!(std::io::stderr(), "mqrun: {error}"));
+            error.exit_code().into()
+        }
+    }
+}
+
+fn execute(cli: Cli) -> Result<()> {
+    let source = Source::new(&cli.config, cli.state_dir);
+    match cli.command {
+        Command::Run(options) => {
+            let mut supervisor = Supervisor::from_source(source)?;
+            supervisor.reap_orphans = true;
+            let _flush = log::start(&options)?;
+            block_on(supervisor.run())
+        }
+        Command::Demo => demo::show(),
+        Command::DemoPart { part } => demo::play(part),
+        Command::Check(options) => check::check(&source, &options),
+        Command::Send(options) => send::send(&source, &options),
+        Command::Stop { force } => control::act(&source, &Request::Stop { force }, "stopped"),
+        Command::Reload => control::act(&source, &Request::Reload, "reloaded"),
+        Command::Pause { target, reason } => {
+            control::act(&source, &Request::Pause { name: target.consumer, reason }, "paused")
+        }
+        Command::Resume(target) => {
+            control::act(&source, &Request::Resume { name: target.consumer }, "resumed")
+        }
+        Command::Status(options) => status::show(&source, &options),
+    }
+}
+
+fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()
+        .context("cannot start a runtime")?;
+    let done = runtime.block_on(work);
+    // A read of stdin may still be waiting.
+    runtime.shutdown_background();
+    done
+}
+
+/// Prints a line, and fails where `println!` would panic.
+fn say(line: impl std::fmt::Display) -> Result<()> {
+    writeln!(std::io::stdout(), "{line}").context("cannot write to stdout")
+}

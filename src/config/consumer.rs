@@ -1,0 +1,236 @@
+//! The `consumers` section.
+
+use std::collections::BTreeSet;
+use std::str::FromStr;
+use std::time::{Duration, SystemTime};
+
+use serde::Deserialize;
+
+use super::handler::Handler;
+use super::values::{Limit, Size, Span, deserialize_from_text};
+use super::wrong;
+use crate::error::Result;
+
+const MAX_CONCURRENCY: usize = 10_000;
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default)]
+pub(crate) struct Consumer {
+    /// Default: the only broker declared, or `local` if there is none.
+    pub broker: String,
+    pub topic: String,
+    /// Required on RocketMQ.
+    pub group: String,
+    /// The tags to take, as `paid || refunded`. Default: all.
+    pub tags: Tags,
+    /// An SQL92 condition on properties, which a RocketMQ broker applies.
+    pub filter: Option<String>,
+    /// Where a new group starts: `first`, `last` or a time.
+    pub start_from: StartFrom,
+    /// Handlers at once.
+    pub concurrency: usize,
+    /// One message at a time in each queue. A failure holds its queue until it succeeds or is dead.
+    pub ordered: bool,
+    /// For one attempt.
+    pub timeout: Span,
+    pub retry: Retry,
+    pub breaker: Option<Breaker>,
+    pub prefetch: Prefetch,
+    /// The resources that its handler uses. Default: all.
+    pub needs: Option<Vec<String>>,
+    /// Left out when the library supplies a function.
+    pub handler: Option<Handler>,
+}
+
+impl Default for Consumer {
+    fn default() -> Self {
+        Self {
+            broker: String::new(),
+            topic: String::new(),
+            group: String::new(),
+            tags: Tags::default(),
+            filter: None,
+            start_from: StartFrom::First,
+            concurrency: 4,
+            ordered: false,
+            timeout: Span::secs(15 * 60),
+            retry: Retry::default(),
+            breaker: None,
+            prefetch: Prefetch::default(),
+            needs: None,
+            handler: None,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, rename = "Retry|max")]
+pub(crate) struct Retry {
+    /// Retries after the first attempt, or `forever`.
+    pub max: Limit,
+    /// The wait before each retry; the last one repeats.
+    pub backoff: Vec<Span>,
+}
+
+impl Default for Retry {
+    fn default() -> Self {
+        Self { max: Limit(Some(16)), backoff: Vec::new() }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(default)]
+pub(crate) struct Breaker {
+    /// Failures in a row that hold the consumer.
+    pub failures: u32,
+    /// How long the hold lasts.
+    pub cooldown: Span,
+}
+
+impl Default for Breaker {
+    fn default() -> Self {
+        Self { failures: 20, cooldown: Span::secs(30) }
+    }
+}
+
+/// The most that is fetched ahead of the handlers. Each queue may always hold one message.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(default, rename = "Prefetch|messages")]
+pub(crate) struct Prefetch {
+    pub messages: usize,
+    pub bytes: Size,
+}
+
+impl Default for Prefetch {
+    fn default() -> Self {
+        Self { messages: 2048, bytes: Size(16 << 20) }
+    }
+}
+
+/// RocketMQ's delay levels 1 to 18, in seconds, as a broker has them by default.
+pub(crate) const DELAY_LEVELS: [u64; 18] =
+    [1, 5, 10, 30, 60, 120, 180, 240, 300, 360, 420, 480, 540, 600, 1200, 1800, 3600, 7200];
+
+impl Consumer {
+    /// The wait after a failure of this attempt. The defaults are the Java client's, on every broker.
+    pub fn backoff(&self, attempt: u32) -> Duration {
+        let earlier = attempt.saturating_sub(1) as usize;
+        match self.retry.backoff.get(earlier).or(self.retry.backoff.last()) {
+            Some(wait) => wait.0,
+            None if self.ordered => Duration::from_secs(1),
+            None => Duration::from_secs(DELAY_LEVELS[(earlier + 2).min(DELAY_LEVELS.len() - 1)]),
+        }
+    }
+
+    /// Whether both take the same messages in the same way.
+    pub fn subscribes_like(&self, other: &Self) -> bool {
+        let key = |c: &Self| {
+            (c.broker.clone(), c.topic.clone(), c.group.clone(), c.tags.clone(), c.filter.clone(), c.ordered)
+        };
+        key(self) == key(other)
+    }
+
+    pub(super) fn check(&self, on_rocketmq: bool) -> Result<()> {
+        if self.topic.is_empty() {
+            return wrong("", "`topic` is missing");
+        }
+        check_topic(&self.topic).or_else(|why| wrong("topic", why))?;
+        if on_rocketmq && self.group.is_empty() {
+            return wrong("", "`group` is required on RocketMQ");
+        }
+        // `%RETRY%` and the group must fit in a topic's 127 characters.
+        if !self.group.is_empty() && (check_topic(&self.group).is_err() || self.group.len() > 120) {
+            return wrong("group", "use at most 120 letters, digits and `_ - % |`");
+        }
+        if self.filter.is_some() && !self.tags.0.is_empty() {
+            return wrong("filter", "give `tags` or `filter`, not both; a filter can test TAGS");
+        }
+        if !on_rocketmq && self.filter.is_some() {
+            return wrong("filter", "only RocketMQ has filters");
+        }
+        if !on_rocketmq && self.start_from != StartFrom::First {
+            return wrong(
+                "start_from",
+                "the local broker is a work queue, and always starts from the first message",
+            );
+        }
+        if !(1..=MAX_CONCURRENCY).contains(&self.concurrency) {
+            return wrong("concurrency", format_args!("must be from 1 to {MAX_CONCURRENCY}"));
+        }
+        if self.timeout.0.is_zero() {
+            return wrong("timeout", "must be longer than 0s");
+        }
+        if self.prefetch.messages == 0 || self.prefetch.bytes.0 == 0 {
+            return wrong("prefetch", "`messages` and `bytes` must be more than 0");
+        }
+        if self.breaker.is_some_and(|breaker| breaker.failures == 0 || breaker.cooldown.0.is_zero()) {
+            return wrong("breaker", "`failures` and `cooldown` must be more than 0");
+        }
+        self.handler.as_ref().map_or(Ok(()), |handler| handler.check(self.concurrency))
+    }
+}
+
+/// RocketMQ's rule, kept on every broker so that a file can move between them.
+pub(crate) fn check_topic(topic: &str) -> Result<(), &'static str> {
+    let allowed = |b: u8| b.is_ascii_alphanumeric() || b"_-%|".contains(&b);
+    match (1..=127).contains(&topic.len()) && topic.bytes().all(allowed) {
+        true => Ok(()),
+        false => Err("a topic has 1 to 127 letters, digits and `_ - % |`"),
+    }
+}
+
+/// The tags to take. None means all.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Tags(pub BTreeSet<String>);
+
+impl Tags {
+    pub fn admit(&self, tag: Option<&str>) -> bool {
+        self.0.is_empty() || tag.is_some_and(|tag| self.0.contains(tag))
+    }
+
+    pub fn overlap(&self, other: &Self) -> bool {
+        self.0.is_empty() || other.0.is_empty() || !self.0.is_disjoint(&other.0)
+    }
+}
+
+impl FromStr for Tags {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        if text == "*" {
+            return Ok(Self::default());
+        }
+        let tags: BTreeSet<String> = text.split("||").map(|tag| tag.trim().to_owned()).collect();
+        // A slip here would skip messages for good.
+        match tags.iter().any(|tag| tag.is_empty() || tag == "*" || tag.contains(['|', ','])) {
+            true => Err("expected `*`, or tags separated by `||`, as in `paid || refunded`".into()),
+            false => Ok(Self(tags)),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum StartFrom {
+    First,
+    Last,
+    Time(SystemTime),
+}
+
+impl FromStr for StartFrom {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.to_lowercase().as_str() {
+            "first" => Ok(Self::First),
+            "last" => Ok(Self::Last),
+            _ => chrono::DateTime::parse_from_rfc3339(text).map(|time| Self::Time(time.into())).map_err(
+                |_| {
+                    "expected `first`, `last`, or a time with its zone, such as `2026-01-02T03:04:05+08:00`"
+                        .into()
+                },
+            ),
+        }
+    }
+}
+
+deserialize_from_text!(Tags, StartFrom);

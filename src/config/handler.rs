@@ -1,0 +1,95 @@
+//! A consumer's `handler` section.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use reqwest::header::{HeaderMap, HeaderName, HeaderValue};
+use serde::Deserialize;
+
+use super::values::{Span, Url, Words};
+use super::{exactly_one, wrong};
+use crate::error::Result;
+
+const MAX_PROCESSES: usize = 512;
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub(crate) struct Handler {
+    /// A long-lived process that gets and answers JSON lines.
+    pub worker: Option<Words>,
+    /// A command run for each message.
+    pub exec: Option<Words>,
+    /// A URL that each message is POSTed to.
+    pub http: Option<Url>,
+    pub cwd: Option<PathBuf>,
+    pub env: BTreeMap<String, String>,
+    /// Workers to run. Default: one for each unit of concurrency.
+    pub processes: Option<usize>,
+    /// How long a worker may take to say that it is ready. Default: 30s.
+    pub start_timeout: Option<Span>,
+    /// How long a worker may take to exit after the end of its input. Default: 5s.
+    pub stop_timeout: Option<Span>,
+    /// Added to each request.
+    pub headers: BTreeMap<String, String>,
+    /// The statuses that dead-letter a message at once.
+    pub dead_on: Vec<u16>,
+    /// What a 2xx answer's JSON must hold to be an ack, as `{/pointer: value}`.
+    pub ack_when: BTreeMap<String, String>,
+}
+
+impl Handler {
+    pub fn start_timeout(&self) -> Span {
+        self.start_timeout.unwrap_or(Span::secs(30))
+    }
+
+    pub fn stop_timeout(&self) -> Span {
+        self.stop_timeout.unwrap_or(Span::secs(5))
+    }
+
+    pub fn header_map(&self) -> Result<HeaderMap> {
+        let mut headers = HeaderMap::new();
+        for (name, value) in &self.headers {
+            let (Ok(header), Ok(mut value)) =
+                (HeaderName::try_from(name), HeaderValue::try_from(value.trim()))
+            else {
+                return wrong(format_args!("handler.headers.{name}"), "not a valid HTTP header");
+            };
+            value.set_sensitive(true);
+            headers.insert(header, value);
+        }
+        Ok(headers)
+    }
+
+    pub(super) fn check(&self, concurrency: usize) -> Result<()> {
+        let (worker, http) = (self.worker.is_some(), self.http.is_some());
+        exactly_one("handler", [("worker", worker), ("exec", self.exec.is_some()), ("http", http)])?;
+        for (key, given, fits, kinds) in [
+            ("cwd", self.cwd.is_some(), !http, "`worker` and `exec`"),
+            ("env", !self.env.is_empty(), !http, "`worker` and `exec`"),
+            ("processes", self.processes.is_some(), worker, "`worker`"),
+            ("start_timeout", self.start_timeout.is_some(), worker, "`worker`"),
+            ("stop_timeout", self.stop_timeout.is_some(), worker, "`worker`"),
+            ("headers", !self.headers.is_empty(), http, "`http`"),
+            ("dead_on", !self.dead_on.is_empty(), http, "`http`"),
+            ("ack_when", !self.ack_when.is_empty(), http, "`http`"),
+        ] {
+            if given && !fits {
+                return wrong(format_args!("handler.{key}"), format_args!("this is only for {kinds}"));
+            }
+        }
+        let most = concurrency.min(MAX_PROCESSES);
+        if worker && !(1..=most).contains(&self.processes.unwrap_or(concurrency)) {
+            return wrong(
+                "handler.processes",
+                format_args!("must be from 1 to {most}, and no more than `concurrency`"),
+            );
+        }
+        if self.dead_on.iter().any(|status| !(300..600).contains(status)) {
+            return wrong("handler.dead_on", "expected HTTP statuses from 300 to 599");
+        }
+        if self.ack_when.keys().any(|pointer| !pointer.starts_with('/')) {
+            return wrong("handler.ack_when", "each key is a JSON pointer, such as `/code`");
+        }
+        self.header_map().map(drop)
+    }
+}

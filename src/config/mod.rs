@@ -1,0 +1,187 @@
+//! YAML in, a checked plan out. Nothing here starts anything.
+
+mod broker;
+mod consumer;
+mod expand;
+mod handler;
+mod order;
+mod plan;
+mod reader;
+mod resource;
+mod signals;
+#[cfg(test)]
+mod tests;
+mod values;
+mod yaml;
+
+use std::fmt::Display;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use indexmap::IndexMap;
+use serde::Deserialize;
+
+use crate::error::{Error, Result};
+pub(crate) use broker::{Broker, LOCAL};
+pub(crate) use consumer::{Breaker, Consumer, DELAY_LEVELS, Prefetch, StartFrom, Tags, check_topic};
+pub(crate) use handler::Handler;
+pub(crate) use order::Order;
+pub(crate) use plan::{Additions, KILL_WAIT, Plan, SETTLE_WAIT};
+pub(crate) use reader::suggest;
+pub(crate) use resource::{Ready, Resource, Steps, When};
+pub(crate) use signals::Action;
+pub(crate) use values::{Place, Span, Url, Words};
+use yaml::Node;
+
+const MAX_FILE_BYTES: u64 = 1 << 20;
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default)]
+pub(crate) struct File {
+    /// How long running handlers get to finish in a stop or a pause.
+    pub grace: Span,
+    /// Holds mqrun.pid, the control socket and the local broker. One instance at a time.
+    pub state_dir: PathBuf,
+    pub signals: signals::Signals,
+    pub brokers: IndexMap<String, Broker>,
+    pub resources: IndexMap<String, Resource>,
+    pub consumers: IndexMap<String, Consumer>,
+    #[serde(skip)]
+    pub path: PathBuf,
+    /// Where relative paths start.
+    #[serde(skip)]
+    pub folder: PathBuf,
+}
+
+impl Default for File {
+    fn default() -> Self {
+        Self {
+            grace: Span::secs(20),
+            state_dir: ".mqrun".into(),
+            signals: signals::Signals::default(),
+            brokers: IndexMap::new(),
+            resources: IndexMap::new(),
+            consumers: IndexMap::new(),
+            path: PathBuf::new(),
+            folder: PathBuf::new(),
+        }
+    }
+}
+
+/// Where the settings come from.
+#[derive(Clone, Debug)]
+pub(crate) struct Source {
+    pub path: PathBuf,
+    /// Outranks the file's `state_dir`.
+    pub state_dir: Option<PathBuf>,
+}
+
+impl Source {
+    pub fn new(path: &Path, state_dir: Option<PathBuf>) -> Self {
+        let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty());
+        let from_systemd = || std::env::split_paths(&variable("STATE_DIRECTORY")?).next();
+        let state_dir =
+            state_dir.or_else(|| variable("MQRUN_STATE_DIR").map(PathBuf::from)).or_else(from_systemd);
+        Self { path: path.into(), state_dir }
+    }
+
+    pub fn load(&self) -> Result<File> {
+        self.load_sections(|_| true)
+    }
+
+    /// Reads only what a producer needs, so that the other sections' variables need not be set.
+    pub fn load_brokers(&self) -> Result<File> {
+        self.load_sections(|key| !["grace", "signals", "resources", "consumers"].contains(&key))
+    }
+
+    /// Reads only the top-level keys, in lower case, that `wanted` accepts.
+    pub fn load_sections(&self, wanted: impl Fn(&str) -> bool) -> Result<File> {
+        let load = || self.parse(&read(&self.path)?, wanted, &|name| std::env::var(name).ok());
+        load().map_err(|error| error.within(self.path.display()))
+    }
+
+    fn parse(
+        &self,
+        text: &str,
+        wanted: impl Fn(&str) -> bool,
+        environment: expand::Environment,
+    ) -> Result<File> {
+        let mut tree = yaml::parse(text)?;
+        if let Node::Map(sections) = &mut tree {
+            sections.retain(|(key, _)| wanted(&key.to_lowercase()));
+        }
+        let mut file = File::deserialize(reader::Reader::new(&tree, environment)).map_err(Error::invalid)?;
+        let absolute = |path: &Path| std::path::absolute(path).map_err(Error::invalid);
+        file.path = self.path.clone();
+        file.folder = absolute(&self.path)?.parent().unwrap_or(Path::new("/")).into();
+        file.state_dir = match &self.state_dir {
+            Some(given) => absolute(given)?,
+            None => file.folder.join(&file.state_dir),
+        };
+        for (name, broker) in &mut file.brokers {
+            check_name("brokers", name)?;
+            if name == LOCAL {
+                return wrong("brokers.local", "this name belongs to the embedded broker; choose another");
+            }
+            nested("brokers", name, broker.check(&file.folder))?;
+        }
+        Ok(file)
+    }
+}
+
+impl File {
+    /// The broker that was named, or the default one.
+    pub fn choose_broker(&self, given: Option<&str>) -> Result<String> {
+        let known = || self.brokers.keys().map(String::as_str).chain([LOCAL]);
+        match given {
+            Some(name) if known().any(|known| known == name) => Ok(name.into()),
+            Some(name) => {
+                Err(Error::invalid(format!("there is no broker `{name}`; {}", suggest(name, known()))))
+            }
+            None if self.brokers.len() > 1 => {
+                Err(Error::invalid(format!("say which broker: {}", known().collect::<Vec<_>>().join(", "))))
+            }
+            None => Ok(self.brokers.keys().next().map_or(LOCAL, String::as_str).into()),
+        }
+    }
+}
+
+fn read(path: &Path) -> Result<String> {
+    let mut bytes = Vec::new();
+    std::fs::File::open(path)
+        .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
+        .map_err(|error| Error::invalid(format!("cannot read it: {error}")))?;
+    if bytes.len() as u64 > MAX_FILE_BYTES {
+        return Err(Error::invalid("it is larger than the limit of 1 MiB"));
+    }
+    String::from_utf8(bytes).map_err(|_| Error::invalid("it is not UTF-8 text; save it as UTF-8"))
+}
+
+/// An error at `key`, a path relative to the section being checked.
+fn wrong<T>(key: impl Display, why: impl Display) -> Result<T> {
+    Err(Error::invalid(format!("{key}: {why}")))
+}
+
+/// Completes the path of an error made by [`wrong`].
+fn nested(section: &str, name: &str, result: Result<()>) -> Result<()> {
+    result.map_err(|error| {
+        let dot = if error.to_string().starts_with(':') { "" } else { "." };
+        Error::invalid(format!("{section}.{name}{dot}{error}"))
+    })
+}
+
+fn exactly_one<const N: usize>(key: &str, kinds: [(&str, bool); N]) -> Result<()> {
+    if kinds.iter().filter(|(_, given)| *given).count() == 1 {
+        return Ok(());
+    }
+    wrong(key, format_args!("give exactly one of: {}", kinds.map(|(kind, _)| kind).join(", ")))
+}
+
+/// Names end up in file names and in logs.
+fn check_name(section: &str, name: &str) -> Result<()> {
+    let allowed = |c: char| c.is_alphanumeric() || "_-.".contains(c);
+    if (1..=128).contains(&name.len()) && name.chars().all(allowed) && !name.starts_with('.') {
+        return Ok(());
+    }
+    wrong(section, format_args!("{name:?} is not a usable name; use up to 128 letters, digits and `_ - .`"))
+}

@@ -1,0 +1,186 @@
+//! The `resources` section.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use nix::sys::signal::Signal;
+use serde::Deserialize;
+
+use super::values::{Limit, SignalName, Span, Url, Words, check_address};
+use super::{exactly_one, wrong};
+use crate::error::Result;
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub(crate) struct Resource {
+    /// A child process that runs until it is stopped.
+    pub command: Option<Words>,
+    /// A command that brings the resource up and exits.
+    pub start: Option<Words>,
+    /// The working directory of all its commands.
+    pub cwd: Option<PathBuf>,
+    /// Added to the environment of all its commands.
+    pub env: BTreeMap<String, String>,
+    /// How to tell that it works, at the start and from then on.
+    pub ready: Option<Ready>,
+    /// How long it may take to start and become ready. Default: 60s.
+    pub start_timeout: Option<Span>,
+    /// What must be up before it and stay up until it has stopped. Default: every resource above it.
+    pub needs: Option<Vec<String>>,
+    pub stop: Stop,
+    pub restart: Restart,
+    /// Makes a program with listeners of its own stop consuming.
+    pub drain: Option<Steps>,
+    /// Undoes `drain`.
+    pub resume: Option<Steps>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename = "Stop|command")]
+pub(crate) struct Stop {
+    /// Sent to its process group. Default: SIGTERM.
+    pub signal: Option<SignalName>,
+    /// Run in place of the signal.
+    pub command: Option<Words>,
+    /// How long it may take before it is killed. Default: 10s.
+    pub timeout: Option<Span>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub(crate) struct Ready {
+    /// Passes when `host:port` accepts a connection.
+    pub tcp: Option<String>,
+    /// Passes when a GET answers 2xx.
+    pub http: Option<Url>,
+    /// Passes when the command exits with 0.
+    pub exec: Option<Words>,
+    /// The time between probes while running. Default: 2s.
+    pub interval: Option<Span>,
+    /// How long one probe may take. Default: 5s.
+    pub timeout: Option<Span>,
+    /// Failures in a row before a restart; the first already holds its users. Default: 5.
+    pub failures: Option<u32>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename = "Restart|when")]
+pub(crate) struct Restart {
+    /// Default: always. A resource that is not restarted stops mqrun.
+    pub when: When,
+    /// Restarts in a row, or `forever` (the default).
+    pub max: Option<Limit>,
+    /// The waits before each; the last one repeats. Default: 100ms, doubling up to 30s.
+    pub backoff: Vec<Span>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum When {
+    #[default]
+    Always,
+    OnFailure,
+    Never,
+}
+
+/// Those that are given run in this order.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub(crate) struct Steps {
+    /// Sent to the program's main process.
+    pub signal: Option<SignalName>,
+    /// Must exit with 0.
+    pub exec: Option<Words>,
+    /// A POST that must answer 2xx.
+    pub http: Option<Url>,
+    pub wait: Option<Span>,
+    /// Probed until it passes.
+    pub until: Option<Ready>,
+}
+
+impl Resource {
+    pub fn start_timeout(&self) -> Span {
+        self.start_timeout.unwrap_or(Span::secs(60))
+    }
+
+    pub fn stop_timeout(&self) -> Span {
+        self.stop.timeout.unwrap_or(Span::secs(10))
+    }
+
+    pub fn stop_signal(&self) -> Signal {
+        self.stop.signal.map_or(Signal::SIGTERM, |signal| signal.0)
+    }
+
+    /// Whether mqrun runs something for it, and so can restart it.
+    pub fn is_ours(&self) -> bool {
+        self.command.is_some() || self.start.is_some()
+    }
+
+    pub(super) fn check(&self, is_value: bool) -> Result<()> {
+        if self.command.is_some() && self.start.is_some() {
+            return wrong("start", "give `command` or `start`, not both");
+        }
+        if is_value && (self.is_ours() || self.stop.command.is_some()) {
+            return wrong("", "the program supplies this resource, so it takes no commands");
+        }
+        if !is_value
+            && !self.is_ours()
+            && self.ready.is_none()
+            && self.stop.command.is_none()
+            && self.drain.is_none()
+        {
+            return wrong("", "give `command`, `start` or `ready`");
+        }
+        if self.stop.command.is_some() && self.stop.signal.is_some() {
+            return wrong("stop", "give `signal` or `command`, not both");
+        }
+        if self.resume.is_some() && self.drain.is_none() {
+            return wrong("resume", "there is no `drain` to undo");
+        }
+        if self.start_timeout().0.is_zero() {
+            return wrong("start_timeout", "must be longer than 0s");
+        }
+        if let Some(ready) = &self.ready {
+            ready.check("ready")?;
+        }
+        for (key, steps) in [("drain", &self.drain), ("resume", &self.resume)] {
+            let Some(steps) = steps else { continue };
+            if *steps == Steps::default() {
+                return wrong(key, "give at least one of `signal`, `exec`, `http`, `wait` and `until`");
+            }
+            if steps.signal.is_some() && self.command.is_none() {
+                return wrong(format_args!("{key}.signal"), "there is no `command` to send it to");
+            }
+            if let Some(until) = &steps.until {
+                until.check(&format!("{key}.until"))?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Ready {
+    pub fn interval(&self) -> Duration {
+        self.interval.unwrap_or(Span::secs(2)).0
+    }
+
+    pub fn timeout(&self) -> Span {
+        self.timeout.unwrap_or(Span::secs(5))
+    }
+
+    pub fn failures(&self) -> u32 {
+        self.failures.unwrap_or(5)
+    }
+
+    fn check(&self, key: &str) -> Result<()> {
+        exactly_one(
+            key,
+            [("tcp", self.tcp.is_some()), ("http", self.http.is_some()), ("exec", self.exec.is_some())],
+        )?;
+        if self.interval().is_zero() || self.timeout().0.is_zero() || self.failures() == 0 {
+            return wrong(key, "`interval`, `timeout` and `failures` must be more than 0");
+        }
+        self.tcp.as_deref().map_or(Ok(()), check_address).or_else(|why| wrong(format_args!("{key}.tcp"), why))
+    }
+}

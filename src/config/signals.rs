@@ -1,0 +1,70 @@
+//! The `signals` section.
+
+use nix::sys::signal::Signal::{self, *};
+use serde::Deserialize;
+
+use super::values::SignalName;
+use crate::error::{Error, Result};
+
+/// The signals for each action. A signal named here leaves the action that it has by default.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub(crate) struct Signals {
+    /// Drain, tear down and exit. Default: SIGUSR2, SIGTERM, SIGINT.
+    stop: Option<Vec<SignalName>>,
+    /// End the grace period now. Default: SIGQUIT.
+    force: Option<Vec<SignalName>>,
+    /// Default: SIGTTOU.
+    pause: Option<Vec<SignalName>>,
+    /// Default: SIGTTIN.
+    resume: Option<Vec<SignalName>>,
+    /// Default: SIGHUP.
+    reload: Option<Vec<SignalName>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Action {
+    Stop,
+    Force,
+    Pause,
+    Resume,
+    Reload,
+}
+
+impl Signals {
+    pub fn actions(&self) -> Result<Vec<(Signal, Action)>> {
+        let table: [(_, _, _, &[Signal]); 5] = [
+            ("stop", Action::Stop, &self.stop, &[SIGUSR2, SIGTERM, SIGINT]),
+            ("force", Action::Force, &self.force, &[SIGQUIT]),
+            ("pause", Action::Pause, &self.pause, &[SIGTTOU]),
+            ("resume", Action::Resume, &self.resume, &[SIGTTIN]),
+            ("reload", Action::Reload, &self.reload, &[SIGHUP]),
+        ];
+        let mut actions: Vec<(Signal, Action)> = Vec::new();
+        for (key, action, given, _) in table {
+            for &SignalName(signal) in given.iter().flatten() {
+                let refuse = |why: &str| Err(Error::invalid(format!("signals.{key}: {signal} {why}")));
+                match (signal, actions.iter().find(|(taken, _)| *taken == signal)) {
+                    (SIGKILL | SIGSTOP, _) => return refuse("cannot be caught"),
+                    (SIGSEGV | SIGILL | SIGFPE | SIGBUS | SIGCHLD | SIGPIPE, _) => {
+                        return refuse("cannot be caught for this, as the system raises it by itself");
+                    }
+                    (_, Some((_, other))) if *other != action => return refuse("already has another action"),
+                    (_, Some(_)) => {}
+                    (_, None) => actions.push((signal, action)),
+                }
+            }
+        }
+        for (_, action, _, defaults) in table.into_iter().filter(|(_, _, given, _)| given.is_none()) {
+            for &signal in defaults {
+                if actions.iter().all(|(taken, _)| *taken != signal) {
+                    actions.push((signal, action));
+                }
+            }
+        }
+        if actions.iter().all(|(_, action)| *action != Action::Stop) {
+            return Err(Error::invalid("signals.stop: at least one signal must stop mqrun"));
+        }
+        Ok(actions)
+    }
+}

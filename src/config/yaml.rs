@@ -1,0 +1,140 @@
+//! YAML text in, a plain tree out. The only file that names serde_yaml.
+
+use serde_yaml::Value;
+
+use crate::error::{Error, Result};
+
+/// Brackets nested deeper than this are refused before parsing, which takes quadratic time on them.
+const MAX_NESTING: usize = 128;
+/// Aliases can make a small file expand without bound.
+const MAX_EXPANDED_BYTES: usize = 16 << 20;
+
+#[derive(Clone, Debug)]
+pub(super) enum Node {
+    Null,
+    /// Text, a whole number or a boolean: the key that it stands under decides which.
+    Scalar(String),
+    /// Kept apart, because `1.10` would come back as `1.1`.
+    Fraction(f64),
+    List(Vec<Node>),
+    Map(Vec<(String, Node)>),
+}
+
+pub(super) fn parse(text: &str) -> Result<Node> {
+    let text = text.trim_start_matches('\u{feff}');
+    let mut depth = 0_usize;
+    for byte in text.bytes() {
+        depth = match byte {
+            b'[' | b'{' => depth + 1,
+            b']' | b'}' => depth.saturating_sub(1),
+            _ => depth,
+        };
+        if depth > MAX_NESTING {
+            return Err(Error::invalid(format!("brackets are nested more than {MAX_NESTING} deep")));
+        }
+    }
+    let invalid = |error| Error::invalid(format!("not valid YAML: {error}"));
+    let budget = std::cell::Cell::new(MAX_EXPANDED_BYTES);
+    serde::de::DeserializeSeed::deserialize(Weigh(&budget), serde_yaml::Deserializer::from_str(text))
+        .map_err(invalid)?;
+    convert(serde_yaml::from_str(text).map_err(invalid)?)
+}
+
+fn convert(value: Value) -> Result<Node> {
+    Ok(match value {
+        Value::Null => Node::Null,
+        Value::Bool(flag) => Node::Scalar(flag.to_string()),
+        Value::Number(number) => match number.as_f64() {
+            Some(fraction) if number.is_f64() => Node::Fraction(fraction),
+            _ => Node::Scalar(number.to_string()),
+        },
+        Value::String(text) => Node::Scalar(text),
+        Value::Sequence(items) => Node::List(items.into_iter().map(convert).collect::<Result<_>>()?),
+        Value::Mapping(mapping) => Node::Map(merge(mapping)?),
+        Value::Tagged(tagged) => {
+            return Err(Error::invalid(format!("the tag {} has no meaning here", tagged.tag)));
+        }
+    })
+}
+
+/// Applies `<<` depth first and in place. serde_yaml's own merge misses a merge inside a merge, and
+/// reorders keys, which would change the order of resources.
+fn merge(mapping: serde_yaml::Mapping) -> Result<Vec<(String, Node)>> {
+    let mut entries = indexmap::IndexMap::new();
+    for (key, value) in mapping {
+        let Node::Scalar(key) = convert(key)? else {
+            return Err(Error::invalid(
+                "a key must be plain text; inside { }, quote a value that holds ${...}",
+            ));
+        };
+        let sources = match (key.as_str(), convert(value)?) {
+            ("<<", Node::List(sources)) => sources,
+            ("<<", source) => vec![source],
+            (_, node) => {
+                entries.insert(key, node);
+                continue;
+            }
+        };
+        for source in sources {
+            let Node::Map(inherited) = source else {
+                return Err(Error::invalid("`<<` takes a mapping, or a list of mappings"));
+            };
+            for (key, node) in inherited {
+                entries.entry(key).or_insert(node);
+            }
+        }
+    }
+    Ok(entries.into_iter().collect())
+}
+
+/// Walks a document with its aliases expanded, keeps nothing, and fails once the budget is spent.
+#[derive(Clone, Copy)]
+struct Weigh<'a>(&'a std::cell::Cell<usize>);
+
+impl Weigh<'_> {
+    fn spend<E: serde::de::Error>(self, bytes: usize) -> Result<(), E> {
+        let left = self.0.get().checked_sub(bytes + size_of::<Value>());
+        self.0.set(left.ok_or_else(|| E::custom("its aliases expand to more than 16 MiB"))?);
+        Ok(())
+    }
+}
+
+impl<'de> serde::de::DeserializeSeed<'de> for Weigh<'_> {
+    type Value = ();
+
+    fn deserialize<D: serde::Deserializer<'de>>(self, deserializer: D) -> Result<(), D::Error> {
+        deserializer.deserialize_any(self)
+    }
+}
+
+macro_rules! weigh_scalars {
+    ($($method:ident($($type:ty)?))*) => {$(
+        fn $method<E: serde::de::Error>(self $(, _: $type)?) -> Result<(), E> {
+            self.spend(0)
+        }
+    )*};
+}
+
+impl<'de> serde::de::Visitor<'de> for Weigh<'_> {
+    type Value = ();
+
+    fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("a value with no `!` tag; quote text that starts with `!` or is a very long number")
+    }
+
+    weigh_scalars!(visit_unit() visit_none() visit_bool(bool) visit_i64(i64) visit_u64(u64) visit_f64(f64));
+
+    fn visit_str<E: serde::de::Error>(self, text: &str) -> Result<(), E> {
+        self.spend(text.len())
+    }
+
+    fn visit_seq<A: serde::de::SeqAccess<'de>>(self, mut items: A) -> Result<(), A::Error> {
+        while items.next_element_seed(self)?.is_some() {}
+        self.spend(0)
+    }
+
+    fn visit_map<A: serde::de::MapAccess<'de>>(self, mut entries: A) -> Result<(), A::Error> {
+        while entries.next_entry_seed(self, self)?.is_some() {}
+        self.spend(0)
+    }
+}

@@ -1,0 +1,42 @@
+//! Member ids, noted in the state folder so that a restart can free what a crash left claimed.
+
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use crate::error::{Context, Result};
+
+/// Claims expire within a minute, so older ids than these are of no use.
+const KEPT: usize = 8;
+
+pub(super) struct Identity {
+    file: PathBuf,
+    pub member: String,
+    pub previous: Vec<String>,
+}
+
+impl Identity {
+    /// Each join has a new id, so that a late request of an earlier one cannot touch its claims.
+    /// The random part tells apart containers that share a host name and a process id.
+    pub fn new(state_dir: &Path, consumer: &str) -> Self {
+        let host = nix::unistd::gethostname().unwrap_or_default();
+        let host: String = host.to_string_lossy().chars().filter(char::is_ascii_graphic).collect();
+        let member =
+            format!("{host}@{}#mqrun-{:016x}", std::process::id(), uuid::Uuid::new_v4().as_u64_pair().1);
+        Self { file: state_dir.join(format!("member.{consumer}")), member, previous: Vec::new() }
+    }
+
+    /// Learns the previous ids, and adds this one to them.
+    pub fn note(&mut self) -> Result<()> {
+        let known = match std::fs::read_to_string(&self.file) {
+            Err(error) if error.kind() == ErrorKind::NotFound => String::new(),
+            known => known.context(self.file.display())?,
+        };
+        self.previous = known.lines().take(KEPT).map(Into::into).collect();
+        let all = format!("{}\n{}", self.member, self.previous.join("\n"));
+        std::fs::write(&self.file, all).context(self.file.display())
+    }
+
+    pub fn forget(self) -> Result<()> {
+        std::fs::remove_file(&self.file).context(self.file.display())
+    }
+}

@@ -1,0 +1,130 @@
+//! One stay in the group: join, dispatch, drain, leave.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
+
+use tokio::sync::{Mutex, watch};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+use tracing::{Instrument, info, warn};
+
+use super::identity::Identity;
+use super::slot::Slot;
+use super::{Setup, Shared};
+use crate::broker::{Farewell, Feed, Subscription};
+use crate::config::KILL_WAIT;
+use crate::error::Error;
+use crate::hold::{Cause, Hold, Scope};
+use crate::pace::lock;
+
+pub(super) struct Shift {
+    pub shared: Arc<Shared>,
+    pub feed: Arc<dyn Feed>,
+    /// No new message starts.
+    pub end: CancellationToken,
+    /// The grace period is over.
+    pub cut: CancellationToken,
+    pub trial: Mutex<()>,
+    slots: TaskTracker,
+}
+
+pub(super) async fn work(shared: &Arc<Shared>, setups: &mut watch::Receiver<Arc<Setup>>) {
+    let setup = setups.borrow_and_update().clone();
+    let mut identity = Identity::new(&shared.state_dir, shared.unit.name());
+    let noted =
+        identity.note().inspect_err(|error| warn!("a crash would stall its queues for a minute: {error}"));
+    let feed = setup.broker.clone().subscribe(Subscription {
+        name: shared.unit.name().into(),
+        config: setup.config.clone(),
+        member: identity.member.clone(),
+        previous: identity.previous.clone(),
+    });
+    info!(member = identity.member, "consuming {} from {}", setup.config.topic, setup.config.broker);
+    *lock(&shared.feed) = Some(feed.clone());
+    let shift = Arc::new(Shift {
+        shared: shared.clone(),
+        feed,
+        end: CancellationToken::new(),
+        cut: CancellationToken::new(),
+        trial: Mutex::default(),
+        slots: TaskTracker::new(),
+    });
+
+    shift.dispatch(setup, setups).await;
+    shift.drain().await;
+    match shift.feed.close().await {
+        Farewell::Clean => {
+            info!("settled and left");
+            if let Some(Err(error)) = noted.is_ok().then(|| identity.forget()) {
+                warn!("{error}");
+            }
+        }
+        Farewell::Claimed(why) => {
+            warn!("left without a word from the broker, whose claims will expire: {why}")
+        }
+        Farewell::Unsettled(why) => {
+            shift.blemish(format_args!("some handled messages will run again: {why}"))
+        }
+    }
+    *lock(&shared.feed) = None;
+}
+
+impl Shift {
+    /// Keeps slots at work on the newest set-up, until the consumer may not run or must subscribe anew.
+    async fn dispatch(self: &Arc<Self>, mut setup: Arc<Setup>, setups: &mut watch::Receiver<Arc<Setup>>) {
+        let mut seats: Vec<Arc<Mutex<()>>> = Vec::new();
+        loop {
+            let retire = self.end.child_token();
+            seats.resize_with(seats.len().max(setup.config.concurrency), Arc::default);
+            for (number, seat) in seats.iter().enumerate().take(setup.config.concurrency) {
+                let slot = Slot { number, shift: self.clone(), setup: setup.clone(), retire: retire.clone() };
+                self.slots.spawn_on(slot.work(seat.clone()).in_current_span(), &setup.handler.runtime());
+            }
+            let _retire = retire.drop_guard();
+            tokio::select! {
+                () = self.end.cancelled() => return,
+                () = self.shared.lifecycle.until(|machine| !machine.may_run(&self.shared.unit)) => return,
+                Ok(()) = setups.changed() => {}
+            }
+            let new = setups.borrow_and_update().clone();
+            if !new.config.subscribes_like(&setup.config) || new.config.prefetch != setup.config.prefetch {
+                return;
+            }
+            setup = new;
+        }
+    }
+
+    async fn drain(&self) {
+        let (began, tally) = (Instant::now(), &self.shared.tally);
+        self.end.cancel();
+        self.feed.leave();
+        self.slots.close();
+        info!("draining: {} running", tally.running.load(Relaxed));
+        tokio::select! {
+            biased;
+            () = self.slots.wait() => return info!("drained in {} ms", began.elapsed().as_millis()),
+            () = self.shared.lifecycle.grace_period() => {}
+        }
+        let before = tally.cut_off.load(Relaxed);
+        self.cut.cancel();
+        let ended = tokio::time::timeout(KILL_WAIT, self.slots.wait()).await.is_ok();
+        let stuck = if ended { 0 } else { tally.running.load(Relaxed) };
+        if let overran @ 1.. = tally.cut_off.load(Relaxed) - before + stuck {
+            self.blemish(format_args!(
+                "the grace period ended with {overran} still running, which will run again"
+            ));
+        }
+    }
+
+    pub fn hold(&self, cause: Cause, reason: String) {
+        self.shared.lifecycle.hold(Hold::new(Scope::One(self.shared.unit.clone()), cause, reason));
+        self.end.cancel();
+    }
+
+    fn blemish(&self, text: std::fmt::Arguments<'_>) {
+        self.shared
+            .lifecycle
+            .blemish(Error::failed(text).within(format_args!("consumer {}", self.shared.unit.name())));
+    }
+}

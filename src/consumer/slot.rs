@@ -1,0 +1,141 @@
+//! One unit of concurrency: take a message, attempt it, settle it, and again.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use tokio_util::sync::CancellationToken;
+use tracing::{error, warn};
+
+use super::Setup;
+use super::shift::Shift;
+use crate::broker::{Delivery, Settlement};
+use crate::handler::Attempt;
+use crate::hold::Cause;
+use crate::message::{Message, Outcome, printable};
+
+pub(super) struct Slot {
+    pub number: usize,
+    pub shift: Arc<Shift>,
+    pub setup: Arc<Setup>,
+    /// Cancelled by a drain, or by a reload that brings a new set-up.
+    pub retire: CancellationToken,
+}
+
+impl Slot {
+    /// Holds `seat` throughout, so that a reload's new slot waits for the one that it replaces.
+    pub async fn work(self, seat: Arc<tokio::sync::Mutex<()>>) {
+        let Some(_seat) = self.retire.run_until_cancelled(seat.lock()).await else { return };
+        let tally = &self.shift.shared.tally;
+        loop {
+            let next = async { (self.trial().await, self.next().await) };
+            let (_trial, delivery) = tokio::select! {
+                biased;
+                next = next => next,
+                () = self.retire.cancelled() => return,
+            };
+            let Some(delivery) = delivery else { return };
+            tally.running.fetch_add(1, Relaxed);
+            let settlement = self.handle(&delivery.message).await;
+            delivery.settle(settlement);
+            tally.running.fetch_sub(1, Relaxed);
+            tokio::task::consume_budget().await;
+        }
+    }
+
+    /// After a breaker's cooldown, one message at a time finds out whether the outage is over.
+    async fn trial(&self) -> Option<tokio::sync::MutexGuard<'_, ()>> {
+        let is_tripped = || self.shift.shared.tally.is_tripped(self.setup.config.breaker);
+        if !is_tripped() {
+            return None;
+        }
+        Some(self.shift.trial.lock().await).filter(|_| is_tripped())
+    }
+
+    async fn next(&self) -> Option<Delivery<'_>> {
+        let feed = &*self.shift.feed;
+        loop {
+            self.setup.handler.free(self.number).await;
+            if !self.shift.shared.lifecycle.flag.is_on() {
+                self.shift.end.cancel();
+            }
+            let delivery = if self.retire.is_cancelled() { None } else { Delivery::take(feed) };
+            if delivery.is_some() || self.retire.is_cancelled() {
+                feed.arrivals().notify_one();
+                return delivery;
+            }
+            feed.arrivals().notified().await;
+            // This slot's worker may have died meanwhile, and must not keep the notice from the rest.
+            if !self.setup.handler.is_free(self.number) {
+                feed.arrivals().notify_one();
+            }
+        }
+    }
+
+    async fn handle(&self, message: &Message) -> Settlement {
+        let (shared, cut) = (&self.shift.shared, &self.shift.cut);
+        if let Some(defect) = &message.content.defect {
+            return self.dead(message, format!("it cannot be decoded: {defect}"));
+        }
+        let limit = self.setup.config.timeout;
+        let interrupt = pin!(async { drop(tokio::time::timeout(limit.0, cut.cancelled()).await) });
+        let outcome = match self.setup.handler.attempt(self.number, message, interrupt).await {
+            Attempt::Done(outcome) => outcome,
+            Attempt::Interrupted => Outcome::retry(format_args!("timed out after {limit}")),
+            Attempt::Missed => return Settlement::GiveBack,
+            Attempt::Unreachable(why) => {
+                self.shift.hold(Cause::Handler, why);
+                return Settlement::GiveBack;
+            }
+        };
+        shared.tally.unreachable.store(0, Relaxed);
+        match outcome {
+            Outcome::Ack => {
+                shared.tally.acked.fetch_add(1, Relaxed);
+                shared.tally.failures.store(0, Relaxed);
+                Settlement::Ack
+            }
+            Outcome::Dead { error } => self.dead(message, error),
+            Outcome::Retry { .. } if cut.is_cancelled() => {
+                shared.tally.cut_off.fetch_add(1, Relaxed);
+                warn!(id = %printable(message.id()), "cut off; it will run again");
+                Settlement::GiveBack
+            }
+            Outcome::Retry { error, delay } => self.failed(message, error, delay).await,
+        }
+    }
+
+    async fn failed(
+        &self,
+        message: &Message,
+        error: String,
+        delay: Option<std::time::Duration>,
+    ) -> Settlement {
+        let (shared, config, attempt) = (&self.shift.shared, &self.setup.config, message.attempt());
+        // Ask the resources now: by their next probe, an outage would have cost many retries.
+        self.shift.cut.run_until_cancelled((self.setup.checkup)()).await;
+        if shared.lifecycle.read(|machine| machine.in_outage(&shared.unit)) {
+            self.shift.end.cancel();
+            warn!(id = %printable(message.id()), "failed in an outage, which spends no retry: {:.500}", printable(&error));
+            return Settlement::GiveBack;
+        }
+        let failures = shared.tally.failures.fetch_add(1, Relaxed).saturating_add(1);
+        if shared.tally.is_tripped(config.breaker) {
+            self.shift.hold(Cause::Breaker, format!("{failures} failures in a row, the last: {error:.200}"));
+        }
+        if !config.retry.max.allows(attempt) {
+            return self.dead(message, error);
+        }
+        let delay = delay.unwrap_or_else(|| config.backoff(attempt)).min(crate::config::Span::LONGEST);
+        shared.tally.retried.fetch_add(1, Relaxed);
+        let wait = humantime::format_duration(delay);
+        warn!(id = %printable(message.id()), attempt, "failed, to be retried in {wait}: {:.500}", printable(&error));
+        Settlement::Retry { delay, error }
+    }
+
+    fn dead(&self, message: &Message, error: String) -> Settlement {
+        self.shift.shared.tally.dead.fetch_add(1, Relaxed);
+        error!(id = %printable(message.id()), attempt = message.attempt(), "dead: {:.500}", printable(&error));
+        Settlement::Dead { error }
+    }
+}

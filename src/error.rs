@@ -1,0 +1,79 @@
+//! The one error type, and the exit status that goes with each kind.
+
+use std::fmt::{self, Display};
+
+pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why mqrun could not do what was asked. Its text names the cause.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Error {
+    status: u8,
+    text: String,
+}
+
+impl Error {
+    pub(crate) const FAILED: u8 = 1;
+    pub(crate) const INVALID: u8 = 2;
+    pub(crate) const UNCLEAN: u8 = 3;
+
+    pub(crate) fn new(status: u8, text: impl Display) -> Self {
+        Self { status, text: text.to_string() }
+    }
+
+    pub(crate) fn failed(text: impl Display) -> Self {
+        Self::new(Self::FAILED, text)
+    }
+
+    pub(crate) fn invalid(text: impl Display) -> Self {
+        Self::new(Self::INVALID, text)
+    }
+
+    /// Says what the error happened on, and keeps its status.
+    pub(crate) fn within(self, subject: impl Display) -> Self {
+        Self::new(self.status, format_args!("{subject}: {}", self.text))
+    }
+
+    /// The status to exit with: 1 for a failure, 2 for bad usage or configuration, and 3 for a stop
+    /// that cut a handler off, left outcomes unsettled or could not stop a resource.
+    pub fn exit_code(&self) -> u8 {
+        self.status
+    }
+}
+
+impl Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.text)
+    }
+}
+
+// `main` prints its error with Debug.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.text)
+    }
+}
+
+impl std::error::Error for Error {}
+
+pub(crate) trait Context<T> {
+    /// Turns a foreign error into a failure that says what was being done.
+    fn context(self, doing: impl Display) -> Result<T>;
+}
+
+impl<T, E: std::error::Error> Context<T> for Result<T, E> {
+    fn context(self, doing: impl Display) -> Result<T> {
+        self.map_err(|error| Error::failed(causes(&error)).within(doing))
+    }
+}
+
+/// An error and its sources on one line.
+pub(crate) fn causes(error: &dyn std::error::Error) -> String {
+    let mut text = error.to_string();
+    for source in std::iter::successors(error.source(), |error| error.source()) {
+        let more = source.to_string();
+        if !text.contains(&more) {
+            text = format!("{text}: {more}");
+        }
+    }
+    text
+}

@@ -1,0 +1,193 @@
+//! A pool of long-lived worker processes. One that dies or hangs is replaced, with backoff.
+
+mod protocol;
+mod session;
+
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use futures_util::future::{join_all, try_join_all};
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio::task::JoinHandle;
+use tokio_util::sync::CancellationToken;
+use tracing::{error, warn};
+
+use super::{Attempt, Interrupt};
+use crate::config::{self, Place, Span, Words};
+use crate::error::{Context, Error, Result};
+use crate::message::{Message, Outcome};
+use crate::pace::{backoff, lock};
+use session::{Job, Session};
+
+pub(crate) struct Pool {
+    /// Slot `n` always uses worker `n % len`, which spreads the load evenly.
+    workers: Vec<watch::Receiver<State>>,
+    keepers: Mutex<Vec<JoinHandle<Result<()>>>>,
+    closing: CancellationToken,
+}
+
+enum State {
+    Starting,
+    Up(Arc<Door>),
+    Down(Error),
+}
+
+pub(super) struct Door {
+    jobs: mpsc::UnboundedSender<Job>,
+    hung: CancellationToken,
+}
+
+impl State {
+    fn door(&self) -> Option<&Arc<Door>> {
+        match self {
+            Self::Up(door) if !door.hung.is_cancelled() => Some(door),
+            _ => None,
+        }
+    }
+}
+
+impl Pool {
+    pub(super) fn start(
+        name: &str,
+        words: &Words,
+        place: Place,
+        config: &config::Handler,
+        concurrency: usize,
+    ) -> Self {
+        let closing = CancellationToken::new();
+        let start = |number: usize| {
+            let (state, watcher) = watch::channel(State::Starting);
+            let keeper = Keeper {
+                name: format!("{name}/{number}"),
+                words: words.clone(),
+                place: place.clone(),
+                start_timeout: config.start_timeout(),
+                stop_timeout: config.stop_timeout(),
+                state,
+                closing: closing.clone(),
+            };
+            (watcher, tokio::spawn(keeper.keep()))
+        };
+        let (workers, keepers): (_, Vec<_>) =
+            (1..=config.processes.unwrap_or(concurrency)).map(start).unzip();
+        Self { workers, keepers: keepers.into(), closing }
+    }
+
+    /// Fails as soon as one worker fails to start.
+    pub(super) async fn ready(&self) -> Result<()> {
+        let one = async |mut worker: watch::Receiver<State>| match &*worker
+            .wait_for(|state| !matches!(state, State::Starting))
+            .await
+            .context("a worker")?
+        {
+            State::Down(error) => Err(error.clone().within("a worker did not start")),
+            _ => Ok(()),
+        };
+        try_join_all(self.workers.iter().cloned().map(one)).await.map(drop)
+    }
+
+    pub(super) async fn free(&self, slot: usize) {
+        let worker = &self.workers[slot % self.workers.len()];
+        if worker.borrow().door().is_none()
+            && worker.clone().wait_for(|state| state.door().is_some()).await.is_err()
+        {
+            std::future::pending().await
+        }
+    }
+
+    pub(super) fn door(&self, slot: usize) -> Option<Arc<Door>> {
+        self.workers[slot % self.workers.len()].borrow().door().cloned()
+    }
+
+    pub(super) async fn attempt(&self, slot: usize, message: &Message, interrupt: Interrupt<'_>) -> Attempt {
+        let Some(door) = self.door(slot) else { return Attempt::Missed };
+        let (reply, mut answer) = oneshot::channel();
+        // A job that is refused or dropped closes `answer`.
+        drop(door.jobs.send(Job { message: message.clone(), reply }));
+        tokio::select! {
+            biased;
+            attempt = &mut answer => return attempt.unwrap_or(Attempt::Missed),
+            () = interrupt => door.hung.cancel(),
+        }
+        match answer.await {
+            Ok(Attempt::Done(Outcome::Retry { .. })) => Attempt::Interrupted,
+            Ok(attempt) => attempt,
+            Err(_) => Attempt::Missed,
+        }
+    }
+
+    pub(super) async fn close(&self) -> Result<()> {
+        self.closing.cancel();
+        let keepers = std::mem::take(&mut *lock(&self.keepers));
+        join_all(keepers).await.into_iter().try_for_each(|ended| ended.context("a worker's keeper")?)
+    }
+}
+
+/// Keeps one place in the pool filled.
+struct Keeper {
+    name: String,
+    words: Words,
+    place: Place,
+    start_timeout: Span,
+    stop_timeout: Span,
+    state: watch::Sender<State>,
+    closing: CancellationToken,
+}
+
+impl Keeper {
+    /// A worker that lived this long, or answered a message, starts the backoff anew.
+    const HEALTHY: Duration = Duration::from_secs(10);
+
+    async fn keep(self) -> Result<()> {
+        let mut failures = 0;
+        loop {
+            let why = match Session::spawn(&self.name, &self.words, &self.place) {
+                Err(error) => error,
+                Ok(mut session) => {
+                    let born = Instant::now();
+                    let Some(why) = self.closing.run_until_cancelled(self.live(&mut session)).await else {
+                        return self
+                            .close(session)
+                            .await
+                            .map_err(|error| error.within(format_args!("worker {}", self.name)));
+                    };
+                    let was_up = matches!(self.state.send_replace(State::Down(why.clone())), State::Up(_));
+                    match session.kill(&why).await {
+                        Ok(answered) if answered || (was_up && born.elapsed() > Self::HEALTHY) => {
+                            failures = 0
+                        }
+                        Ok(_) => {}
+                        Err(error) => error!(child = self.name, "{error}"),
+                    }
+                    why
+                }
+            };
+            let wait = backoff(failures, Duration::from_millis(100), Duration::from_secs(10));
+            failures += 1;
+            self.state.send_replace(State::Down(why.clone()));
+            if self.closing.run_until_cancelled(tokio::time::sleep(wait)).await.is_none() {
+                return Ok(());
+            }
+            warn!(child = self.name, "replacing the worker after {}: {why}", Span(wait));
+        }
+    }
+
+    /// Returns why the worker is of no more use.
+    async fn live(&self, session: &mut Session) -> Error {
+        if let Err(error) = session.ready(self.start_timeout).await {
+            return error;
+        }
+        let (jobs, mut queue) = mpsc::unbounded_channel();
+        let door = Arc::new(Door { jobs, hung: CancellationToken::new() });
+        self.state.send_replace(State::Up(door.clone()));
+        session.serve(&mut queue, &door.hung).await
+    }
+
+    async fn close(&self, session: Session) -> Result<()> {
+        if matches!(*self.state.borrow(), State::Up(_)) {
+            return session.close(self.stop_timeout).await;
+        }
+        // It is not reading its input yet, and has no work to lose.
+        session.kill(&Error::failed("mqrun is stopping")).await.map(drop)
+    }
+}

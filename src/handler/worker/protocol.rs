@@ -1,0 +1,131 @@
+//! The JSON lines that pass between mqrun and a worker.
+
+use std::collections::BTreeMap;
+
+use base64::Engine;
+use serde::Serialize;
+use serde_json::Value;
+
+use crate::config::Span;
+use crate::message::{Message, Outcome};
+
+pub(super) const READY_LINE: &str = r#"{"ready": true}"#;
+pub(super) const MAX_LINE_BYTES: usize = 1 << 20;
+
+#[derive(Serialize)]
+struct Delivery<'a> {
+    delivery: u64,
+    id: &'a str,
+    topic: &'a str,
+    tag: Option<&'a str>,
+    keys: &'a [String],
+    attempt: u32,
+    sent_at: String,
+    properties: &'a BTreeMap<String, String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    body: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    body_base64: Option<String>,
+}
+
+pub(super) fn write_delivery(
+    out: &mut impl std::io::Write,
+    delivery: u64,
+    message: &Message,
+) -> std::io::Result<()> {
+    let body = str::from_utf8(message.body()).ok();
+    let line = Delivery {
+        delivery,
+        id: message.id(),
+        topic: message.topic(),
+        tag: message.tag(),
+        keys: &message.content.keys,
+        attempt: message.attempt(),
+        sent_at: crate::handler::sent_at(message),
+        properties: &message.content.properties,
+        body,
+        body_base64: body.is_none().then(|| base64::prelude::BASE64_STANDARD.encode(message.body())),
+    };
+    serde_json::to_writer(&mut *out, &line)?;
+    out.write_all(b"\n")
+}
+
+#[derive(Debug, PartialEq)]
+pub(super) enum Said {
+    Ready,
+    Answer(u64, Outcome),
+    /// Meant as an answer, but wrong in this way.
+    Malformed(&'static str),
+    /// Anything else is the worker's own output.
+    Chatter,
+}
+
+pub(super) fn read(line: &[u8]) -> Said {
+    let line = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line);
+    let Ok(Value::Object(fields)) = serde_json::from_slice(line) else { return Said::Chatter };
+    let field = |name| fields.get(name).filter(|value| !value.is_null());
+    let Some(delivery) = field("delivery") else {
+        return if field("ready") == Some(&Value::Bool(true)) { Said::Ready } else { Said::Chatter };
+    };
+    let Some(delivery) = delivery.as_u64() else {
+        return Said::Malformed("`delivery` must be the number it was given");
+    };
+    let error = || match field("error") {
+        Some(Value::String(text)) => text.clone(),
+        Some(other) => other.to_string(),
+        None => "no reason given".into(),
+    };
+    let outcome = match field("outcome").and_then(Value::as_str).map(str::to_ascii_lowercase).as_deref() {
+        Some("ack") => Outcome::Ack,
+        Some("dead") => Outcome::Dead { error: error() },
+        Some("retry") => {
+            let delay =
+                field("delay").map(|delay| delay.as_str().map_or_else(|| delay.to_string(), Into::into));
+            match delay.map(|delay| delay.parse::<Span>()).transpose() {
+                Ok(delay) => Outcome::Retry { error: error(), delay: delay.map(|delay| delay.0) },
+                Err(why) => Outcome::retry(format_args!("{} (its `delay` was ignored: {why})", error())),
+            }
+        }
+        _ => return Said::Malformed("`outcome` must be ack, retry or dead"),
+    };
+    Said::Answer(delivery, outcome)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    #[test]
+    fn only_a_whole_answer_settles_anything() {
+        assert_eq!(read(b"\xEF\xBB\xBF{\"ready\":true}"), Said::Ready);
+        assert_eq!(
+            read(br#"{"delivery": 7, "outcome": "ACK", "error": null}"#),
+            Said::Answer(7, Outcome::Ack)
+        );
+        let retry = Outcome::Retry { error: "down".into(), delay: Some(Duration::from_secs(30)) };
+        assert_eq!(
+            read(br#"{"delivery":1,"outcome":"retry","error":"down","delay":"30s"}"#),
+            Said::Answer(1, retry)
+        );
+        for line in [
+            r#"{"delivery": 7}"#,
+            r#"{"delivery": 7, "outcome": "ok"}"#,
+            r#"{"delivery": -1, "outcome": "ack"}"#,
+        ] {
+            assert!(matches!(read(line.as_bytes()), Said::Malformed(_)), "{line}");
+        }
+        for line in ["", "hello", "[7]", r#"{"ready": false}"#, r#"x{"delivery": 7, "outcome": "ack"}"#] {
+            assert_eq!(read(line.as_bytes()), Said::Chatter, "{line}");
+        }
+    }
+
+    #[test]
+    fn a_delay_without_a_unit_still_retries_and_says_why() {
+        let said = read(br#"{"delivery": 1, "outcome": "retry", "delay": 30}"#);
+        assert!(
+            matches!(said, Said::Answer(1, Outcome::Retry { error, delay: None }) if error.contains("unit"))
+        );
+    }
+}

@@ -1,0 +1,50 @@
+//! A supervisor for message consumers that can be stopped, paused, reloaded and rolled over at any moment.
+//!
+//! On a stop signal no new message starts, running handlers finish, queues are handed over exactly, and
+//! resources close in dependency order.
+//!
+//! ```no_run
+//! # #[derive(Clone)] struct Pool;
+//! # impl Pool {
+//! #     async fn connect() -> std::io::Result<Pool> { Ok(Pool) }
+//! #     async fn book(&self, _: serde_json::Value) -> std::io::Result<()> { Ok(()) }
+//! #     async fn close(self) {}
+//! # }
+//! # async fn example() -> Result<(), mqrun::Error> {
+//! let mut app = mqrun::Supervisor::from_file("orders.yaml")?;
+//! let db = app.resource("db", Pool::connect, Pool::close);
+//! app.handler("stock", db, |db, message| async move { Ok(db.book(message.json()?).await?) });
+//! app.run().await
+//! # }
+//! ```
+#![recursion_limit = "256"]
+#![warn(missing_docs)]
+// Parts that only a switched-off broker or the command line uses.
+#![cfg_attr(
+    not(all(feature = "cli", feature = "rocketmq", feature = "sqlite")),
+    allow(dead_code, unused_imports)
+)]
+
+mod broker;
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod cli;
+mod config;
+mod consumer;
+mod error;
+mod handler;
+mod hold;
+mod lifecycle;
+mod message;
+mod pace;
+mod process;
+mod producer;
+mod resource;
+mod state_dir;
+mod supervisor;
+
+pub use error::Error;
+pub use hold::MQ_RUN;
+pub use message::{Failure, Message, Outgoing};
+pub use producer::Producer;
+pub use supervisor::{Needs, Resource, Stopping, Supervisor};

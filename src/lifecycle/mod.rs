@@ -1,0 +1,109 @@
+//! The supervisor's state, shared: any task can apply an event or wait for a condition.
+//!
+//! Tasks wait for states and not for events, so no order or storm of signals can leave one behind.
+
+mod machine;
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use tokio::sync::watch;
+use tracing::{error, info, warn};
+
+use crate::error::{Error, Result};
+use crate::hold::{Cause, Hold, RunFlag, Scope};
+use crate::message::printable;
+use crate::pace::lock;
+pub(crate) use machine::{Event, Machine, Phase};
+
+#[derive(Clone)]
+pub(crate) struct Lifecycle {
+    state: watch::Sender<Machine>,
+    pub flag: RunFlag,
+    grace: Arc<Mutex<Duration>>,
+    problems: Arc<Mutex<Vec<Error>>>,
+}
+
+impl Lifecycle {
+    pub fn new(flag: RunFlag, grace: Duration) -> Self {
+        Self {
+            state: watch::Sender::default(),
+            flag,
+            grace: Arc::new(grace.into()),
+            problems: Arc::default(),
+        }
+    }
+
+    pub fn apply(&self, event: Event) {
+        self.state.send_modify(|machine| {
+            let before = machine.phase();
+            machine.apply(event);
+            let phase = machine.phase();
+            self.flag.set(phase == Phase::Running);
+            if phase != before {
+                info!("{}: MQ_RUN={}", phase.name(), u8::from(phase == Phase::Running));
+            }
+        });
+    }
+
+    pub fn hold(&self, hold: Hold) {
+        if !self.read(|machine| machine.has_hold(&hold.scope, hold.cause)) {
+            warn!("holding {} ({}): {}", hold.scope, hold.cause.name(), printable(&hold.reason));
+        }
+        self.apply(Event::Hold(hold));
+    }
+
+    pub fn lift(&self, scope: Scope, cause: Cause) {
+        if self.read(|machine| machine.has_hold(&scope, cause)) {
+            info!("lifted the hold on {scope} ({})", cause.name());
+            self.apply(Event::Lift(scope, cause));
+        }
+    }
+
+    pub fn read<T>(&self, look: impl FnOnce(&Machine) -> T) -> T {
+        look(&self.state.borrow())
+    }
+
+    pub async fn until(&self, condition: impl FnMut(&Machine) -> bool) {
+        // This value holds a sender, so the channel cannot close.
+        drop(self.state.subscribe().wait_for(condition).await);
+    }
+
+    pub fn watch(&self) -> watch::Receiver<Machine> {
+        self.state.subscribe()
+    }
+
+    pub fn set_grace(&self, grace: Duration) {
+        *lock(&self.grace) = grace;
+    }
+
+    /// Ends when the grace period has passed, counted from now, or a stop is forced.
+    pub async fn grace_period(&self) {
+        let grace = *lock(&self.grace);
+        tokio::select! {
+            () = tokio::time::sleep(grace) => {}
+            () = self.until(Machine::is_forced) => {}
+        }
+    }
+
+    /// Stops, to exit with this error.
+    pub fn fail(&self, error: Error) {
+        error!("{error}");
+        lock(&self.problems).push(error);
+        self.apply(Event::Stop);
+    }
+
+    /// Logs what went wrong in a drain or a teardown. During a stop, it makes the exit status 3.
+    pub fn blemish(&self, text: impl std::fmt::Display) {
+        error!("{text}");
+        if self.read(Machine::is_stopping) {
+            lock(&self.problems).push(Error::new(Error::UNCLEAN, text));
+        }
+    }
+
+    pub fn result(&self) -> Result<()> {
+        let problems = lock(&self.problems);
+        let Some(status) = problems.iter().map(Error::exit_code).min() else { return Ok(()) };
+        Err(Error::new(status, problems.iter().map(Error::to_string).collect::<Vec<_>>().join("; ")))
+    }
+}

@@ -1,0 +1,73 @@
+//! The system calls that keep children tidy. The only file with `unsafe`.
+#![allow(unsafe_code)]
+
+use std::io::{self, PipeReader, PipeWriter};
+use std::os::fd::{AsFd, AsRawFd};
+
+use nix::errno::Errno;
+use nix::libc;
+use nix::sys::signal::{SigSet, Signal};
+use nix::unistd::{Pid, getpid, getppid};
+
+/// Missing from the libc crate.
+const F_SETSIG: libc::c_int = 10;
+
+/// Gives the child default signal handling and only its three standard descriptors.
+pub(super) fn start_clean(command: &mut tokio::process::Command, on_orphaned: Signal) {
+    let parent = getpid();
+    let prepare = move || {
+        // Covers the moment before the tether is tied.
+        nix::sys::prctl::set_pdeathsig(on_orphaned)?;
+        if getppid() != parent {
+            return Err(Errno::ESRCH.into());
+        }
+        for signal in 1..=64 {
+            // SAFETY: sets no handler. It fails, harmlessly, for signals that cannot be changed.
+            unsafe { libc::signal(signal, libc::SIG_DFL) };
+        }
+        SigSet::empty().thread_set_mask()?;
+        // SAFETY: only marks descriptors, so the pipe that reports a failed exec stays open.
+        unsafe {
+            if libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) != 0 {
+                // Kernels before 5.11.
+                for descriptor in 3..1024 {
+                    libc::fcntl(descriptor, libc::F_SETFD, libc::FD_CLOEXEC);
+                }
+            }
+        }
+        Ok(())
+    };
+    // SAFETY: the closure makes only async-signal-safe calls and does not allocate.
+    unsafe { command.pre_exec(prepare) };
+}
+
+/// Signals a whole process group when it is dropped, or when mqrun dies, even by SIGKILL.
+///
+/// It is a pipe with both ends held here and set to raise the signal on any event. Nothing is ever
+/// written, so the only event is that the kernel closes one of the ends.
+pub(super) struct Tether {
+    _ends: (PipeReader, PipeWriter),
+}
+
+impl Tether {
+    pub fn tie(group: Pid, signal: Signal) -> io::Result<Self> {
+        let ends = io::pipe()?;
+        for end in [ends.0.as_raw_fd(), ends.1.as_raw_fd()] {
+            for (call, value) in
+                [(libc::F_SETOWN, -group.as_raw()), (F_SETSIG, signal as i32), (libc::F_SETFL, libc::O_ASYNC)]
+            {
+                // SAFETY: the descriptor is open, and each of these calls takes one integer.
+                Errno::result(unsafe { libc::fcntl(end, call, value) })?;
+            }
+        }
+        Ok(Self { _ends: ends })
+    }
+}
+
+/// The bytes written to a pipe that nobody has read.
+pub(crate) fn unread_bytes(pipe: impl AsFd) -> io::Result<u64> {
+    let mut bytes: libc::c_int = 0;
+    // SAFETY: FIONREAD writes one integer.
+    Errno::result(unsafe { libc::ioctl(pipe.as_fd().as_raw_fd(), libc::FIONREAD, &raw mut bytes) })?;
+    Ok(bytes as u64)
+}

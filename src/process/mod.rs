@@ -1,0 +1,186 @@
+//! Spawns, watches, stops and reaps children. Each one leads a process group of its own.
+
+mod linux;
+mod output;
+mod table;
+
+use std::io;
+use std::process::{ExitStatus, Stdio};
+use std::time::Duration;
+
+use nix::errno::Errno;
+use nix::sys::signal::{Signal, kill, killpg};
+use nix::unistd::Pid;
+use tokio::process::{ChildStdin, ChildStdout, Command};
+use tokio::task::JoinHandle;
+use tokio::time::{sleep, timeout};
+
+use crate::config::{KILL_WAIT, Place, Words};
+use crate::error::{Context, Error, Result};
+use crate::pace::{backoff, lock};
+pub(crate) use linux::unread_bytes;
+pub(crate) use output::{Lines, Log};
+pub(crate) use table::reap_orphans;
+
+/// systemd means these for mqrun alone.
+const PRIVATE_VARIABLES: [&str; 7] = [
+    "NOTIFY_SOCKET",
+    "WATCHDOG_USEC",
+    "WATCHDOG_PID",
+    "LISTEN_FDS",
+    "LISTEN_PID",
+    "LISTEN_FDNAMES",
+    "JOURNAL_STREAM",
+];
+
+/// Which of a child's streams its owner talks through. The rest of its output is logged.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Pipes {
+    None,
+    Stdin,
+    Both,
+    /// No input, and output is dropped but for its last line: for probes, which run all the time.
+    Quiet,
+}
+
+pub(crate) struct Child {
+    process: tokio::process::Child,
+    pid: Pid,
+    exited: bool,
+    output: Option<JoinHandle<Option<String>>>,
+    last_line: Option<String>,
+    _tether: linux::Tether,
+}
+
+impl Child {
+    /// `on_orphaned` goes to the group if this value is dropped or mqrun dies.
+    pub fn spawn(
+        name: &str,
+        words: &Words,
+        place: &Place,
+        pipes: Pipes,
+        on_orphaned: Signal,
+    ) -> io::Result<Self> {
+        let (reader, writer) = io::pipe()?;
+        let mut command = Command::new(&words.0[0]);
+        command.args(&words.0[1..]).current_dir(&place.cwd).process_group(0);
+        for variable in PRIVATE_VARIABLES {
+            command.env_remove(variable);
+        }
+        command.envs(&place.env);
+        command.stdin(if matches!(pipes, Pipes::Stdin | Pipes::Both) {
+            Stdio::piped()
+        } else {
+            Stdio::null()
+        });
+        command.stdout(if pipes == Pipes::Both { Stdio::piped() } else { writer.try_clone()?.into() });
+        command.stderr(writer);
+        linux::start_clean(&mut command, on_orphaned);
+        let output = tokio::net::unix::pipe::Receiver::from_owned_fd(reader.into())?;
+
+        let process = command.spawn().map_err(|error| {
+            let text = format!("cannot run `{}` in {}: {error}", words.0[0], place.cwd.display());
+            io::Error::new(error.kind(), text)
+        })?;
+        let pid = Pid::from_raw(process.id().ok_or(Errno::ESRCH)? as i32);
+        let _tether = linux::Tether::tie(pid, on_orphaned)
+            .or_else(|error| killpg(pid, Signal::SIGKILL).map_err(Into::into).and(Err(error)))?;
+        lock(&table::WATCHED).insert(pid);
+        let output = Some(tokio::spawn(output::log_all(name.into(), pipes == Pipes::Quiet, output)));
+        Ok(Self { process, pid, exited: false, output, last_line: None, _tether })
+    }
+
+    pub fn pid(&self) -> Pid {
+        self.pid
+    }
+
+    pub fn pipes(&mut self) -> (Option<ChildStdin>, Option<ChildStdout>) {
+        (self.process.stdin.take(), self.process.stdout.take())
+    }
+
+    /// Waits for the group's leader. Safe to cancel and to repeat.
+    pub async fn wait(&mut self) -> Result<ExitStatus> {
+        let status = self.process.wait().await;
+        if !std::mem::replace(&mut self.exited, true) {
+            lock(&table::WATCHED).remove(&self.pid);
+        }
+        status.context("cannot wait for the process")
+    }
+
+    /// Waits for the leader, then kills what it left behind.
+    pub async fn finish(&mut self) -> Result<ExitStatus> {
+        let status = self.wait().await?;
+        self.kill().await?;
+        Ok(status)
+    }
+
+    /// Like [`Self::finish`], for a command that must succeed.
+    pub async fn succeed(&mut self) -> Result<()> {
+        let status = self.finish().await?;
+        if status.success() { Ok(()) } else { Err(Error::failed(self.describe(status))) }
+    }
+
+    /// Waits until the whole group is gone.
+    pub async fn until_gone(&mut self) -> Result<()> {
+        self.wait().await?;
+        let mut looks = 0;
+        while self.has_live_members() {
+            sleep(backoff(looks, Duration::from_millis(1), Duration::from_millis(20))).await;
+            looks += 1;
+        }
+        // A daemon that left the group may keep the pipe open.
+        if let Some(output) = self.output.take()
+            && let Ok(Ok(last_line)) = timeout(Duration::from_millis(20), output).await
+        {
+            self.last_line = last_line;
+        }
+        Ok(())
+    }
+
+    /// Kills the whole group and waits until it is gone.
+    pub async fn kill(&mut self) -> Result<()> {
+        self.signal_group(Signal::SIGKILL)?;
+        let stuck = |_| Error::failed("its processes outlived SIGKILL");
+        timeout(KILL_WAIT, self.until_gone()).await.map_err(stuck)?
+    }
+
+    pub fn signal_group(&self, signal: Signal) -> Result<()> {
+        if self.is_id_reused() {
+            return Ok(());
+        }
+        match killpg(self.pid, signal) {
+            Err(Errno::ESRCH) => Ok(()),
+            result => result.context(format_args!("cannot send {signal}")),
+        }
+    }
+
+    /// How it ended, with its last words.
+    pub fn describe(&self, status: ExitStatus) -> String {
+        match &self.last_line {
+            Some(line) => format!("{status}: {}", line.chars().take(300).collect::<String>()),
+            None => status.to_string(),
+        }
+    }
+
+    /// The kernel hands out a reaped leader's id again only once its group is empty.
+    fn is_id_reused(&self) -> bool {
+        self.exited && kill(self.pid, None) != Err(Errno::ESRCH)
+    }
+
+    fn has_live_members(&self) -> bool {
+        if self.is_id_reused() || killpg(self.pid, None) == Err(Errno::ESRCH) {
+            return false;
+        }
+        // Zombies stay in their group for as long as init leaves them unreaped.
+        table::processes()
+            .map_or(true, |mut all| all.any(|process| process.group == self.pid && !process.is_zombie))
+    }
+}
+
+impl Drop for Child {
+    fn drop(&mut self) {
+        if !self.exited {
+            lock(&table::WATCHED).remove(&self.pid);
+        }
+    }
+}

@@ -1,0 +1,123 @@
+//! Reads children's output as bounded lines, and logs it at a bounded rate.
+
+use std::time::{Duration, Instant};
+
+use tokio::io::{AsyncBufReadExt, AsyncRead, BufReader};
+use tracing::{info, warn};
+
+use crate::message::printable;
+
+const LOGGED_LINE_BYTES: usize = 8 << 10;
+const LOGGED_LINES_A_SECOND: u32 = 1000;
+
+pub(crate) struct Line<'a> {
+    /// Without the line's ending.
+    pub bytes: &'a [u8],
+    /// Whether the line was longer than the limit, and this is only its start.
+    pub cut: bool,
+}
+
+pub(crate) struct Lines<R> {
+    reader: BufReader<R>,
+    limit: usize,
+    line: Vec<u8>,
+    delivered: bool,
+}
+
+impl<R: AsyncRead + Unpin> Lines<R> {
+    pub fn new(reader: R, limit: usize) -> Self {
+        Self { reader: BufReader::new(reader), limit, line: Vec::new(), delivered: false }
+    }
+
+    /// Safe to cancel.
+    pub async fn next(&mut self) -> std::io::Result<Option<Line<'_>>> {
+        if std::mem::take(&mut self.delivered) {
+            self.line.clear();
+        }
+        // Buffered lines need no I/O, so a flood would otherwise never yield.
+        tokio::task::consume_budget().await;
+        loop {
+            let available = self.reader.fill_buf().await?;
+            if available.is_empty() && self.line.is_empty() {
+                return Ok(None);
+            }
+            let end = available.iter().position(|byte| *byte == b'\n');
+            let part = &available[..end.unwrap_or(available.len())];
+            // Room for a CR and for one byte that shows the line to be too long.
+            let room = (self.limit + 2).saturating_sub(self.line.len());
+            self.line.extend_from_slice(&part[..part.len().min(room)]);
+            let (used, at_end) = (part.len() + usize::from(end.is_some()), available.is_empty());
+            self.reader.consume(used);
+            if end.is_some() || at_end {
+                self.delivered = true;
+                let bytes = self.line.strip_suffix(b"\r").unwrap_or(&self.line);
+                return Ok(Some(Line {
+                    bytes: &bytes[..bytes.len().min(self.limit)],
+                    cut: bytes.len() > self.limit,
+                }));
+            }
+        }
+    }
+}
+
+/// Logs lines under a child's name.
+pub(crate) struct Log {
+    name: String,
+    second: Instant,
+    lines: u32,
+}
+
+impl Log {
+    pub fn new(name: &str) -> Self {
+        Self { name: name.into(), second: Instant::now(), lines: 0 }
+    }
+
+    /// `note` goes before the line. Returns the line, unless it was blank or over the rate.
+    pub fn line(&mut self, note: &str, bytes: &[u8]) -> Option<String> {
+        if self.second.elapsed() >= Duration::from_secs(1) {
+            self.report_dropped();
+            (self.second, self.lines) = (Instant::now(), 0);
+        }
+        self.lines = self.lines.saturating_add(1);
+        if self.lines > LOGGED_LINES_A_SECOND || bytes.trim_ascii().is_empty() {
+            return None;
+        }
+        let text =
+            printable(&String::from_utf8_lossy(&bytes[..bytes.len().min(LOGGED_LINE_BYTES)])).into_owned();
+        info!(target: "mqrun::child", child = self.name, "{note}{text}");
+        Some(text)
+    }
+
+    fn report_dropped(&self) {
+        if let Some(dropped @ 1..) = self.lines.checked_sub(LOGGED_LINES_A_SECOND) {
+            warn!(
+                child = self.name,
+                "dropped {dropped} lines of output, past {LOGGED_LINES_A_SECOND} a second"
+            );
+        }
+    }
+}
+
+impl Drop for Log {
+    fn drop(&mut self) {
+        self.report_dropped();
+    }
+}
+
+/// Reads a stream to its end, logs it unless `quiet`, and returns its last line.
+pub(super) async fn log_all(name: String, quiet: bool, stream: impl AsyncRead + Unpin) -> Option<String> {
+    let (mut log, mut lines, mut last) = (Log::new(&name), Lines::new(stream, LOGGED_LINE_BYTES), None);
+    loop {
+        match lines.next().await {
+            Ok(Some(line)) if quiet => {
+                last = Some(printable(&String::from_utf8_lossy(line.bytes)).into_owned())
+            }
+            Ok(Some(line)) => last = log.line(if line.cut { "(cut) " } else { "" }, line.bytes).or(last),
+            Ok(None) => return last,
+            Err(error) => {
+                warn!(child = name, "cannot read its output: {error}");
+                return last;
+            }
+        }
+    }
+}

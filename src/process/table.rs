@@ -1,0 +1,55 @@
+//! What /proc says about processes that are not our direct, known children.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::sync::Mutex;
+
+use nix::unistd::Pid;
+
+/// The children that some task waits for.
+pub(super) static WATCHED: Mutex<BTreeSet<Pid>> = Mutex::new(BTreeSet::new());
+
+pub(super) struct Entry {
+    pub pid: Pid,
+    pub parent: Pid,
+    pub group: Pid,
+    pub is_zombie: bool,
+}
+
+pub(super) fn processes() -> io::Result<impl Iterator<Item = Entry>> {
+    // A process may exit at any point of this, and is then rightly left out.
+    Ok(std::fs::read_dir("/proc")?.filter_map(|entry| {
+        let pid = entry.ok()?.file_name().to_str()?.parse().ok()?;
+        let stat = std::fs::read(format!("/proc/{pid}/stat")).ok()?;
+        let stat = String::from_utf8_lossy(&stat);
+        let fields: Vec<&str> = stat.rsplit_once(')')?.1.split_whitespace().collect();
+        let number = |index: usize| fields.get(index)?.parse::<i32>().ok();
+        Some(Entry {
+            pid: Pid::from_raw(pid),
+            parent: Pid::from_raw(number(1)?),
+            group: Pid::from_raw(number(2)?),
+            // A main thread that has exited also shows Z, while the other threads run.
+            is_zombie: *fields.first()? == "Z" && number(17)? <= 1,
+        })
+    }))
+}
+
+/// Reaps the orphans that PID 1 inherits. It must run on the thread that spawns children.
+pub(crate) async fn reap_orphans() -> io::Result<()> {
+    use nix::sys::wait::{WaitPidFlag, waitpid};
+    use tokio::signal::unix::{SignalKind, signal};
+
+    let mut exits = signal(SignalKind::child())?;
+    loop {
+        for orphan in processes()?.filter(|process| process.is_zombie && process.parent == Pid::this()) {
+            if !crate::pace::lock(&WATCHED).contains(&orphan.pid)
+                && let Err(error) = waitpid(orphan.pid, Some(WaitPidFlag::WNOHANG))
+            {
+                tracing::debug!("could not reap {}: {error}", orphan.pid);
+            }
+        }
+        exits.recv().await;
+        // One pass serves a burst of exits.
+        tokio::time::sleep(std::time::Duration::from_millis(100)).await;
+    }
+}

@@ -1,0 +1,141 @@
+//! Starts and stops one resource once, whatever its kind.
+
+use std::sync::Arc;
+
+use futures_util::future::BoxFuture;
+use tokio::task::JoinHandle;
+use tokio::time::timeout;
+
+use super::{Node, probe};
+use crate::config::KILL_WAIT;
+use crate::error::{Context, Error, Result};
+use crate::process::{Child, Pipes};
+
+/// A Rust value, seen without its type. Both steps run on the handlers' runtime.
+pub(crate) trait Value: Send + Sync {
+    fn open(self: Arc<Self>) -> BoxFuture<'static, Result<()>>;
+
+    /// Does nothing unless `open` succeeded.
+    fn close(self: Arc<Self>) -> BoxFuture<'static, ()>;
+}
+
+/// What has been started so far. It stays true when a start or a stop is cancelled halfway.
+#[derive(Default)]
+pub(super) struct Instance {
+    begun: bool,
+    /// The `command`, or the `start` command with what it left running.
+    child: Option<Child>,
+    opening: Option<JoinHandle<Result<()>>>,
+}
+
+impl Instance {
+    pub fn has_begun(&self) -> bool {
+        self.begun
+    }
+
+    pub fn pid(&self, node: &Node) -> Option<nix::unistd::Pid> {
+        self.child.as_ref().filter(|_| node.config.command.is_some()).map(Child::pid)
+    }
+
+    /// Ends when the resource is ready.
+    pub async fn start(&mut self, node: &Node) -> Result<()> {
+        let (limit, mut last_probe) = (node.config.start_timeout(), None);
+        let start = async {
+            self.launch(node).await?;
+            let Some(ready) = &node.config.ready else { return Ok(()) };
+            tokio::select! {
+                biased;
+                exit = self.exit(node) => Err(Error::failed(format!("it ended before it was ready ({})", exit.text))),
+                () = probe::until_ready(&node.name, ready, &node.place, &mut last_probe) => Ok(()),
+            }
+        };
+        timeout(limit.0, start).await.unwrap_or_else(|_| {
+            let probe = last_probe.map(|error| format!("; the last probe said: {error}")).unwrap_or_default();
+            Err(Error::failed(format!("not ready within its `start_timeout` of {limit}{probe}")))
+        })
+    }
+
+    async fn launch(&mut self, node: &Node) -> Result<()> {
+        let config = &node.config;
+        if let Some(words) = config.command.as_ref().or(config.start.as_ref()) {
+            let child = Child::spawn(&node.name, words, &node.place, Pipes::None, config.stop_signal());
+            self.child = Some(child.map_err(Error::failed)?);
+        }
+        self.begun = true;
+        if let (Some(_), Some(child)) = (&config.start, &mut self.child) {
+            let status = child.wait().await?;
+            if !status.success() {
+                child.kill().await?;
+                // A start that failed has nothing for the stop command to undo.
+                self.begun = false;
+                return Err(Error::failed(format!(
+                    "its `start` command failed ({})",
+                    child.describe(status)
+                )));
+            }
+        }
+        if let Some((value, runtime)) = &node.value {
+            let opened = self.opening.insert(runtime.spawn(value.clone().open())).await;
+            self.opening = None;
+            opened.context("opening it")??;
+        }
+        Ok(())
+    }
+
+    /// Ends when its `command` does, and never for the other kinds.
+    pub async fn exit(&mut self, node: &Node) -> Exit {
+        let Some(child) = self.child.as_mut().filter(|_| node.config.command.is_some()) else {
+            return std::future::pending().await;
+        };
+        match child.wait().await {
+            Ok(status) => Exit { clean: status.success(), text: status.to_string() },
+            Err(error) => Exit { clean: false, text: error.to_string() },
+        }
+    }
+
+    /// Asks it to stop, and kills it when its time is up. Afterwards its process group is gone.
+    pub async fn stop(&mut self, node: &Node) -> Result<()> {
+        let limit = node.config.stop_timeout();
+        let asked = timeout(limit.0, self.ask_to_stop(node)).await;
+        let killed = match &mut self.child {
+            Some(child) => child.kill().await,
+            None => Ok(()),
+        };
+        let fate = if self.child.is_some() { ", and was killed" } else { "" };
+        *self = Self::default();
+        asked
+            .unwrap_or_else(|_| Err(Error::failed(format!("it did not stop within {limit}{fate}"))))
+            .and(killed)
+    }
+
+    async fn ask_to_stop(&mut self, node: &Node) -> Result<()> {
+        let config = &node.config;
+        if let Some(opening) = self.opening.take() {
+            opening.abort();
+            // It either finished, and is closed below, or is gone.
+            drop(timeout(KILL_WAIT, opening).await);
+        }
+        if let Some((value, runtime)) = &node.value {
+            return runtime.spawn(value.clone().close()).await.context("closing it");
+        }
+        let mut asked = Ok(());
+        if let Some(words) = &config.stop.command {
+            asked = probe::run(&node.name, words, &node.place, Pipes::None).await;
+        }
+        if let Some(child) = &mut self.child {
+            if config.command.is_some() && config.stop.command.is_some() && asked.is_ok() {
+                child.wait().await?;
+            }
+            child.signal_group(config.stop_signal())?;
+            // A suspended process could not act on it.
+            child.signal_group(nix::sys::signal::SIGCONT)?;
+            child.until_gone().await?;
+        }
+        asked.map_err(|error| error.within("its stop command failed"))
+    }
+}
+
+pub(super) struct Exit {
+    pub clean: bool,
+    pub text: String,
+}

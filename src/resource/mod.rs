@@ -1,0 +1,196 @@
+//! What handlers use: started in dependency order, watched, and stopped in reverse.
+
+mod instance;
+mod keeper;
+mod probe;
+mod program;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
+
+use futures_util::future::join_all;
+use indexmap::IndexMap;
+use nix::unistd::Pid;
+use serde::{Deserialize, Serialize};
+use tokio::runtime::Handle;
+use tokio::sync::{Notify, watch};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+use tracing::Instrument;
+
+use crate::config::{self, Place, Plan};
+use crate::error::Result;
+use crate::hold::Unit;
+use crate::lifecycle::{Event, Lifecycle};
+use crate::pace::Troubles;
+use crate::state_dir::RunFile;
+pub(crate) use instance::Value;
+
+pub(crate) type Values = BTreeMap<String, (Arc<dyn Value>, Handle)>;
+
+pub(crate) struct Resources {
+    nodes: IndexMap<String, Arc<Node>>,
+    lifecycle: Lifecycle,
+    teardown: CancellationToken,
+    /// What handlers that could not be cut off still use.
+    spared: OnceLock<BTreeSet<String>>,
+    keepers: TaskTracker,
+}
+
+struct Node {
+    name: String,
+    config: config::Resource,
+    place: Place,
+    value: Option<(Arc<dyn Value>, Handle)>,
+    /// All that it needs, directly or not.
+    needs: BTreeSet<String>,
+    view: watch::Sender<View>,
+    /// Asks its keeper to look at it now.
+    checkup: Notify,
+    troubles: Troubles,
+    /// A program with `drain` steps has one of its own, which also follows the holds on it alone.
+    run_file: Option<RunFile>,
+}
+
+struct View {
+    state: State,
+    pid: Option<Pid>,
+    starts: u32,
+    /// Which start is alive, if any.
+    incarnation: Option<u32>,
+    /// When the latest finished look at it began.
+    checked: Instant,
+    /// Whether its own listeners are known to be on.
+    resumed: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum State {
+    Waiting,
+    Starting,
+    Up,
+    Down,
+    Stopping,
+    Stopped,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct ResourceStatus {
+    pub name: String,
+    pub state: State,
+    pub pid: Option<i32>,
+    pub restarts: u32,
+    pub troubles: Vec<String>,
+}
+
+impl Node {
+    async fn until(&self, condition: impl FnMut(&View) -> bool) {
+        // This value holds the sender, so the channel cannot close.
+        drop(self.view.subscribe().wait_for(condition).await);
+    }
+}
+
+impl Resources {
+    pub fn new(plan: &Plan, mut values: Values, place: &Place, lifecycle: &Lifecycle) -> Result<Arc<Self>> {
+        let mut nodes = IndexMap::new();
+        for (name, config) in &plan.file.resources {
+            let mut place = place.with(&config.cwd, &config.env);
+            let own_file = config.drain.as_ref().map(|_| plan.file.state_dir.join(format!("run.{name}")));
+            let run_file = own_file.map(|path| RunFile::create(&path, &mut place.env)).transpose()?;
+            let view = View {
+                state: State::Waiting,
+                pid: None,
+                starts: 0,
+                incarnation: None,
+                checked: Instant::now(),
+                resumed: false,
+            };
+            let node = Arc::new(Node {
+                name: name.clone(),
+                config: config.clone(),
+                place,
+                value: values.remove(name),
+                needs: plan.order.needs(name).clone(),
+                view: watch::Sender::new(view),
+                checkup: Notify::new(),
+                troubles: Troubles::default(),
+                run_file,
+            });
+            if config.drain.is_some() {
+                lifecycle.apply(Event::Enrol(Unit::Program(name.clone()), node.needs.clone()));
+            }
+            nodes.insert(name.clone(), node);
+        }
+        let (teardown, keepers) = (CancellationToken::new(), TaskTracker::new());
+        Ok(Arc::new(Self { nodes, lifecycle: lifecycle.clone(), teardown, spared: OnceLock::new(), keepers }))
+    }
+
+    /// Begins to start them all. Programs' drains are tracked in `drains`.
+    pub fn start(self: &Arc<Self>, drains: &TaskTracker) {
+        for node in self.nodes.values() {
+            let span = tracing::info_span!("resource", name = %node.name);
+            self.keepers.spawn(
+                keeper::Keeper { all: self.clone(), node: node.clone() }.keep().instrument(span.clone()),
+            );
+            if node.config.drain.is_some() {
+                let (unit, lifecycle) = (Unit::Program(node.name.clone()), self.lifecycle.clone());
+                drains.spawn(
+                    program::Program { node: node.clone(), unit, lifecycle }.follow_holds().instrument(span),
+                );
+            }
+        }
+    }
+
+    /// Ends when each has been ready. One that fails to start stops mqrun instead.
+    pub async fn ready(&self) {
+        for node in self.nodes.values() {
+            node.until(|view| view.starts > 0).await;
+        }
+    }
+
+    /// Ends when each of these has been looked at afresh, or is known to be down.
+    pub async fn checkup(&self, names: &BTreeSet<String>) {
+        let asked = Instant::now();
+        let watched = |node: &&Arc<Node>| node.config.ready.is_some() || node.config.command.is_some();
+        join_all(names.iter().map(|name| &self.nodes[name]).filter(watched).map(|node| {
+            node.checkup.notify_one();
+            node.until(move |view| view.checked >= asked || view.state != State::Up)
+        }))
+        .await;
+    }
+
+    /// Whether this program's resume steps are done, or it is not there to be resumed.
+    pub fn has_resumed(&self, program: &str) -> bool {
+        let view = self.nodes[program].view.borrow();
+        view.resumed || view.incarnation.is_none()
+    }
+
+    /// Stops each one after its users, independent ones in parallel, but leaves Rust values in `spared` open.
+    pub async fn stop(&self, spared: BTreeSet<String>) {
+        self.spared.get_or_init(|| spared);
+        self.teardown.cancel();
+        self.keepers.close();
+        self.keepers.wait().await;
+    }
+
+    fn is_spared(&self, name: &str) -> bool {
+        self.spared.get().is_some_and(|spared| spared.contains(name))
+    }
+
+    pub fn status(&self) -> Vec<ResourceStatus> {
+        let status = |node: &Arc<Node>| {
+            let view = node.view.borrow();
+            let (pid, restarts) = (view.pid.map(Pid::as_raw), view.starts.saturating_sub(1));
+            ResourceStatus {
+                name: node.name.clone(),
+                state: view.state,
+                pid,
+                restarts,
+                troubles: node.troubles.list(),
+            }
+        };
+        self.nodes.values().map(status).collect()
+    }
+}

@@ -1,0 +1,49 @@
+//! Asks once whether something is ready.
+
+use std::time::Duration;
+
+use nix::sys::signal::Signal;
+use tokio::time::{sleep, timeout};
+
+use crate::config::{Place, Ready, Url, Words};
+use crate::error::{Context, Error, Result};
+use crate::handler::{connect, http_client};
+use crate::pace::backoff;
+use crate::process::{Child, Pipes};
+
+pub(super) async fn probe(name: &str, ready: &Ready, place: &Place) -> Result<()> {
+    let ask = async {
+        match (&ready.tcp, &ready.http, &ready.exec) {
+            (Some(address), ..) => connect(address).await,
+            (_, Some(url), _) => request(reqwest::Method::GET, url).await,
+            (.., Some(words)) => run(name, words, place, Pipes::Quiet).await,
+            _ => Ok(()),
+        }
+    };
+    let limit = ready.timeout();
+    timeout(limit.0, ask).await.unwrap_or_else(|_| Err(Error::failed(format!("no answer within {limit}"))))
+}
+
+/// Probes until it passes, and keeps the latest failure in `last`.
+pub(super) async fn until_ready(name: &str, ready: &Ready, place: &Place, last: &mut Option<Error>) {
+    let mut failures = 0;
+    while let Err(error) = probe(name, ready, place).await {
+        *last = Some(error);
+        sleep(backoff(failures, Duration::from_millis(10), Duration::from_millis(200))).await;
+        failures += 1;
+    }
+}
+
+/// Succeeds on a 2xx answer.
+pub(super) async fn request(method: reqwest::Method, url: &Url) -> Result<()> {
+    let response = http_client(url)?.request(method, url.0.clone()).send().await;
+    match response.map_err(reqwest::Error::without_url).context(url.address())?.status() {
+        status if status.is_success() => Ok(()),
+        status => Err(Error::failed(format!("{} answered HTTP {status}", url.address()))),
+    }
+}
+
+/// Succeeds on exit status 0. Its process group is killed when it ends or is dropped.
+pub(super) async fn run(name: &str, words: &Words, place: &Place, pipes: Pipes) -> Result<()> {
+    Child::spawn(name, words, place, pipes, Signal::SIGKILL).map_err(Error::failed)?.succeed().await
+}

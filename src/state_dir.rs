@@ -1,0 +1,112 @@
+//! The state folder: its lock, and the small files in it.
+
+use std::collections::BTreeMap;
+use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
+use std::io::Write;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use crate::error::{Context, Error, Result};
+
+/// Only its owner may enter: it holds messages and the control socket.
+pub(crate) fn create(folder: &Path) -> Result<()> {
+    let created = DirBuilder::new().recursive(true).mode(0o700).create(folder);
+    created.context(format_args!("cannot create the state folder {}", folder.display()))
+}
+
+/// `mqrun.pid`, locked for as long as this value lives. The kernel unlocks it after a crash.
+pub(crate) struct Lock {
+    path: PathBuf,
+    _file: File,
+}
+
+impl Lock {
+    pub async fn take(folder: &Path) -> Result<Self> {
+        create(folder)?;
+        let path = folder.join("mqrun.pid");
+        // An instance that was just killed needs a moment to let go.
+        for _ in 0..25 {
+            if let Some(file) = Self::try_take(&path).context(path.display())? {
+                return Ok(Self { path, _file: file });
+            }
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+        let pid = fs::read_to_string(&path).context(path.display())?;
+        Err(Error::failed(format!(
+            "another instance (pid {}) is running on the state folder {}; stop it, or choose another with --state-dir",
+            pid.trim(),
+            folder.display()
+        )))
+    }
+
+    fn try_take(path: &Path) -> std::io::Result<Option<File>> {
+        let mut file = OpenOptions::new().write(true).create(true).truncate(false).open(path)?;
+        match file.try_lock() {
+            Err(TryLockError::WouldBlock) => return Ok(None),
+            locked => locked?,
+        }
+        // Its last owner removed it after we had opened it.
+        if file.metadata()?.nlink() == 0 {
+            return Ok(None);
+        }
+        file.set_len(0)?;
+        file.write_all(format!("{}\n", std::process::id()).as_bytes())?;
+        Ok(Some(file))
+    }
+}
+
+impl Drop for Lock {
+    fn drop(&mut self) {
+        if let Err(error) = fs::remove_file(&self.path) {
+            tracing::warn!("cannot remove {}: {error}", self.path.display());
+        }
+    }
+}
+
+/// The control socket's path, by way of a descriptor, since a socket's path may have only 107 bytes.
+pub(crate) struct SocketPath {
+    pub path: PathBuf,
+    _folder: File,
+}
+
+impl SocketPath {
+    pub fn new(folder: &Path) -> std::io::Result<Self> {
+        let folder = File::open(folder)?;
+        Ok(Self { path: format!("/proc/self/fd/{}/mqrun.sock", folder.as_raw_fd()).into(), _folder: folder })
+    }
+}
+
+/// A file that always holds `1` or `0`.
+pub(crate) struct RunFile(File);
+
+impl RunFile {
+    /// Creates it with a 0, and names it in `env` as `MQ_RUN_FILE`.
+    pub fn create(path: &Path, env: &mut BTreeMap<String, String>) -> Result<Self> {
+        let file =
+            OpenOptions::new().write(true).create(true).truncate(false).open(path).context(path.display())?;
+        file.write_all_at(b"0", 0).and_then(|()| file.set_len(1)).context(path.display())?;
+        env.insert("MQ_RUN_FILE".into(), path.to_string_lossy().into());
+        Ok(Self(file))
+    }
+
+    /// Overwrites the one byte, so that no reader ever finds the file empty.
+    pub fn set(&self, on: bool) {
+        if let Err(error) = self.0.write_all_at(if on { b"1" } else { b"0" }, 0) {
+            tracing::error!("cannot write MQ_RUN_FILE: {error}");
+        }
+    }
+}
+
+/// Replaces a file so that a crash leaves the old content or the new.
+pub(crate) fn replace(path: &Path, content: &[u8]) -> Result<()> {
+    let write = || {
+        let draft = path.with_extension("new");
+        let mut file = File::create(&draft)?;
+        file.write_all(content)?;
+        file.sync_all()?;
+        fs::rename(draft, path)
+    };
+    write().context(format_args!("cannot write {}", path.display()))
+}

@@ -1,0 +1,162 @@
+//! An instance from its start to its exit, top to bottom.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+use tracing::{error, info};
+
+use super::operator::Operator;
+use super::roster::Roster;
+use super::systemd::Systemd;
+use super::{control, signals};
+use crate::config::{Additions, Place, Plan, Source};
+use crate::error::{Error, Result};
+use crate::handler::Function;
+use crate::hold::RunFlag;
+use crate::lifecycle::{Event, Lifecycle, Machine, Phase};
+use crate::resource::{Resources, Values};
+use crate::state_dir::{Lock, RunFile};
+
+pub(super) struct Parts {
+    pub source: Source,
+    pub additions: Additions,
+    pub values: Values,
+    pub functions: BTreeMap<String, Function>,
+    pub users_runtime: Option<tokio::runtime::Handle>,
+    /// Cancelled to ask for a stop, and when one begins.
+    pub stopping: CancellationToken,
+    /// Whether signals, `MQ_RUN` and systemd are this instance's.
+    pub owns_process: bool,
+    pub reap_orphans: bool,
+}
+
+pub(super) struct Ended {
+    pub result: Result<()>,
+    pub handler_still_runs: bool,
+}
+
+/// A request to reload, with where to send its result.
+pub(super) type Reload = Option<oneshot::Sender<Result<()>>>;
+
+pub(super) async fn live(plan: Plan, mut parts: Parts) -> Result<Ended> {
+    let flag = if parts.owns_process { RunFlag::global() } else { RunFlag::default() };
+    let lifecycle = Lifecycle::new(flag, plan.file.grace.0);
+    // Before the pid file exists, so that whoever reads it can signal at once.
+    let signals = parts.owns_process.then(|| signals::catch(&plan.signals, &lifecycle.flag)).transpose()?;
+    let lock = Lock::take(&plan.file.state_dir).await?;
+    let socket = control::Server::bind(&plan.file.state_dir)?;
+    let mut place = Place { cwd: plan.file.folder.clone(), env: BTreeMap::new() };
+    let run_file = RunFile::create(&plan.file.state_dir.join("run"), &mut place.env)?;
+    info!(pid = std::process::id(), "starting: MQ_RUN=0");
+
+    let drains = TaskTracker::new();
+    let resources = Resources::new(&plan, std::mem::take(&mut parts.values), &place, &lifecycle)?;
+    let roster = Arc::new(Roster::new(plan, &parts, place, &lifecycle, &resources, &drains));
+    let (reload, reloads) = mpsc::unbounded_channel();
+    let operator = Arc::new(Operator::new(&lifecycle, &roster, &resources, reload)?);
+    let (result, results) = watch::channel(None);
+    let socket = socket.serve(operator.clone(), results);
+    let systemd = Systemd::new(parts.owns_process, &lifecycle);
+    signals.into_iter().for_each(|signals| signals.forward(&operator));
+    start_chores(&parts, &lifecycle, run_file);
+
+    resources.start(&drains);
+    tokio::select! {
+        biased;
+        () = lifecycle.until(Machine::is_stopping) => {}
+        started = async { resources.ready().await; roster.start().await } => match started {
+            Ok(()) => lifecycle.apply(Event::Started),
+            Err(error) => lifecycle.fail(error),
+        },
+    }
+    tokio::select! {
+        biased;
+        () = lifecycle.until(Machine::is_stopping) => {}
+        () = serve_reloads(reloads, &parts, &roster, &operator, &systemd) => {}
+    }
+
+    let began = Instant::now();
+    drains.close();
+    drains.wait().await;
+    lifecycle.apply(Event::TearDown);
+    let still_used = roster.close().await;
+    let handler_still_runs = still_used.is_some();
+    resources.stop(still_used.unwrap_or_default()).await;
+
+    let ended = lifecycle.result();
+    info!(
+        "stopped in {} ms: exit status {}",
+        began.elapsed().as_millis(),
+        ended.as_ref().map_or_else(Error::exit_code, |()| 0)
+    );
+    // The folder is free before `mqrun stop` returns, so that a start can follow at once.
+    let replies = socket.close();
+    drop(lock);
+    result.send_replace(Some(ended.clone()));
+    replies.await;
+    Ok(Ended { result: ended, handler_still_runs })
+}
+
+async fn serve_reloads(
+    mut requests: mpsc::UnboundedReceiver<Reload>,
+    parts: &Parts,
+    roster: &Roster,
+    operator: &Operator,
+    systemd: &Systemd,
+) {
+    let mut waiting = Vec::new();
+    // One reload serves all who asked before it read the file.
+    while requests.recv_many(&mut waiting, usize::MAX).await > 0 {
+        info!("reloading");
+        systemd.reloading();
+        let reloaded =
+            async { roster.reload(Plan::new(parts.source.load()?, &parts.additions)?).await }.await;
+        let reloaded = reloaded
+            .map_err(|error| Error::failed(format!("not reloaded, so the old set-up goes on: {error}")));
+        match &reloaded {
+            Ok(()) => info!("reloaded"),
+            Err(error) => error!("{error}"),
+        }
+        // A consumer that is gone takes its pause with it.
+        let reloaded = reloaded.and_then(|()| operator.save_pauses());
+        systemd.ready();
+        // One who has hung up needs no answer.
+        waiting.drain(..).flatten().for_each(|reply| drop(reply.send(reloaded.clone())));
+    }
+}
+
+/// Small tasks that last as long as the runtime.
+fn start_chores(parts: &Parts, lifecycle: &Lifecycle, run_file: RunFile) {
+    let mut changes = lifecycle.watch();
+    tokio::spawn(async move {
+        while changes.changed().await.is_ok() {
+            run_file.set(changes.borrow_and_update().phase() == Phase::Running);
+        }
+    });
+    let (stopping, lifecycle) = (parts.stopping.clone(), lifecycle.clone());
+    tokio::spawn(async move {
+        stopping.run_until_cancelled(lifecycle.until(Machine::is_stopping)).await;
+        lifecycle.apply(Event::Stop);
+        stopping.cancel();
+    });
+    if let Some(runtime) = parts.users_runtime.clone() {
+        // If the thread that was driving timers and I/O blocks, tokio wakes another only for new work.
+        tokio::spawn(async move {
+            loop {
+                tokio::time::sleep(Duration::from_millis(100)).await;
+                runtime.spawn(async {});
+            }
+        });
+    }
+    if parts.reap_orphans && std::process::id() == 1 {
+        tokio::spawn(async {
+            if let Err(error) = crate::process::reap_orphans().await {
+                error!("cannot reap orphans: {error}");
+            }
+        });
+    }
+}

@@ -1,0 +1,247 @@
+//! Decides when messages may flow, and wires the rest together. This file is its public face.
+
+pub(crate) mod control;
+mod life;
+mod operator;
+mod roster;
+mod signals;
+pub(crate) mod status;
+mod systemd;
+mod value;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+
+use futures_util::FutureExt;
+use tokio::runtime::Builder;
+use tokio_util::sync::CancellationToken;
+
+use crate::config::{Additions, File, Plan, Source};
+use crate::error::{Context, Error, Result, causes};
+use crate::handler::{Function, FunctionBody};
+use crate::message::{Failure, Message};
+use crate::resource::Value;
+pub use value::{Needs, Resource};
+
+type BoxError = Box<dyn std::error::Error + Send + Sync>;
+
+const NOT_OPEN: &str = "it needs a resource of another supervisor, which is not open";
+
+/// Runs the consumers and resources of a file, with handlers and resources written in Rust.
+///
+/// The supervisor has a thread of its own. Handlers and Rust values run on a multi-threaded tokio
+/// runtime that it starts, so one that blocks cannot starve signals or lock renewal.
+pub struct Supervisor {
+    source: Source,
+    file: File,
+    additions: Additions,
+    values: BTreeMap<String, Arc<dyn Value>>,
+    functions: BTreeMap<String, FunctionBody>,
+    stopping: CancellationToken,
+    /// Only a process that starts no children of its own can tell which ones are orphans.
+    pub(crate) reap_orphans: bool,
+}
+
+/// Tells a handler that a stop has begun, so that long work can end early.
+#[derive(Clone, Debug)]
+pub struct Stopping(CancellationToken);
+
+impl Stopping {
+    /// Ends when a stop has begun.
+    pub async fn wait(&self) {
+        self.0.cancelled().await;
+    }
+
+    /// Whether a stop has begun.
+    pub fn has_begun(&self) -> bool {
+        self.0.is_cancelled()
+    }
+}
+
+impl Supervisor {
+    /// Reads the file. Its sections are checked against each other when it is run.
+    pub fn from_file(path: impl AsRef<Path>) -> Result<Self> {
+        Self::from_source(Source::new(path.as_ref(), None))
+    }
+
+    pub(crate) fn from_source(source: Source) -> Result<Self> {
+        Ok(Self {
+            file: source.load()?,
+            source,
+            additions: Additions::default(),
+            values: BTreeMap::new(),
+            functions: BTreeMap::new(),
+            stopping: CancellationToken::new(),
+            reap_orphans: false,
+        })
+    }
+
+    /// Uses this state folder, whatever the file and the environment say.
+    pub fn state_dir(&mut self, folder: impl Into<PathBuf>) -> Result<()> {
+        self.source.state_dir = Some(folder.into());
+        self.file = self.source.load()?;
+        Ok(())
+    }
+
+    /// Adds a value, such as a pool, that is opened before its users start and closed after they stop.
+    ///
+    /// It comes after the file's resources and the values added before it, and needs them all. An entry
+    /// of the same name in the file moves it there, and can give it `needs`, `ready` and timeouts.
+    pub fn resource<T, E, Opened, Closed>(
+        &mut self,
+        name: &str,
+        open: impl FnOnce() -> Opened + Send + 'static,
+        close: impl FnOnce(T) -> Closed + Send + 'static,
+    ) -> Resource<T>
+    where
+        T: Clone + Send + 'static,
+        E: Into<BoxError>,
+        Opened: Future<Output = Result<T, E>> + Send + 'static,
+        Closed: Future<Output = ()> + Send + 'static,
+    {
+        self.resource_from(name, (), |()| open(), close)
+    }
+
+    /// Like [`resource`](Self::resource), for a value that is built from others, and so needs them.
+    pub fn resource_from<N, T, E, Opened, Closed>(
+        &mut self,
+        name: &str,
+        needs: N,
+        open: impl FnOnce(N::Values) -> Opened + Send + 'static,
+        close: impl FnOnce(T) -> Closed + Send + 'static,
+    ) -> Resource<T>
+    where
+        N: Needs,
+        T: Clone + Send + 'static,
+        E: Into<BoxError>,
+        Opened: Future<Output = Result<T, E>> + Send + 'static,
+        Closed: Future<Output = ()> + Send + 'static,
+    {
+        self.additions.values.push((name.into(), needs.names()));
+        let open = move || match needs.values() {
+            Some(values) => open(values)
+                .map(|opened| opened.map_err(|error| Error::failed(causes(&*error.into()))))
+                .boxed(),
+            None => std::future::ready(Err(Error::invalid(NOT_OPEN))).boxed(),
+        };
+        let recipe = value::Recipe {
+            value: Arc::default(),
+            open: Mutex::new(Some(Box::new(open))),
+            close: Mutex::new(Some(Box::new(|value| close(value).boxed()))),
+        };
+        let resource = Resource { name: name.into(), value: recipe.value.clone() };
+        self.values.insert(name.into(), Arc::new(recipe));
+        resource
+    }
+
+    /// Makes `function` the handler of the file's consumer `consumer`. Each call gets clones of `needs`.
+    ///
+    /// `Ok` acknowledges the message. An error, a panic or a timeout retries it, and
+    /// [`Failure::permanent`] dead-letters it. At a timeout or a cut-off, the future is dropped.
+    pub fn handler<N, Handled>(
+        &mut self,
+        consumer: &str,
+        needs: N,
+        function: impl Fn(N::Values, Message) -> Handled + Send + Sync + 'static,
+    ) where
+        N: Needs,
+        Handled: Future<Output = Result<(), Failure>> + Send + 'static,
+    {
+        self.additions.functions.push((consumer.into(), needs.names()));
+        let body = move |message| match needs.values() {
+            Some(values) => function(values, message).boxed(),
+            None => std::future::ready(Err(NOT_OPEN.into())).boxed(),
+        };
+        self.functions.insert(consumer.into(), Arc::new(body));
+    }
+
+    /// Something for a handler to await or ask.
+    pub fn stopping(&self) -> Stopping {
+        Stopping(self.stopping.clone())
+    }
+
+    /// Supervises until a stop signal or command, then drains and tears down.
+    ///
+    /// It installs signal handlers for the rest of the process's life, drives [`MQ_RUN`](crate::MQ_RUN)
+    /// and talks to systemd, so a process can call it once. If a handler blocks and cannot be cut off,
+    /// it does not return: the process exits with status 3, and that handler's values stay open.
+    pub async fn run(self) -> Result<()> {
+        static CALLED: AtomicBool = AtomicBool::new(false);
+        if CALLED.swap(true, Ordering::SeqCst) {
+            return Err(Error::invalid(
+                "a process can call `run` once; use `run_until` for more supervisors",
+            ));
+        }
+        let ended = self.supervise(true, std::future::pending()).await?;
+        if ended.handler_still_runs {
+            std::process::exit(Error::UNCLEAN.into());
+        }
+        ended.result
+    }
+
+    /// Supervises until `stop` ends, then drains and tears down.
+    ///
+    /// It installs no signal handlers and has a run flag of its own, so several can share a process.
+    pub async fn run_until(self, stop: impl Future<Output = ()>) -> Result<()> {
+        self.supervise(false, stop).await?.result
+    }
+
+    async fn supervise(self, owns_process: bool, stop: impl Future<Output = ()>) -> Result<life::Ended> {
+        let plan = Plan::new(self.file, &self.additions)?;
+        // Also stops the supervisor if this future is dropped.
+        let _stop = self.stopping.clone().drop_guard();
+        let stopping = self.stopping.clone();
+        let (report, mut ended) = tokio::sync::oneshot::channel();
+        let supervise = move || {
+            let own = Builder::new_current_thread().enable_all().build().context("cannot start a runtime")?;
+            let has_rust = !self.values.is_empty() || !self.functions.is_empty();
+            let users = has_rust.then(users_runtime).transpose()?;
+            let handle = || users.as_ref().unwrap_or(&own).handle().clone();
+            let parts = life::Parts {
+                source: self.source,
+                additions: self.additions,
+                values: self.values.into_iter().map(|(name, value)| (name, (value, handle()))).collect(),
+                functions: self
+                    .functions
+                    .into_iter()
+                    .map(|(name, body)| (name, Function { body, runtime: handle() }))
+                    .collect(),
+                users_runtime: has_rust.then(handle),
+                stopping: self.stopping,
+                owns_process,
+                reap_orphans: self.reap_orphans,
+            };
+            let ended = own.block_on(life::live(plan, parts));
+            // Neither a blocked handler nor a slow name lookup may hold up the exit.
+            users.into_iter().chain([own]).for_each(tokio::runtime::Runtime::shutdown_background);
+            ended
+        };
+        let thread =
+            std::thread::Builder::new().name("mqrun".into()).spawn(move || drop(report.send(supervise())));
+        thread.context("cannot start a thread")?;
+        let ended = tokio::select! {
+            ended = &mut ended => ended,
+            () = stop => {
+                stopping.cancel();
+                ended.await
+            }
+        };
+        ended.context("the supervisor panicked")?
+    }
+}
+
+fn users_runtime() -> Result<tokio::runtime::Runtime> {
+    // At least two threads, so that one handler that blocks does not stall the rest.
+    let threads = std::thread::available_parallelism().map_or(2, |cores| cores.get().max(2));
+    let built =
+        Builder::new_multi_thread().worker_threads(threads).thread_name("mqrun-handler").enable_all().build();
+    built.context("cannot start a runtime")
+}
+
+impl std::fmt::Debug for Supervisor {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Supervisor").field("file", &self.source.path).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,188 @@
+//! What an operator can ask of a running instance, by signal or by command.
+
+use std::io::ErrorKind;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use tokio::sync::{mpsc, oneshot};
+use tracing::warn;
+
+use super::life::Reload;
+use super::roster::Roster;
+use crate::config::suggest;
+use crate::error::{Context, Error, Result};
+use crate::hold::{Cause, Hold, Scope, Unit};
+use crate::lifecycle::{Lifecycle, Machine};
+use crate::resource::Resources;
+
+pub(super) struct Operator {
+    pub lifecycle: Lifecycle,
+    pub roster: Arc<Roster>,
+    pub resources: Arc<Resources>,
+    reload: mpsc::UnboundedSender<Reload>,
+    pauses_file: PathBuf,
+}
+
+/// `pauses.json`. Users keep it across releases, so a change needs a new `version` and a migration.
+#[derive(Serialize, Deserialize)]
+struct SavedPauses {
+    version: u32,
+    pauses: Vec<SavedPause>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct SavedPause {
+    /// None is everything.
+    name: Option<String>,
+    reason: String,
+}
+
+impl Operator {
+    /// Puts back the pauses that earlier runs were given by command.
+    pub fn new(
+        lifecycle: &Lifecycle,
+        roster: &Arc<Roster>,
+        resources: &Arc<Resources>,
+        reload: mpsc::UnboundedSender<Reload>,
+    ) -> Result<Self> {
+        let pauses_file = roster.plan().file.state_dir.join("pauses.json");
+        let operator = Self {
+            lifecycle: lifecycle.clone(),
+            roster: roster.clone(),
+            resources: resources.clone(),
+            reload,
+            pauses_file,
+        };
+        for pause in operator.load_pauses().map_err(|error| error.within(operator.pauses_file.display()))? {
+            match operator.scope(pause.name.as_deref()) {
+                Ok(scope) => {
+                    warn!("{scope} is still paused from before the restart; `mqrun resume` lifts that");
+                    lifecycle.hold(Hold { lasting: true, ..Hold::new(scope, Cause::Operator, pause.reason) });
+                }
+                Err(error) => warn!("a pause from before the restart no longer applies: {error}"),
+            }
+        }
+        Ok(operator)
+    }
+
+    fn load_pauses(&self) -> Result<Vec<SavedPause>> {
+        let saved: SavedPauses = match std::fs::read(&self.pauses_file) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
+            read => serde_json::from_slice(&read.context("cannot read it")?)
+                .context("it is damaged; remove it to lift all pauses")?,
+        };
+        if saved.version != 1 {
+            return Err(Error::failed(format!("a newer mqrun wrote it (format {})", saved.version)));
+        }
+        Ok(saved.pauses)
+    }
+
+    pub fn save_pauses(&self) -> Result<()> {
+        let saved = |hold: &Hold| SavedPause {
+            name: if let Scope::One(unit) = &hold.scope { Some(unit.name().into()) } else { None },
+            reason: hold.reason.clone(),
+        };
+        let pauses: Vec<_> =
+            self.lifecycle.read(|machine| machine.holds().filter(|hold| hold.lasting).map(saved).collect());
+        if pauses.is_empty() {
+            return match std::fs::remove_file(&self.pauses_file) {
+                Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+                removed => removed.context(self.pauses_file.display()),
+            };
+        }
+        let json = serde_json::to_vec_pretty(&SavedPauses { version: 1, pauses })
+            .context("cannot encode the pauses")?;
+        crate::state_dir::replace(&self.pauses_file, &json)
+    }
+
+    fn scope(&self, name: Option<&str>) -> Result<Scope> {
+        let Some(name) = name else { return Ok(Scope::Everything) };
+        self.lifecycle.read(|machine| match machine.units().find(|unit| unit.name() == name) {
+            Some(unit) => Ok(Scope::One(unit.clone())),
+            None => Err(Error::invalid(format!(
+                "there is no consumer {name:?}; {}",
+                suggest(name, machine.units().map(Unit::name))
+            ))),
+        })
+    }
+
+    fn refuse_if_stopping(&self) -> Result<()> {
+        if self.lifecycle.read(Machine::is_stopping) { Err(stopping()) } else { Ok(()) }
+    }
+
+    /// Ends when all that it covers has drained.
+    pub async fn pause(&self, name: Option<&str>, reason: Option<String>) -> Result<()> {
+        self.refuse_if_stopping()?;
+        let (scope, reason) = (self.scope(name)?, reason.unwrap_or_else(|| "paused by command".into()));
+        self.lifecycle.hold(Hold { lasting: true, ..Hold::new(scope.clone(), Cause::Operator, reason) });
+        let saved = self.save_pauses().map_err(|error| error.within("paused, but only until a restart"));
+        let is_held = |machine: &Machine| machine.has_hold(&scope, Cause::Operator);
+        self.lifecycle.until(|machine| machine.is_drained(&scope) || !is_held(machine)).await;
+        if !self.lifecycle.read(|machine| machine.is_drained(&scope)) && !self.lifecycle.read(is_held) {
+            return Err(Error::failed("it was resumed before it had drained"));
+        }
+        saved.and(self.program_troubles(&scope))
+    }
+
+    /// With no name, lifts every pause. Ends when all that may run again does.
+    pub async fn resume(&self, name: Option<&str>) -> Result<()> {
+        self.refuse_if_stopping()?;
+        let scope = self.scope(name)?;
+        let paused = |machine: &Machine| -> Vec<Scope> {
+            machine
+                .holds()
+                .filter(|hold| hold.cause == Cause::Operator)
+                .map(|hold| hold.scope.clone())
+                .collect()
+        };
+        let paused = self.lifecycle.read(paused);
+        if name.is_some() && !paused.contains(&scope) && paused.contains(&Scope::Everything) {
+            return Err(Error::failed("everything is paused, so resume everything: leave the name out"));
+        }
+        for lifted in paused.into_iter().filter(|paused| name.is_none() || *paused == scope) {
+            self.lifecycle.lift(lifted, Cause::Operator);
+        }
+        self.save_pauses()?;
+        let is_back = |machine: &Machine, unit: &Unit| match unit {
+            Unit::Consumer(_) => machine.is_active(unit),
+            Unit::Program(name) => self.resources.has_resumed(name),
+        };
+        let waits = |machine: &Machine| {
+            machine
+                .units()
+                .any(|unit| machine.covers(&scope, unit) && machine.may_run(unit) && !is_back(machine, unit))
+        };
+        while self.lifecycle.read(waits) {
+            tokio::time::sleep(Duration::from_millis(2)).await;
+            self.program_troubles(&scope)?;
+        }
+        Ok(())
+    }
+
+    fn program_troubles(&self, scope: &Scope) -> Result<()> {
+        for resource in self.resources.status() {
+            let covered =
+                self.lifecycle.read(|machine| machine.covers(scope, &Unit::Program(resource.name.clone())));
+            if covered && let Some(trouble) = resource.troubles.first() {
+                return Err(Error::failed(format!("resource {}: {trouble}", resource.name)));
+            }
+        }
+        Ok(())
+    }
+
+    pub async fn reload(&self) -> Result<()> {
+        let (reply, result) = oneshot::channel();
+        self.reload.send(Some(reply)).map_err(|_| stopping())?;
+        result.await.map_err(|_| stopping())?
+    }
+
+    pub fn ask_for_reload(&self) -> Result<()> {
+        self.reload.send(None).map_err(|_| stopping())
+    }
+}
+
+fn stopping() -> Error {
+    Error::failed("the instance is stopping")
+}
