@@ -27,7 +27,6 @@ pub(crate) trait Broker: Send + Sync {
 }
 
 pub(crate) struct Subscription {
-    pub name: String,
     pub config: config::Consumer,
     /// This member's id, never used before.
     pub member: String,

@@ -223,12 +223,12 @@ impl FromStr for StartFrom {
         match text.to_lowercase().as_str() {
             "first" => Ok(Self::First),
             "last" => Ok(Self::Last),
-            _ => chrono::DateTime::parse_from_rfc3339(text).map(|time| Self::Time(time.into())).map_err(
-                |_| {
+            _ => {
+                chrono::DateTime::parse_from_rfc3339(text).map(|time| Self::Time(time.into())).map_err(|_| {
                     "expected `first`, `last`, or a time with its zone, such as `2026-01-02T03:04:05+08:00`"
                         .into()
-                },
-            ),
+                })
+            }
         }
     }
 }

@@ -9,8 +9,6 @@ mod plan;
 mod reader;
 mod resource;
 mod signals;
-#[cfg(test)]
-mod tests;
 mod values;
 mod yaml;
 

@@ -35,7 +35,6 @@ pub(super) async fn work(shared: &Arc<Shared>, setups: &mut watch::Receiver<Arc<
     let noted =
         identity.note().inspect_err(|error| warn!("a crash would stall its queues for a minute: {error}"));
     let feed = setup.broker.clone().subscribe(Subscription {
-        name: shared.unit.name().into(),
         config: setup.config.clone(),
         member: identity.member.clone(),
         previous: identity.previous.clone(),

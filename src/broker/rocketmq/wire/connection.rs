@@ -148,7 +148,8 @@ impl RequestProcessor for Processor {
         let mut response =
             self.0.as_ref().map_or_else(|| Command::new(status::NOT_SUPPORTED), |listen| listen(&request)).0;
         response.mark_response_type_ref();
-        let body = response.take_body().unwrap_or_default();
-        Ok(ResponseAction::Reply(RemotingResponse::bytes(response, body)?))
+        let invalid =
+            |error| Arc::new(rocketmq_error::Error::caused_by(&rocketmq_error::CORE_INTERNAL_FAILURE, error));
+        RemotingResponse::from_command(response).map(ResponseAction::Reply).map_err(invalid)
     }
 }

@@ -1,0 +1,4 @@
+consumers:
+  stock:
+    topic: orders
+    handler: {worker: [python3, stock.py]}

@@ -1,0 +1,1 @@
+CREATE TABLE IF NOT EXISTS bookings (id VARCHAR(64) PRIMARY KEY, item VARCHAR(64), quantity INT);

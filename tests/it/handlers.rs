@@ -1,0 +1,114 @@
+//! Workers, commands and HTTP services as handlers.
+
+use serde_json::json;
+
+use crate::support::*;
+
+#[test]
+fn a_worker_that_dies_or_hangs_is_replaced() {
+    let site = Site::local().worker("concurrency: 1, timeout: 2s, retry: {backoff: 1ms}");
+    site.send("crash hang fine", &[]);
+    let mut app = site.start();
+    site.done(3);
+    app.logs("exit status: 9").logs("timed out after 2s").stop();
+    assert_eq!(["crash", "hang", "fine"].map(|name| site.attempts(name)), [vec![1, 2], vec![1, 2], vec![1]]);
+}
+
+#[test]
+fn a_worker_that_is_never_ready_is_told_what_to_print() {
+    let site = Site::local().with("", "handler: {worker: [python3, buffered.py], start_timeout: 1s}");
+    site.write("buffered.py", "print('{\"ready\": true}')\nimport time\ntime.sleep(1000)");
+    let text = Output::of(site.command(program()).arg("run").env_remove("PYTHONUNBUFFERED"))
+        .exits(1, r#"print the line {"ready": true}"#);
+    assert!(text.contains("output buffering"));
+}
+
+#[test]
+fn garbage_from_a_worker_is_logged_and_settles_nothing() {
+    let site = Site::local().worker("");
+    site.send("noise", &[]);
+    let mut app = site.start();
+    site.done(1);
+    app.stop();
+    assert_in_order(
+        &app.log(),
+        &["chatter", "no such delivery", "longer than 1 MiB", "must be ack, retry or dead"],
+    );
+    assert_eq!(
+        (site.attempts("noise"), site.sqlite(".mqrun/local.db", "SELECT count(*) FROM mqrun_messages")),
+        (vec![1], "0".into())
+    );
+}
+
+#[test]
+fn a_worker_gets_large_and_binary_bodies_intact() {
+    let site = Site::local().worker("");
+    for body in [&b""[..], b"\xff\x00", &[b'a'; 4 << 20]] {
+        site.send_input(body, &["--file", "-"]).ok();
+        let mut crc = flate2::Crc::new();
+        crc.update(body);
+        let mut app = site.start();
+        until("its checksum", || site.attempts(&format!("crc:{}:{}", crc.sum(), body.len())) == [1]);
+        app.stop();
+    }
+}
+
+#[test]
+fn a_command_answers_by_its_exit_status_and_gets_text_as_text() {
+    let site = Site::local()
+        .with("", "concurrency: 1, retry: {max: 1, backoff: 1ms}, handler: {exec: [sh, handle.sh]}");
+    site.write("handle.sh", r#"code=$(cat); printf '%s\n' "$code $MQ_ATTEMPT $MQ_TOPIC $MQ_TAG $MQ_KEYS ${#MQ_ID}" >> calls; exit $code"#);
+    site.send("0 65 1", &["--tag", "$(touch hacked)", "--key", "a", "--key", "`b`"]);
+    let mut app = site.start();
+    until("two dead letters", || site.dead_letters() == 2);
+    app.stop();
+    assert_eq!(
+        site.read("calls"),
+        ["0 1", "65 1", "1 1", "1 2"]
+            .map(|call| format!("{call} orders $(touch hacked) a `b` 32\n"))
+            .concat()
+    );
+}
+
+fn service(site: &Site, port: u16) -> Process {
+    Process::spawn(site.command("python3").args(["service.py", &port.to_string()]))
+}
+
+#[test]
+fn http_answers_decide_the_outcome_over_one_connection() {
+    let port = free_port();
+    let handler = format!(
+        "http: 'http://127.0.0.1:{port}/', headers: {{X-Token: hush}}, dead_on: [422], ack_when: {{/code: 0}}"
+    );
+    let site =
+        Site::local().with("", &format!("concurrency: 1, retry: {{backoff: 1ms}}, handler: {{{handler}}}"));
+    let bodies = ["fine", "422:no", "500:oops", "302:moved", r#"200:{"code":7}"#, "200:<html>"];
+    site.send(&bodies.join(" "), &["--tag", "付\r\nx", "--key", "o-1"]);
+    let (_service, mut app) = (service(&site, port), site.start());
+    until("every attempt", || site.seen().len() == 10);
+    app.logs("the answer's /code is 7").stop();
+    assert_eq!(bodies.map(|body| site.attempts(body).len()), [1, 1, 2, 2, 2, 2]);
+    assert_eq!(site.dead_letters(), 1);
+    let seen = site.seen();
+    assert!(seen.iter().all(|request| request["port"] == seen[0]["port"]));
+    let headers = ["ce-specversion", "ce-source", "ce-type", "ce-keys", "x-token"]
+        .map(|name| &seen[0]["headers"][name]);
+    assert_eq!(json!(headers), json!(["1.0", "/topics/orders", "%E4%BB%98%0D%0Ax", "o-1", "hush"]));
+}
+
+#[test]
+fn a_refused_connection_holds_the_consumer_and_shows_no_secret() {
+    let port = free_port();
+    let site = Site::local()
+        .with("", &format!("retry: 0, handler: {{http: 'http://me:hush@127.0.0.1:{port}/?token=hush'}}"));
+    let mut app = site.start();
+    for round in 1..=2 {
+        site.send_numbers(0..20);
+        app.logs_times("holding orders (handler)", round);
+        assert!(!site.mqrun(&["status"]).exits(0, "cannot connect").contains("hush"));
+        let _service = service(&site, port);
+        until("the backlog", || site.status()["consumers"][0]["acked"] == 20 * round);
+    }
+    app.stop();
+    assert_eq!((site.retries(), site.dead_letters(), app.log().contains("hush")), (0, 0, false));
+}

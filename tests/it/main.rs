@@ -1,0 +1,14 @@
+//! The real binary, with real signals, children and servers. `tests/run` starts what these need.
+
+mod conformance;
+mod control;
+mod examples;
+mod files;
+mod handlers;
+mod hygiene;
+mod library;
+mod resources;
+mod rocketmq;
+mod stop;
+mod support;
+mod systemd;

@@ -1,0 +1,101 @@
+//! A TCP proxy in front of a name server and its broker, to cut, stall and half-close connections.
+
+use std::sync::Arc;
+
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::tcp::{ReadHalf, WriteHalf};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::watch;
+
+use super::{Cluster, free_port};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Flow {
+    Open,
+    /// Connections are closed, new ones too.
+    Cut,
+    /// Nothing moves, and nobody is told.
+    Stalled,
+    /// Requests arrive, but the client is told that no more answers will.
+    HalfClosed,
+}
+
+pub struct Cable {
+    pub name_server: String,
+    flow: watch::Sender<Flow>,
+    _runtime: tokio::runtime::Runtime,
+}
+
+impl Cable {
+    pub fn new(cluster: &Cluster) -> Self {
+        let runtime =
+            tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
+        let (flow, [name_server, broker]) =
+            (watch::Sender::new(Flow::Open), [(); 2].map(|()| format!("127.0.0.1:{}", free_port())));
+        // Routes must name the cable in place of the broker.
+        let swap = Arc::new((cluster.brokers[0].0.clone(), broker.clone()));
+        for (from, to) in [(name_server.clone(), cluster.name_server.clone()), (broker, swap.0.clone())] {
+            let (listener, flow, swap) =
+                (runtime.block_on(TcpListener::bind(from)).unwrap(), flow.subscribe(), swap.clone());
+            runtime.spawn(async move {
+                while let Ok((client, _)) = listener.accept().await {
+                    tokio::spawn(carry(client, to.clone(), flow.clone(), swap.clone()));
+                }
+            });
+        }
+        Self { name_server, flow, _runtime: runtime }
+    }
+
+    pub fn set(&self, flow: Flow) {
+        self.flow.send_replace(flow);
+    }
+}
+
+async fn carry(
+    mut client: TcpStream,
+    to: String,
+    flow: watch::Receiver<Flow>,
+    swap: Arc<(String, String)>,
+) -> std::io::Result<()> {
+    let mut server = TcpStream::connect(to).await?;
+    client.set_nodelay(true).and(server.set_nodelay(true))?;
+    let ((from_client, mut to_client), (from_server, mut to_server)) = (client.split(), server.split());
+    let becomes = |wanted| {
+        let mut flow = flow.clone();
+        async move { drop(flow.wait_for(|flow| *flow == wanted).await) }
+    };
+    let answers = async {
+        tokio::select! {
+            biased;
+            () = becomes(Flow::HalfClosed) => {}
+            ended = copy(from_server, &mut to_client, flow.clone(), &swap) => return ended,
+        }
+        to_client.shutdown().await?;
+        std::future::pending().await
+    };
+    tokio::select! {
+        biased;
+        () = becomes(Flow::Cut) => Ok(()),
+        ended = answers => ended,
+        ended = copy(from_client, &mut to_server, flow.clone(), &swap) => ended,
+    }
+}
+
+async fn copy(
+    mut from: ReadHalf<'_>,
+    to: &mut WriteHalf<'_>,
+    mut flow: watch::Receiver<Flow>,
+    (old, new): &(String, String),
+) -> std::io::Result<()> {
+    let mut buffer = vec![0; 64 << 10];
+    loop {
+        let count = from.read(&mut buffer).await?;
+        if flow.wait_for(|flow| *flow != Flow::Stalled).await.is_err() || count == 0 {
+            return Ok(());
+        }
+        if let Some(at) = buffer[..count].windows(old.len()).position(|part| part == old.as_bytes()) {
+            buffer[at..at + old.len()].copy_from_slice(new.as_bytes());
+        }
+        to.write_all(&buffer[..count]).await?;
+    }
+}

@@ -1,0 +1,89 @@
+//! A second, plain client of RocketMQ's protocol, to set brokers up and to look at them.
+
+use std::io::{Read, Write};
+use std::net::TcpStream;
+
+use serde_json::{Map, Value, json};
+
+pub struct Response {
+    pub header: Value,
+    pub body: String,
+}
+
+pub fn ask(address: &str, code: i32, fields: Value, body: &[u8]) -> Response {
+    let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), Into::into);
+    let fields: Map<_, _> =
+        fields.as_object().unwrap().iter().map(|(name, value)| (name.clone(), text(value).into())).collect();
+    let header = json!({"code": code, "language": "JAVA", "version": 413, "opaque": 1, "flag": 0, "extFields": fields}).to_string();
+    let sizes = [4 + header.len() + body.len(), header.len()].map(|size| (size as u32).to_be_bytes());
+    let mut stream =
+        TcpStream::connect(address).unwrap_or_else(|error| panic!("no server at {address}: {error}"));
+    stream.set_read_timeout(Some(super::PATIENCE)).unwrap();
+    stream.write_all(&[sizes.as_flattened(), header.as_bytes(), body].concat()).unwrap();
+    let mut size = [0; 4];
+    stream.read_exact(&mut size).unwrap();
+    let mut frame = vec![0; u32::from_be_bytes(size) as usize];
+    stream.read_exact(&mut frame).unwrap();
+    let (header, body) = frame[4..].split_at(u32::from_be_bytes(frame[..4].try_into().unwrap()) as usize);
+    Response { header: serde_json::from_slice(header).unwrap(), body: String::from_utf8_lossy(body).into() }
+}
+
+/// A broker's address.
+#[derive(Clone)]
+pub struct Broker(pub String);
+
+impl Broker {
+    #[track_caller]
+    pub fn ask(&self, code: i32, fields: Value, body: &[u8]) -> Response {
+        let response = ask(&self.0, code, fields, body);
+        assert_eq!(response.header["code"], 0, "request {code}: {}", response.header);
+        response
+    }
+
+    /// `perm` adds 4 for reading and 2 for writing.
+    pub fn set_topic(&self, topic: &str, queues: usize, perm: u8) {
+        let fields = json!({
+            "topic": topic, "defaultTopic": "TBW102", "readQueueNums": queues, "writeQueueNums": queues, "perm": perm,
+            "topicFilterType": "SINGLE_TAG", "topicSysFlag": 0, "order": false,
+        });
+        self.ask(17, fields, b"");
+    }
+
+    pub fn set_group(&self, group: &str, retry_queues: u8) {
+        self.ask(
+            200,
+            json!({}),
+            json!({"groupName": group, "retryQueueNums": retry_queues}).to_string().as_bytes(),
+        );
+    }
+
+    pub fn configure(&self, setting: &str) {
+        self.ask(25, json!({}), setting.as_bytes());
+    }
+
+    pub fn send(&self, topic: &str, queue: usize, flags: i32, body: &[u8]) {
+        let fields = json!({"a": "tests", "b": topic, "c": "TBW102", "d": 4, "e": queue, "f": flags, "g": 0, "h": 0, "i": "WAIT\u{1}true\u{2}"});
+        self.ask(310, fields, body);
+    }
+
+    fn offset(&self, code: i32, fields: Value) -> u64 {
+        self.ask(code, fields, b"").header["extFields"]["offset"].as_str().unwrap().parse().unwrap()
+    }
+
+    pub fn start(&self, topic: &str, queue: usize) -> u64 {
+        self.offset(31, json!({"topic": topic, "queueId": queue}))
+    }
+
+    pub fn end(&self, topic: &str, queue: usize) -> u64 {
+        self.offset(30, json!({"topic": topic, "queueId": queue}))
+    }
+
+    /// Of the group that is named as the topic.
+    pub fn committed(&self, topic: &str, queue: usize) -> u64 {
+        self.offset(14, json!({"consumerGroup": topic, "topic": topic, "queueId": queue}))
+    }
+
+    pub fn members(&self, group: &str) -> usize {
+        ask(&self.0, 38, json!({"consumerGroup": group}), b"").body.matches('@').count()
+    }
+}

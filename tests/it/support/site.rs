@@ -1,0 +1,228 @@
+//! A temporary folder with a configuration file, as a user would have it.
+
+use std::cell::{Ref, RefCell};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use serde_json::Value;
+use tempfile::TempDir;
+
+use super::{Broker, Cluster, Ledger, Output, Process, ROOT, Tally, until};
+
+pub fn program() -> &'static Path {
+    Path::new(env!("CARGO_BIN_EXE_mqrun"))
+}
+
+pub fn example(name: &str) -> PathBuf {
+    program().with_file_name("examples").join(name)
+}
+
+pub struct Site {
+    ledger: RefCell<Ledger>,
+    pub topic: String,
+    /// The settings of the broker `main`. None is the local one.
+    pub broker: Option<String>,
+    brokers: Vec<Broker>,
+    folder: TempDir,
+}
+
+impl Site {
+    /// The handler that `tests/fixtures/worker.py` is.
+    pub const WORKER: &str = "handler: {worker: [python3, worker.py], processes: 1}";
+
+    pub fn new(yaml: &str) -> Self {
+        let folder = TempDir::new().unwrap();
+        for fixture in ["worker.py", "database.py", "service.py"] {
+            std::fs::copy(format!("{ROOT}/tests/fixtures/{fixture}"), folder.path().join(fixture)).unwrap();
+        }
+        let ledger = Ledger::new(folder.path().join("ledger")).into();
+        let site = Self { ledger, topic: "orders".into(), broker: None, brokers: Vec::new(), folder };
+        site.write("mqrun.yaml", yaml);
+        site
+    }
+
+    pub fn local() -> Self {
+        Self::new("")
+    }
+
+    /// With a topic that does not exist yet, and a group of the same name.
+    pub fn before_topic(cluster: &Cluster) -> Self {
+        let broker = Some(format!("rocketmq: '{}'", cluster.name_server));
+        Self { topic: Cluster::name(), broker, brokers: cluster.brokers.clone(), ..Self::local() }.worker("")
+    }
+
+    pub fn on(cluster: &Cluster, queues: usize) -> Self {
+        let site = Self::before_topic(cluster);
+        cluster.set_topic(&site.topic, queues);
+        site
+    }
+
+    /// Writes the file: `top`, and the consumer `orders` with these settings.
+    pub fn configure(&self, top: &str, settings: &str) {
+        let brokers = self
+            .broker
+            .as_ref()
+            .map(|broker| format!("brokers: {{main: {{{broker}}}}}\n"))
+            .unwrap_or_default();
+        self.write(
+            "mqrun.yaml",
+            format!(
+                "{brokers}{top}\nconsumers:\n  orders: {{topic: {0}, group: {0}, {settings}}}\n",
+                self.topic
+            ),
+        );
+    }
+
+    pub fn with(self, top: &str, settings: &str) -> Self {
+        self.configure(top, settings);
+        self
+    }
+
+    pub fn worker(self, settings: &str) -> Self {
+        self.with("", &format!("{}, {settings}", Self::WORKER))
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    pub fn write(&self, name: &str, content: impl AsRef<[u8]>) {
+        std::fs::write(self.path(name), content).unwrap();
+    }
+
+    /// Empty if there is no such file yet.
+    pub fn read(&self, name: &str) -> String {
+        std::fs::read_to_string(self.path(name)).unwrap_or_default()
+    }
+
+    pub fn remove(&self, name: &str) {
+        std::fs::remove_file(self.path(name)).unwrap();
+    }
+
+    pub fn command(&self, program: impl AsRef<Path>) -> Command {
+        let mut command = Command::new(program.as_ref());
+        command.current_dir(&self.folder).env("PYTHONDONTWRITEBYTECODE", "1");
+        for variable in ["MQRUN_CONFIG", "MQRUN_STATE_DIR", "MQRUN_LOG", "STATE_DIRECTORY", "NOTIFY_SOCKET"] {
+            command.env_remove(variable);
+        }
+        command
+    }
+
+    pub fn mqrun(&self, arguments: &[&str]) -> Output {
+        Output::of(self.command(program()).args(arguments))
+    }
+
+    pub fn spawn(&self, env: &[(&str, &str)]) -> Process {
+        Process::spawn(self.command(program()).arg("run").envs(env.iter().copied()))
+    }
+
+    #[track_caller]
+    pub fn start_with(&self, env: &[(&str, &str)]) -> Process {
+        let mut instance = self.spawn(env);
+        instance.logs("running: MQ_RUN=1");
+        instance
+    }
+
+    #[track_caller]
+    pub fn start(&self) -> Process {
+        self.start_with(&[])
+    }
+
+    pub fn send_input(&self, input: impl AsRef<[u8]>, options: &[&str]) -> Output {
+        self.write("input", input);
+        let input = std::fs::File::open(self.path("input")).unwrap();
+        Output::of(self.command(program()).args(["send", &self.topic]).args(options).stdin(input))
+    }
+
+    /// One message for each word.
+    #[track_caller]
+    pub fn send(&self, words: &str, options: &[&str]) {
+        self.send_input(words.replace(' ', "\n"), options).ok();
+    }
+
+    /// The bodies are `n-NUMBER`.
+    #[track_caller]
+    pub fn send_numbers(&self, numbers: std::ops::Range<usize>) {
+        self.send(&numbers.map(|number| format!("n-{number} ")).collect::<String>(), &[]);
+    }
+
+    pub fn status(&self) -> Value {
+        serde_json::from_str(&self.mqrun(&["status", "--json"]).ok()).unwrap()
+    }
+
+    /// How many queues the instance on this state folder consumes, retry queues aside.
+    pub fn queues_of(&self, state_dir: &str) -> usize {
+        let status = self.mqrun(&["status", "--state-dir", state_dir]).text;
+        status
+            .lines()
+            .filter(|line| line.contains(" lag ") && line.ends_with("consuming") && !line.contains("%RETRY%"))
+            .count()
+    }
+
+    pub fn ledger(&self) -> Ref<'_, Ledger> {
+        self.ledger.borrow_mut().refresh();
+        self.ledger.borrow()
+    }
+
+    #[track_caller]
+    pub fn begun(&self, count: usize) {
+        until(&format!("{count} messages to begin"), || self.ledger().begins.len() >= count);
+    }
+
+    #[track_caller]
+    pub fn done(&self, count: usize) {
+        until(&format!("{count} messages to be done"), || self.ledger().counts.len() >= count);
+    }
+
+    #[track_caller]
+    pub fn assert_exactly_once(&self, sent: usize) {
+        assert_eq!(self.ledger().tally(sent), Tally::default());
+    }
+
+    /// Every delivery to the worker, with all its fields.
+    pub fn seen(&self) -> Vec<Value> {
+        self.read("seen")
+            .split_inclusive('\n')
+            .filter(|line| line.ends_with('\n'))
+            .map(|line| serde_json::from_str(line).unwrap())
+            .collect()
+    }
+
+    pub fn attempts(&self, name: &str) -> Vec<u64> {
+        self.seen()
+            .iter()
+            .filter(|seen| seen["name"] == name)
+            .map(|seen| seen["attempt"].as_u64().unwrap())
+            .collect()
+    }
+
+    pub fn retries(&self) -> usize {
+        self.seen().iter().filter(|seen| seen["attempt"] != 1).count()
+    }
+
+    pub fn sqlite(&self, file: &str, statement: &str) -> String {
+        let script = "import sqlite3, sys\nwith sqlite3.connect(sys.argv[1]) as db: [print(*row) for row in db.execute(sys.argv[2])]";
+        Output::of(self.command("python3").args(["-c", script, file, statement])).ok().trim().into()
+    }
+
+    /// As the broker counts them.
+    pub fn dead_letters(&self) -> u64 {
+        match self.broker {
+            None => self
+                .sqlite(".mqrun/local.db", "SELECT count(*) FROM mqrun_messages WHERE dead")
+                .parse()
+                .unwrap(),
+            Some(_) => self.brokers.iter().map(|broker| broker.end(&format!("%DLQ%{}", self.topic), 0)).sum(),
+        }
+    }
+
+    /// Stores a message that no client could have meant.
+    pub fn send_undecodable(&self) {
+        let insert =
+            "INSERT INTO mqrun_messages (topic, properties, body) VALUES ('orders', 'not json', 'x')";
+        match self.brokers.first() {
+            None => drop(self.sqlite(".mqrun/local.db", insert)),
+            Some(broker) => broker.send(&self.topic, 0, 1, b"marked as compressed, but not"),
+        }
+    }
+}
