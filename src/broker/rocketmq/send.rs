@@ -19,8 +19,9 @@ use crate::pace::lock;
 
 const TRIES: u32 = 3;
 const ROUTE_LIFE: Duration = Duration::from_secs(30);
-/// As in the Java client. A batch cannot hold a compressed message.
-const COMPRESS_FROM: usize = 4 << 10;
+/// Other bodies are compressed, and so cannot go in a batch: large ones as in the Java client, and
+/// an empty one because 5.x fails on a request without a body.
+const PLAIN_SIZES: std::ops::Range<usize> = 1..4 << 10;
 const BATCH_BYTES: usize = 512 << 10;
 const BATCH_MESSAGES: usize = 256;
 /// A frame may have 16 MiB with its header.
@@ -155,8 +156,9 @@ impl Sender {
         let to = to.ok_or_else(|| Fault::lost("it has no master"))?;
         let _permit = self.in_flight.acquire().await;
         let (mut batch, mut count) = (Vec::new(), 0);
-        let is_plain =
-            |message: &&&Outgoing| message.delay.is_zero() && message.content.body.len() < COMPRESS_FROM;
+        let is_plain = |message: &&&Outgoing| {
+            message.delay.is_zero() && PLAIN_SIZES.contains(&message.content.body.len())
+        };
         for message in messages.iter().take(BATCH_MESSAGES).take_while(is_plain) {
             frames::append(&mut batch, &message.content);
             count += 1;
@@ -172,9 +174,9 @@ impl Sender {
                 .with("m", true)
                 .with_body(batch)
         } else {
-            let (body, flags) = match content.body.len() {
-                ..COMPRESS_FROM => (content.body.clone(), 0),
-                _ => frames::compress(&content.body).map_err(Fault::refused)?,
+            let (body, flags) = match PLAIN_SIZES.contains(&content.body.len()) {
+                true => (content.body.clone(), 0),
+                false => frames::compress(&content.body).map_err(Fault::refused)?,
             };
             if body.len() > LARGEST_BODY {
                 return Err(Fault::refused(

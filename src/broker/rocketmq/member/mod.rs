@@ -18,7 +18,7 @@ use std::time::{Duration, Instant};
 use tracing::info;
 
 use crate::broker::{QueueStatus, Settlement, Ticket};
-use crate::config::{self, Prefetch, StartFrom, Tags};
+use crate::config::{self, Prefetch, StartFrom};
 use crate::message::Message;
 use crate::pace::backoff;
 use call::{Answer, Call, Clock, FaultKind, QueueId, Reply, Request, Share};
@@ -388,9 +388,7 @@ impl Member {
         (topic.shares, self.share_at) = (shares.clone(), Some(now));
         for id in shares.iter().flat_map(|share| share.queues(&topic.name)) {
             self.places.entry(id).or_insert_with_key(|id| {
-                // A retry must run even if the tags have changed since.
-                let tags = if index == 0 { self.config.tags.clone() } else { Tags::default() };
-                self.queues.push(Queue::new(id.clone(), tags, self.config.ordered, self.has_previous, now));
+                self.queues.push(Queue::new(id.clone(), &self.config, index == 1, self.has_previous, now));
                 self.queues.len() - 1
             });
         }

@@ -9,7 +9,7 @@ use super::claim::{Claim, LOCK_LIFE};
 use super::trail::Trail;
 use super::window::Window;
 use crate::broker::QueueStatus;
-use crate::config::{Prefetch, Tags};
+use crate::config::{Consumer, Prefetch, StartFrom, Tags};
 
 const COMMIT_EVERY: Duration = Duration::from_millis(200);
 const AFTER_FAULT: Duration = Duration::from_millis(500);
@@ -42,6 +42,8 @@ pub(super) struct Queue {
     /// Whether handled messages were given up with their offset unstored.
     pub left_unsettled: bool,
     tags: Tags,
+    /// Whether the group takes it from its lowest offset when none is stored.
+    is_from_first: bool,
     wanted: bool,
     step: Step,
     /// Some from the first read until the queue is given up.
@@ -63,15 +65,17 @@ pub(super) struct Queue {
 }
 
 impl Queue {
-    pub fn new(id: QueueId, tags: Tags, ordered: bool, is_owed: bool, now: Instant) -> Self {
+    pub fn new(id: QueueId, config: &Consumer, is_retry: bool, is_owed: bool, now: Instant) -> Self {
         Self {
             id,
             claim: Claim::new(now),
-            window: Window::new(ordered),
+            window: Window::new(config.ordered),
             epoch: 0,
             is_owed,
             left_unsettled: false,
-            tags,
+            // A retry must run even if the tags have changed since.
+            tags: if is_retry { Tags::default() } else { config.tags.clone() },
+            is_from_first: is_retry || config.start_from == StartFrom::First,
             wanted: false,
             step: Step::Read,
             trail: None,
@@ -354,7 +358,11 @@ impl Queue {
             self.step = Step::Verify { stored, cut };
             return;
         }
-        let end = trail.end();
+        // With no mark left, the log may have been cut below where this member began.
+        let end = stored
+            .or(self.is_from_first.then_some(0))
+            .filter(|_| !holds)
+            .map_or(trail.end(), |stored| stored.min(trail.end()));
         match stored.filter(|stored| *stored > self.window.safe()) {
             _ if self.was_deleted && !holds => self.start_at(0),
             _ if cut => {
@@ -366,6 +374,7 @@ impl Queue {
             }
             // Another member had the queue meanwhile.
             Some(stored) => self.start_at(stored),
+            None if end < trail.end() => self.rewind(end),
             None => self.window.cursor = end,
         }
         (self.step, self.must_commit, self.was_deleted) = (Step::Flow, true, false);

@@ -148,7 +148,11 @@ pub(crate) fn compress(body: &Bytes) -> std::io::Result<(Bytes, i32)> {
     let mut encoder = flate2::write::ZlibEncoder::new(Vec::new(), flate2::Compression::fast());
     encoder.write_all(body)?;
     let packed = encoder.finish()?;
-    Ok(if packed.len() < body.len() { (packed.into(), COMPRESSED | ZLIB) } else { (body.clone(), 0) })
+    Ok(if packed.len() < body.len() || body.is_empty() {
+        (packed.into(), COMPRESSED | ZLIB)
+    } else {
+        (body.clone(), 0)
+    })
 }
 
 pub(crate) fn properties(content: &Content, more: Option<(&str, String)>) -> String {

@@ -1,0 +1,196 @@
+//! Carries calls to the model brokers and answers back, late or never.
+
+use std::time::Duration;
+
+use super::super::call::{Answer, Ask, Call, Fault, Reply, Request};
+use super::Bug;
+use super::broker::{Stored, TOPICS};
+use super::node::Input;
+use super::world::{Step, World};
+
+const TIMEOUT: Duration = Duration::from_secs(8);
+const PULL_HOLD: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Debug)]
+pub(super) struct Letter {
+    node: usize,
+    member: String,
+    /// The ids whose locks it frees.
+    previous: Vec<String>,
+    broker: usize,
+    call: Call,
+    /// False if the member has been told that no answer came.
+    is_awaited: bool,
+}
+
+impl World {
+    fn latency(&mut self) -> Duration {
+        let longest = if self.random.u8(..25) > 0 {
+            3
+        } else if self.is_stormy() {
+            3000
+        } else {
+            300
+        };
+        self.millis(longest)
+    }
+
+    pub fn send(&mut self, node: usize, member: &str, call: Call) {
+        let mut delay = self.latency();
+        let (to, request) = match &call {
+            Call::Broker { to, request, .. } => (to, request),
+            Call::Route(topic) => {
+                let route =
+                    Reply::Route(Some(self.brokers.iter().map(|broker| broker.share(topic)).collect()));
+                return self
+                    .plan(delay, Step::Input(node, member.into(), Input::Answer(call.into(), Ok(route))));
+            }
+        };
+        let broker: usize = to.name.parse().unwrap();
+        if let Request::Queue { id, ask: Ask::Commit(_), .. } = request
+            && self.bug == Some(Bug::UnlockBeforeCommit)
+            && self.nodes[node].shift.as_ref().is_some_and(|shift| shift.member.leaving)
+        {
+            self.brokers[broker].unlock(id, member);
+        }
+        let previous = self.nodes[node].ids.iter().filter(|id| *id != member).cloned().collect();
+        let mut letter = Letter { node, member: member.into(), previous, broker, call, is_awaited: true };
+        if self.is_stormy() && self.random.u8(..150) == 0 {
+            self.plan(TIMEOUT, Step::TimeOut(letter.clone()));
+            letter.is_awaited = false;
+            match self.random.u8(..3) {
+                0 => return,
+                1 => delay += TIMEOUT + self.millis(2000),
+                _ => {}
+            }
+        }
+        self.plan(delay, Step::Arrive(letter));
+    }
+
+    pub fn time_out(&mut self, letter: Letter) {
+        self.disconnect(letter.broker, &letter.member);
+        self.reply(letter, Err(Fault::lost("timed out")));
+    }
+
+    fn reply(&mut self, letter: Letter, answer: Answer) {
+        let delay = self.latency();
+        if letter.is_awaited {
+            self.plan(
+                delay,
+                Step::Input(letter.node, letter.member, Input::Answer(letter.call.into(), answer)),
+            );
+        }
+    }
+
+    /// `was_held` is set for a pull that has waited.
+    pub fn arrive(&mut self, letter: Letter, was_held: bool) {
+        let Call::Broker { to, request, .. } = &letter.call else { return };
+        let broker = &self.brokers[letter.broker];
+        if !broker.is_up || broker.address != to.address {
+            return self.reply(letter, Err(Fault::lost("refused")));
+        }
+        let shift = self.nodes[letter.node].shift.as_mut().filter(|shift| shift.id == letter.member);
+        let (life, is_connected) = (broker.life, shift.is_some() && letter.is_awaited);
+        // The request layer reconnects by itself, so a request is carried out before the member knows.
+        let was_broken = !matches!(request, Request::Queue { ask: Ask::Pull { .. }, .. })
+            && letter.is_awaited
+            && shift
+                .and_then(|shift| shift.connected.insert(letter.broker, life))
+                .is_some_and(|old| old != life);
+        let answer = self.perform(&letter, request);
+        if was_broken || (!is_connected && matches!(request, Request::Join { .. })) {
+            return self.time_out(letter);
+        }
+        if matches!(request, Request::Queue { ask: Ask::Pull { wait: true, .. }, .. })
+            && matches!(&answer, Ok(Reply::Pulled { entries, .. }) if entries.is_empty())
+            && !was_held
+        {
+            return self.held.push((self.now + PULL_HOLD, letter));
+        }
+        self.reply(letter, answer);
+    }
+
+    /// Answers the held pulls that have something, have waited enough or have lost their broker.
+    pub fn release_pulls(&mut self) {
+        for (end, letter) in std::mem::take(&mut self.held) {
+            let Call::Broker { request: Request::Queue { id, ask: Ask::Pull { offset, .. }, .. }, .. } =
+                &letter.call
+            else {
+                continue;
+            };
+            let broker = &self.brokers[letter.broker];
+            if end <= self.now || !broker.is_up || broker.queues[id].log.len() as i64 > *offset {
+                self.arrive(letter, true);
+            } else {
+                self.held.push((end, letter));
+            }
+        }
+    }
+
+    fn perform(&mut self, letter: &Letter, request: &Request) -> Answer {
+        let (broker, member, now, bug) =
+            (&mut self.brokers[letter.broker], &letter.member, self.now, self.bug);
+        match request {
+            Request::Join { .. } if broker.members.insert(member.clone()) => self.announce(letter.broker),
+            Request::Join { .. } => {}
+            Request::Leave => self.disconnect(letter.broker, member),
+            Request::Members => return Ok(Reply::Members(broker.members.iter().cloned().collect())),
+            Request::Lock(ids) => {
+                let granted =
+                    ids.iter().filter(|id| broker.lock(id, member, now) || bug == Some(Bug::IgnoreLocks));
+                return Ok(Reply::Locked(granted.cloned().collect()));
+            }
+            Request::Unlock(ids) => ids.iter().for_each(|id| broker.unlock(id, member)),
+            Request::Free(ids) => {
+                ids.iter()
+                    .for_each(|id| letter.previous.iter().for_each(|earlier| broker.unlock(id, earlier)));
+            }
+            Request::Establish { topic, shares, .. } => {
+                for id in shares.iter().flat_map(|share| share.queues(topic)) {
+                    broker.queue(&id).offset.get_or_insert(0);
+                }
+            }
+            Request::Queue { id, ask, .. } => match ask {
+                Ask::Read => return Ok(Reply::Offset(broker.queue(id).offset)),
+                Ask::Pull { offset, messages, .. } => return Ok(broker.pull(id, *offset, *messages)),
+                Ask::Commit(offset) => {
+                    let (queue, offset) =
+                        (broker.queue(id), offset + i64::from(bug == Some(Bug::CommitOneTooFar)));
+                    queue.offset = Some(offset);
+                    self.audit.commit(id, &queue.log, offset);
+                }
+                Ask::SendBack { .. } if bug == Some(Bug::DropSendBacks) => {}
+                Ask::SendBack { entry, level } => {
+                    let copy = broker.queue(id).log.iter().find(|copy| copy.position == entry.position);
+                    let Stored { id, position, attempt } =
+                        *copy.ok_or_else(|| Fault::refused("not found"))?;
+                    self.audit.settled.insert(position);
+                    if *level < 0 {
+                        self.audit.open.remove(&id);
+                    } else {
+                        let retries = broker.id(TOPICS[1], 0);
+                        self.plan(Duration::from_secs(1), Step::Store(retries, id, attempt + 1));
+                    }
+                }
+            },
+        }
+        Ok(Reply::Done)
+    }
+
+    pub fn disconnect(&mut self, broker: usize, member: &str) {
+        if self.brokers[broker].members.remove(member) {
+            self.announce(broker);
+        }
+    }
+
+    fn announce(&mut self, broker: usize) {
+        for node in 0..self.nodes.len() {
+            let id = self.nodes[node].shift.as_ref().map(|shift| shift.id.clone());
+            let Some(id) = id.filter(|id| self.brokers[broker].members.contains(id)) else { continue };
+            if !self.is_stormy() || self.random.u8(..10) > 0 {
+                let delay = self.latency();
+                self.plan(delay, Step::Input(node, id, Input::Notice));
+            }
+        }
+    }
+}
