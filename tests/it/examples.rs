@@ -1,1 +1,174 @@
+//! The examples and the shipped files, run as their comments say.
 
+use std::process::Command;
+
+use crate::support::*;
+
+fn order(number: usize) -> String {
+    format!(r#"{{"order":"o-{number}","item":"茶","count":2}}"#)
+}
+
+/// The orders that a log says were booked.
+fn booked(log: &str) -> Vec<usize> {
+    let number = |rest: &str| rest.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok();
+    log.split("booked o-").skip(1).filter_map(number).collect()
+}
+
+#[track_caller]
+fn assert_each_once(log: &str, sent: usize) {
+    let mut booked = booked(log);
+    booked.sort_unstable();
+    assert!(booked.iter().copied().eq(0..sent), "{} bookings of {sent} orders", booked.len());
+}
+
+/// Runs an example's file, with all that it writes in the site.
+fn run(site: &Site, file: &str, name: &str) -> Command {
+    let mut command = site.command(program());
+    command.args(["run", "-c", &format!("{ROOT}/examples/{file}"), "--state-dir", name]);
+    command
+        .env("STOCK_DB", site.path(&format!("{name}.db")))
+        .env("TOPIC", &site.topic)
+        .env("GROUP", &site.topic);
+    command.env("NAMESRV", Cluster::shared(Version::V5).name_server).env("PORT", free_port().to_string());
+    command
+}
+
+fn books_orders(site: &Site, command: &mut Command) {
+    site.send(&(0..50).map(|number| order(number) + " ").collect::<String>(), &[]);
+    site.send("not-an-order", &[]);
+    let mut app = Process::spawn(command);
+    app.logs_times("booked o-", 50).logs("dead: ").stop();
+    assert_each_once(&app.log(), 50);
+}
+
+#[test]
+fn the_workers_book_orders() {
+    for language in ["python", "node", "java"] {
+        let site = Site::local().worker("");
+        books_orders(&site, &mut run(&site, &format!("{language}/mqrun.yaml"), ".mqrun"));
+        assert_eq!(site.dead_letters(), 1, "{language}");
+    }
+}
+
+#[test]
+fn the_python_worker_books_orders_from_rocketmq() {
+    // The file names its topic and group, so it gets a broker of its own.
+    let cluster = Cluster::own(Version::V5, &[]);
+    let mut site = Site::before_topic(&cluster);
+    site.topic = "orders".into();
+    let site = site.worker("");
+    books_orders(&site, run(&site, "python/rocketmq.yaml", "stock").env("NAMESRV", &cluster.name_server));
+    assert_eq!(site.sqlite("stock.db", "SELECT sum(count) FROM bookings WHERE item = '茶'"), "100");
+}
+
+#[test]
+fn the_rust_consumer_books_orders() {
+    let site = Site::local().worker("");
+    let mut command = site.command(example("stock"));
+    command.current_dir(ROOT).env("MQRUN_STATE_DIR", site.path(".mqrun"));
+    books_orders(
+        &site,
+        command.env("DATABASE_URL", format!("sqlite://{}?mode=rwc", site.path("stock.db").display())),
+    );
+    assert_eq!(site.sqlite("stock.db", "SELECT sum(count) FROM bookings"), "100");
+}
+
+fn spring(site: &Site, kind: &str, name: &str) -> Process {
+    let mut command = run(site, &format!("spring-{kind}/mqrun.yaml"), name);
+    let mut app =
+        Process::spawn(command.env("JAVA_TOOL_OPTIONS", "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"));
+    app.logs("running: MQ_RUN=1");
+    app
+}
+
+#[test]
+fn spring_behind_http_rolls_twenty_times_without_a_repeat() {
+    let site = Site::on(&Cluster::shared(Version::V5), 8);
+    let (mut old, mut log) = (spring(&site, "http", "0"), String::new());
+    let load = Load::with_bodies(&site, 50, order);
+    for roll in 1..=20 {
+        let mut new = spring(&site, "http", &roll.to_string());
+        new.logs("booked o-");
+        old.stop();
+        assert_in_order(&old.log(), &["settled and left", "HikariPool-1 - Shutdown completed"]);
+        log += &std::mem::replace(&mut old, new).log();
+    }
+    let sent = load.finish();
+    until("every order", || booked(&log).len() + booked(&old.log()).len() >= sent);
+    old.stop();
+    log += &old.log();
+    assert_each_once(&log, sent);
+    assert_eq!(log.matches(" on attempt 1\n").count(), sent);
+    assert!(!log.contains("Exception") && !log.contains("to be retried"));
+}
+
+#[test]
+fn spring_that_is_dead_for_thirty_seconds_dead_letters_nothing() {
+    let site = Site::on(&Cluster::shared(Version::V5), 4);
+    // With no retries to spend, any failure that is charged to a message shows as a dead letter.
+    let file = std::fs::read_to_string(format!("{ROOT}/examples/spring-http/mqrun.yaml")).unwrap();
+    let file = file.replace("concurrency: 16", "concurrency: 16\n    retry: {max: 0}");
+    let slow = format!("restart: {{backoff: 30s}}\n    cwd: {ROOT}/examples/spring-http\n    start_timeout");
+    site.write("spring.yaml", file.replace("start_timeout", &slow));
+    let mut command = site.command(program());
+    command.envs(run(&site, "", "stock").get_envs().filter_map(|(name, value)| Some((name, value?))));
+    let mut app = Process::spawn(command.args(["run", "-c", "spring.yaml"]));
+    let load = Load::with_bodies(&site, 200, order);
+    app.logs_times("booked o-", 1000);
+    signal(site.status()["resources"][0]["pid"].as_u64().unwrap() as u32, SIGKILL);
+    let killed = now_ms();
+    app.logs("holding").logs("lifted the hold on what needs app");
+    assert!(now_ms() >= killed + 30_000);
+    let sent = load.finish();
+    until("every order", || {
+        booked(&app.log()).into_iter().collect::<std::collections::BTreeSet<_>>().len() == sent
+    });
+    app.stop();
+    assert_eq!(site.dead_letters(), 0);
+}
+
+#[test]
+fn spring_with_its_own_listener_is_drained_before_its_pool_closes() {
+    let cluster = Cluster::shared(Version::V5);
+    let site = Site::on(&cluster, 4);
+    let (load, mut app) = (Load::with_bodies(&site, 50, order), spring(&site, "listener", ".mqrun"));
+    app.logs_times("booked o-", 50);
+    site.mqrun(&["pause"]).ok();
+    assert_eq!(cluster.brokers[0].members(&site.topic), 0);
+    sleep_ms(500);
+    let before = booked(&app.log()).len();
+    sleep_ms(1000);
+    assert_eq!(booked(&app.log()).len(), before);
+    site.mqrun(&["resume"]).ok();
+    app.logs_times("booked o-", before + 200).stop();
+    let log = app.log();
+    assert_in_order(
+        log.rsplit_once("booked o-").unwrap().1,
+        &["tearing down", "HikariPool-1 - Shutdown completed"],
+    );
+    assert!(!log.contains("Exception"));
+
+    let (sent, mut app) = (load.finish(), spring(&site, "listener", ".mqrun"));
+    let all = || booked(&(app.log() + &log)).into_iter().collect::<std::collections::BTreeSet<_>>();
+    until("every order", || all().len() == sent);
+    app.stop();
+}
+
+#[test]
+fn the_shipped_files_pass_check() {
+    let files: Vec<_> =
+        std::fs::read_dir(format!("{ROOT}/config")).unwrap().map(|file| file.unwrap().path()).collect();
+    assert!(!files.is_empty());
+    for file in files {
+        Site::local().mqrun(&["check", "-c", file.to_str().unwrap()]).exits(0, "longest stop");
+    }
+}
+
+#[test]
+fn the_manifest_allows_for_the_longest_stop() {
+    let manifest = std::fs::read_to_string(format!("{ROOT}/examples/container/deployment.yaml")).unwrap();
+    let seconds = manifest.split_once("terminationGracePeriodSeconds: ").unwrap().1.lines().next().unwrap();
+    let file = format!("{ROOT}/examples/python/rocketmq.yaml");
+    Site::local().mqrun(&["check", "-c", &file, "--budget", &format!("{seconds}s")]).ok();
+    Site::local().mqrun(&["check", "-c", &file, "--budget", "20s"]).exits(1, "over the budget");
+}

@@ -1,1 +1,134 @@
+//! The shipped unit, under a real systemd.
 
+use crate::support::*;
+
+const UNIT: &str = "mqrun@mqrun";
+
+struct Systemd<'a> {
+    site: &'a Site,
+    manager: Process,
+}
+
+impl<'a> Systemd<'a> {
+    /// Only the unit's two paths change. A user manager cannot make users, and the rest of the hardening stays.
+    fn new(site: &'a Site, overrides: &str) -> Self {
+        let unit = std::fs::read_to_string(format!("{ROOT}/systemd/mqrun@.service")).unwrap();
+        let units = "config/systemd/user";
+        std::fs::create_dir_all(site.path(&format!("{units}/mqrun@.service.d"))).unwrap();
+        let unit = unit.replace("/usr/local/bin/", "/run/site/").replace("/etc/mqrun/", "/run/site/");
+        site.write(&format!("{units}/mqrun@.service"), unit);
+        site.write(
+            &format!("{units}/mqrun@.service.d/test.conf"),
+            format!("[Service]\nDynamicUser=no\nReadWritePaths=/run/site\n{overrides}\n"),
+        );
+        std::fs::copy(program(), site.path("mqrun")).unwrap();
+        let manager = Process::spawn(
+            site.command(format!("{ROOT}/tests/servers/systemd")).arg("run").arg(site.path("")),
+        );
+        let mut systemd = Self { site, manager };
+        until("systemd to start", || {
+            assert!(systemd.manager.is_running(), "systemd cannot run here");
+            systemd.enter(&["systemctl", "--user", "is-system-running"]).text.starts_with("running")
+        });
+        systemd
+    }
+
+    fn enter(&self, words: &[&str]) -> Output {
+        Output::of(
+            self.site
+                .command(format!("{ROOT}/tests/servers/systemd"))
+                .arg("enter")
+                .arg(self.site.path(""))
+                .args(words),
+        )
+    }
+
+    fn control(&self, verb: &str) -> Output {
+        self.enter(&["systemctl", "--user", verb, UNIT])
+    }
+
+    fn show(&self, property: &str) -> String {
+        self.enter(&["systemctl", "--user", "show", "--value", "-p", property, UNIT]).ok().trim().into()
+    }
+
+    fn journal(&self, selection: &[&str]) -> String {
+        self.enter(&[&["journalctl", "-o", "cat", "-t", "mqrun"], selection].concat()).text
+    }
+}
+
+impl Drop for Systemd<'_> {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("{}", self.enter(&["journalctl", "-n", "40"]).text);
+        }
+        if self.manager.is_running() {
+            self.manager.end(SIGTERM);
+        }
+    }
+}
+
+#[test]
+fn stops_restarts_and_reloads_under_load_repeat_nothing() {
+    let database = "resources: {db: {command: python3 database.py, ready: {exec: test -S database.sock}}}";
+    let handler =
+        "handler: {worker: python3 worker.py, processes: 1, env: {DATABASE: database.sock, WORK_MS: 20}}";
+    let site =
+        Site::on(&Cluster::shared(Version::V5), 8).with(database, &format!("concurrency: 16, {handler}"));
+    let (systemd, load) = (Systemd::new(&site, ""), Load::start(&site, 200));
+    let mut verbs = ["start", "reload", "restart", "reload", "restart", "stop"].repeat(3);
+    verbs.push("start");
+    for verb in verbs {
+        systemd.control(verb).ok();
+        assert_eq!([systemd.show("Result"), systemd.show("NRestarts")], ["success", "0"]);
+        if verb != "stop" {
+            let done = site.ledger().counts.len();
+            site.done(done + 100);
+        }
+    }
+    let sent = load.finish();
+    site.done(sent);
+    systemd.control("stop").ok();
+    site.assert_exactly_once(sent);
+    assert_eq!(site.retries(), 0);
+    until("the journal", || systemd.journal(&[]).matches("exit status 0").count() == 10);
+    let stop = ["draining: MQ_RUN=0", "drained in", "settled and left", "tearing down", "exit status 0"];
+    assert_in_order(&systemd.journal(&[]), &stop.repeat(10));
+    assert_eq!(site.read("ledger").matches("closed").count(), 10);
+    assert_eq!(systemd.journal(&["-p", "warning"]).trim(), "");
+}
+
+#[test]
+fn a_drain_outlasts_the_stop_timeout_and_the_watchdog() {
+    let site = Site::local().with("grace: 1m", Site::WORKER);
+    let systemd = Systemd::new(
+        &site,
+        "TimeoutStopSec=2s\nWatchdogSec=3s\nEnvironment=MQRUN_STATE_DIR=/run/site/.mqrun",
+    );
+    systemd.control("start").ok();
+    assert_eq!(systemd.show("StatusText"), "running");
+    site.mqrun(&["pause", "--reason", "stocktaking"]).ok();
+    until("the status", || systemd.show("StatusText") == "paused; holding everything: stocktaking");
+    site.mqrun(&["resume"]).ok();
+    site.configure("grace: 5", Site::WORKER);
+    systemd.control("reload").exits(1, "failed");
+    site.configure("grace: 1m", Site::WORKER);
+    site.send("gate", &[]);
+    site.begun(1);
+    sleep_ms(4000);
+    systemd.enter(&["systemctl", "--user", "stop", "--no-block", UNIT]).ok();
+    sleep_ms(8000);
+    assert_eq!([systemd.show("ActiveState"), systemd.show("StatusText")], ["deactivating", "draining"]);
+    site.write("gate", "");
+    until("the stop", || systemd.show("ActiveState") != "deactivating");
+    assert_eq!([systemd.show("ActiveState"), systemd.show("Result")], ["inactive", "success"]);
+    site.assert_exactly_once(1);
+}
+
+#[test]
+fn the_watchdog_replaces_a_frozen_instance() {
+    let site = Site::local().worker("");
+    let systemd = Systemd::new(&site, "WatchdogSec=3s\nWatchdogSignal=SIGKILL");
+    systemd.control("start").ok();
+    systemd.enter(&["systemctl", "--user", "kill", "--kill-who=main", "-s", "STOP", UNIT]).ok();
+    until("the restart", || systemd.show("NRestarts") == "1" && systemd.show("ActiveState") == "active");
+}

@@ -1,1 +1,8 @@
+//! What is particular to RocketMQ.
 
+mod access;
+mod cluster;
+mod deploys;
+mod faults;
+mod java;
+mod offsets;

@@ -60,6 +60,13 @@ impl Ledger {
         }
     }
 
+    /// Among bodies of the form `KEY-NUMBER`, the longest time for which a key had none handled.
+    pub fn longest_stall_ms(&self) -> u64 {
+        let mut last: HashMap<&str, u64> = HashMap::new();
+        let keyed = self.ends.iter().filter_map(|(body, at)| Some((body.split_once('-')?.0, *at)));
+        keyed.filter_map(|(key, at)| Some(at.saturating_sub(last.insert(key, at)?))).max().unwrap_or(0)
+    }
+
     /// Among bodies of the form `KEY-NUMBER`, those that ended after a later one of their key.
     pub fn out_of_order(&self) -> usize {
         let mut last: HashMap<&str, u64> = HashMap::new();

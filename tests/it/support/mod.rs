@@ -3,6 +3,7 @@
 
 mod cable;
 mod drill;
+pub mod faults;
 mod ledger;
 mod process;
 mod remoting;
@@ -16,7 +17,7 @@ use std::time::{Duration, Instant};
 pub use cable::{Cable, Flow};
 pub use drill::{Group, Load, Member};
 pub use ledger::{Ledger, Tally, now_ms};
-pub use nix::sys::signal::Signal::*;
+pub use nix::sys::signal::Signal::{self, *};
 pub use process::{Output, Process, is_alive, signal};
 pub use remoting::Broker;
 pub use server::{Cluster, Server, Version, launcher};

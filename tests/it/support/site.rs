@@ -57,6 +57,12 @@ impl Site {
         site
     }
 
+    /// Adds to the settings of the broker `main`.
+    pub fn with_broker(mut self, settings: &str) -> Self {
+        self.broker = self.broker.map(|broker| format!("{broker}, {settings}"));
+        self.worker("")
+    }
+
     /// Writes the file: `top`, and the consumer `orders` with these settings.
     pub fn configure(&self, top: &str, settings: &str) {
         let brokers = self

@@ -1,0 +1,135 @@
+//! Topics, queues and brokers that come and go.
+
+use serde_json::json;
+
+use crate::support::*;
+
+#[test]
+fn a_topic_can_appear_grow_shrink_and_go() {
+    let cluster = Cluster::shared(Version::V5);
+    let site = Site::before_topic(&cluster).worker("start_from: last");
+    let mut app = site.start();
+    app.logs("it does not exist");
+    for (round, queues) in [2, 6, 3].into_iter().enumerate() {
+        cluster.set_topic(&site.topic, queues);
+        site.send_numbers(round * 12..round * 12 + 12);
+        site.done(round * 12 + 12);
+        until("the new queues", || site.queues_of(".mqrun") == queues);
+    }
+    cluster.admin(&["deleteTopic", "-c", "DefaultCluster", "-t", &site.topic]);
+    app.logs_times("it does not exist", 2);
+    cluster.set_topic(&site.topic, 3);
+    // More than it had before, so that the old offsets would lie inside the new queues.
+    site.send_numbers(36..136);
+    site.done(136);
+    app.stop();
+    site.assert_exactly_once(136);
+}
+
+#[test]
+fn a_broker_can_join_and_leave() {
+    let mut cluster = Cluster::bare(Version::V5, 2);
+    cluster.add(cluster.new_broker(&[]));
+    let site = Site::on(&cluster, 4).worker("");
+    let mut group = Group::new(&site, Member::Worker, 2);
+    cluster.add(cluster.new_broker(&["brokerName=broker-b"]));
+    cluster.set_topic(&site.topic, 4);
+    let load = Load::start(&site, 100);
+    until("each to have a broker", || {
+        ["member1", "member2"].iter().all(|member| site.queues_of(member) == 4)
+    });
+    group.roll(5);
+    let sent = load.finish();
+    site.done(sent);
+    assert!(cluster.brokers[1].end(&site.topic, 0) > 0);
+    site.assert_exactly_once(sent);
+
+    // The first, which the members ask for the member list.
+    cluster.servers[2].end(SIGTERM);
+    site.send_numbers(0..40);
+    site.done(sent + 40);
+    group.roll(1);
+    site.send_numbers(40..80);
+    site.done(sent + 80);
+    site.assert_exactly_once(sent + 80);
+}
+
+#[test]
+fn a_replica_is_not_consumed_until_it_is_master() {
+    let mut cluster = Cluster::own(Version::V5, &["brokerRole=SYNC_MASTER"]);
+    let site = Site::on(&cluster, 2).worker("");
+    let mut replica = cluster.new_broker(&["brokerRole=SLAVE", "brokerId=1"]).started();
+    let copy = Broker(replica.address.clone());
+    until("the replica to confirm", || site.mqrun(&["send", &site.topic, "probe"]).code == 0);
+    site.send_numbers(0..20);
+    let mut app = site.start();
+    site.done(21);
+    until("the replica to learn the topic", || copy.ask(21, json!({}), b"").body.contains(&site.topic));
+    site.send("gate", &[]);
+    until("it to begin", || site.attempts("gate").len() == 1);
+    cluster.servers[1].end(SIGKILL);
+    app.logs("has no master");
+    site.write("gate", "");
+
+    replica.end(SIGTERM);
+    replica.command.args(["brokerRole=ASYNC_MASTER", "brokerId=0"]);
+    replica.start();
+    site.send_numbers(20..40);
+    site.done(42);
+    app.logs(&format!("is now at {}", replica.address)).stop();
+}
+
+#[test]
+fn a_forbidden_queue_is_reported_until_it_is_mended() {
+    for cluster in [Version::V5, Version::V4].map(Cluster::shared) {
+        let site = Site::on(&cluster, 2).worker("");
+        site.send("a", &[]);
+        cluster.brokers[0].set_topic(&site.topic, 2, 2);
+        let mut app = site.start();
+        until("the cause", || {
+            ["does not permit reading", "forbidden"].iter().any(|why| app.log().contains(why))
+        });
+        cluster.set_topic(&site.topic, 2);
+        site.done(1);
+        app.stop();
+    }
+}
+
+#[test]
+fn a_group_without_retry_queues_is_refused_until_it_is_mended() {
+    for cluster in [Version::V5, Version::V4].map(Cluster::shared) {
+        let site = Site::on(&cluster, 2).worker("");
+        cluster.brokers[0].set_group(&site.topic, 0);
+        site.send("a", &[]);
+        let mut app = site.start();
+        app.logs("has retryQueueNums 0");
+        sleep_ms(1500);
+        assert_eq!((site.seen().len(), app.log().matches("ERROR").count()), (0, 1));
+        cluster.brokers[0].set_group(&site.topic, 1);
+        site.done(1);
+        app.stop();
+    }
+}
+
+#[test]
+fn a_group_that_the_broker_will_not_create_is_named() {
+    for version in [Version::V5, Version::V4] {
+        let cluster =
+            Cluster::own(version, &["autoCreateSubscriptionGroup=false", "autoCreateTopicEnable=false"]);
+        let site = Site::on(&cluster, 2).worker("");
+        site.mqrun(&["send", "nowhere", "a"]).exits(1, "there is no such topic");
+        site.send("a", &[]);
+        let mut app = site.start();
+        app.logs("ERROR");
+        sleep_ms(1500);
+        let log = app.log();
+        let errors: Vec<&str> = log.lines().filter(|line| line.contains("ERROR")).collect();
+        assert!(
+            errors.len() == 1 && errors[0].contains("group") && errors[0].contains(&site.topic),
+            "{errors:#?}"
+        );
+        cluster.brokers[0].set_group(&site.topic, 1);
+        site.done(1);
+        app.stop();
+    }
+}

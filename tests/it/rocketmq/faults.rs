@@ -1,0 +1,128 @@
+//! Crashes, cuts and nonsense on the wire.
+
+use std::io::{Read, Write};
+use std::net::TcpListener;
+
+use crate::support::faults::{self, Damage};
+use crate::support::*;
+
+#[track_caller]
+fn loses_nothing(damage: Damage) -> Damage {
+    assert_eq!(damage.lost, 0, "{damage:?}");
+    damage
+}
+
+#[test]
+fn a_killed_member_that_returns_frees_its_own_locks() {
+    // Well within the life of those locks.
+    assert!(loses_nothing(faults::member_killed_and_back()).stalled_ms < 30_000);
+}
+
+#[test]
+fn a_killed_member_is_replaced_when_its_locks_expire() {
+    loses_nothing(faults::member_killed_for_good());
+}
+
+#[test]
+fn a_member_frozen_past_its_locks_loses_nothing() {
+    loses_nothing(faults::member_frozen(65));
+}
+
+#[test]
+fn a_killed_broker_loses_nothing() {
+    loses_nothing(faults::broker_ended(SIGKILL));
+}
+
+#[test]
+fn a_lost_name_server_costs_nothing() {
+    assert_eq!(loses_nothing(faults::name_server_lost()).repeated, 0);
+}
+
+#[test]
+fn a_cut_connection_loses_nothing() {
+    loses_nothing(faults::network(Flow::Cut, 5));
+}
+
+#[test]
+fn a_stalled_connection_loses_nothing() {
+    loses_nothing(faults::network(Flow::Stalled, 20));
+}
+
+#[test]
+fn a_half_closed_connection_loses_nothing() {
+    loses_nothing(faults::network(Flow::HalfClosed, 5));
+}
+
+#[test]
+fn a_stop_without_the_broker_ends_and_tears_down() {
+    let cluster = Cluster::shared(Version::V5);
+    for flow in [Flow::Cut, Flow::Stalled] {
+        let (mut site, cable) = (Site::on(&cluster, 2), Cable::new(&cluster));
+        site.broker = Some(format!("rocketmq: '{}'", cable.name_server));
+        site.configure("resources: {db: {start: 'true', stop: {command: touch closed}}}", Site::WORKER);
+        site.send("gate", &[]);
+        let mut app = site.start();
+        site.begun(1);
+        cable.set(flow);
+        site.write("gate", "");
+        site.done(1);
+        let check = site.mqrun(&["check", "--json"]).ok();
+        let bound = serde_json::from_str::<serde_json::Value>(&check).unwrap()["longest_stop_seconds"]
+            .as_f64()
+            .unwrap();
+        app.signal(SIGUSR2);
+        within(std::time::Duration::from_secs_f64(bound), "the stop", || !app.is_running());
+        assert_eq!(app.wait(), 3);
+        app.logs("some handled messages will run again");
+        assert!(site.path("closed").exists());
+    }
+}
+
+#[test]
+fn an_unreachable_broker_is_reported_once_and_waited_for() {
+    let cluster = Cluster::shared(Version::V5);
+    let (mut site, cable) = (Site::on(&cluster, 2), Cable::new(&cluster));
+    site.send("a", &[]);
+    site.broker = Some(format!("rocketmq: '{}'", cable.name_server));
+    site.configure("", Site::WORKER);
+    cable.set(Flow::Cut);
+    let mut app = site.start();
+    app.logs("no name server gives its route");
+    sleep_ms(3000);
+    assert_eq!(app.log().matches("ERROR").count(), 1);
+    site.mqrun(&["status"]).exits(0, &format!("no answer from {}", cable.name_server));
+    site.mqrun(&["send", &site.topic, "b"]).exits(1, "no answer from");
+    cable.set(Flow::Open);
+    site.done(1);
+    app.logs("working again").stop();
+}
+
+#[test]
+fn malformed_and_oversized_frames_are_survived() {
+    let frames: [&[u8]; 6] = [
+        b"\x7f\xff\xff\xff\0\0\0\x10a frame of 2 GiB",
+        b"\xff\xff\xff\xff\0\0\0\0",
+        b"\0\0\0\x08\0\xff\xff\xffhead",
+        b"\0\0\0\x08\0\0\0\x04{no}",
+        b"\0\0\0\x19\x01\0\0\x15\0\0\0\0\0\0\0\0\0\0\0\0\x01\x7f\xff\xff\xff\0\0\0\0",
+        b"HTTP/1.1 400 Bad Request\r\n\r\n",
+    ];
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let mut site = Site::local();
+    site.broker = Some(format!("rocketmq: '{}'", listener.local_addr().unwrap()));
+    site.configure("", Site::WORKER);
+    let mut app = site.start();
+    // Each stays open, so that mqrun must give up on it by itself.
+    let _streams: Vec<_> = (frames.iter().zip(listener.incoming()))
+        .map(|(frame, stream)| {
+            let mut stream = stream.unwrap();
+            stream.read_exact(&mut [0; 8]).and_then(|()| stream.write_all(frame)).unwrap();
+            stream
+        })
+        .collect();
+    app.logs("no name server gives its route");
+    site.mqrun(&["status"]).ok();
+    assert!(app.peak_memory_kib() < 200 << 10);
+    app.stop();
+    assert!(!app.log().contains("panicked"));
+}
