@@ -46,6 +46,14 @@ impl Content {
             defect: None,
         }
     }
+
+    /// Stands in for a message of which only the id is known.
+    pub fn unreadable(id: impl Into<String>, why: impl Into<String>) -> Self {
+        Self {
+            defect: Some(why.into()),
+            ..Self::new(id.into(), String::new(), Bytes::new(), SystemTime::UNIX_EPOCH)
+        }
+    }
 }
 
 impl Message {

@@ -11,10 +11,10 @@ use serde_json::{Value, json};
 use super::member::call::{Answer, Ask, Call, Entry, Fault, Master, QueueId, Reply, Request};
 use super::offsets::founding_lock;
 use super::wire::{Command, Lane, Listener, code, frames, status};
-use super::{RocketMq, java_hash};
+use super::{RocketMq, java_hash, send};
 use crate::broker::Subscription;
 use crate::config::{StartFrom, Tags};
-use crate::message::epoch_millis;
+use crate::message::{Message, epoch_millis, printable};
 
 /// How long the broker may hold a pull. It looks at held ones only every 5 s, hence the wider timeout.
 const PULL_HOLD: Duration = Duration::from_secs(10);
@@ -200,11 +200,25 @@ impl Group {
                 });
             }
         };
-        if settings.is_some_and(|settings| settings.retry_queue_nums <= 0) {
-            let why = "the broker would drop its retries and dead letters; set it to 1 with `mqadmin updateSubGroup -q 1`";
-            return Err(Fault::refused(format_args!("group {} has retryQueueNums 0, so {why}", self.name)));
-        }
-        Ok(())
+        self.check_retry_queues(to, settings.map_or(1, |settings| settings.retry_queue_nums)).await
+    }
+
+    /// The broker spreads retries over `count` queues, and never widens a retry topic that it has made.
+    async fn check_retry_queues(&self, to: &Master, count: i32) -> Answer<()> {
+        let (group, topic) = (&self.name, &self.topics[1]);
+        let why = match count {
+            ..=0 => "the broker would drop its retries and dead letters; set it to 1 with `mqadmin updateSubGroup -q 1`".into(),
+            1 => return Ok(()),
+            _ => {
+                // The feed reports name servers that are down, which is no reason to leave the group.
+                let shares = self.broker.name_servers.route(topic).await.ok().flatten().unwrap_or_default();
+                if !shares.iter().any(|share| share.broker == to.name && share.readable < count) {
+                    return Ok(());
+                }
+                format!("some retries would go to queues that {topic} lacks; run `mqadmin updateTopic -t {topic} -r {count} -w {count}`")
+            }
+        };
+        Err(Fault::refused(format_args!("group {group} has retryQueueNums {count}, so {why}")))
     }
 
     async fn members(&self, to: &Master) -> Answer {
@@ -280,6 +294,10 @@ impl Group {
         };
         let after = entries.last().map_or(offset, |last| last.offset + 1);
         let next = if is_whole { after.max(response.field("nextBeginOffset")?) } else { after };
+        if wait && next == offset && response.code() == status::PULL_AGAIN {
+            // A replica that stands in for its master can say this at once, and for long.
+            tokio::time::sleep(Duration::from_millis(200)).await;
+        }
         Ok(Reply::Pulled { entries, next, end: response.field("maxOffset")? })
     }
 
@@ -293,6 +311,28 @@ impl Group {
             .with("originTopic", &self.topics[0])
             .with("unitMode", false);
         // The consumer's `retry.max` decides, and never the broker's.
-        self.insist(to, command.with("maxReconsumeTimes", i32::MAX)).await.map(drop)
+        let response = self.control.ask(to, command.with("maxReconsumeTimes", i32::MAX)).await?;
+        if response.code() == status::SYSTEM_ERROR
+            && response.remark().contains("look message by offset failed")
+        {
+            return self.bury(to, &entry.message).await;
+        }
+        response.success().map(drop)
+    }
+
+    /// Dead-letters a message whose original the broker has deleted, and so cannot copy.
+    async fn bury(&self, to: &Master, message: &Message) -> Answer<()> {
+        let id = printable(message.id());
+        if message.content.defect.is_some() {
+            tracing::error!(%id, "the broker has deleted this message, so no copy of it can be made");
+            return Ok(());
+        }
+        let queue = QueueId { topic: self.topics[1].clone(), broker: to.name.clone(), number: 0 };
+        let command = send::single(&message.content, Some(("RETRY_TOPIC", self.topics[0].to_string())))?;
+        // Sent to the retry topic with its retries spent, it goes to the dead letters.
+        let command = send::addressed(command, &queue, &message.content).with("j", 1).with("l", 0);
+        self.insist(to, command).await?;
+        tracing::error!(%id, "dead: the broker has deleted the original, so it cannot be retried");
+        Ok(())
     }
 }

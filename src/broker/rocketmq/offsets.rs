@@ -92,7 +92,10 @@ impl Group {
                     Command::new(code::OFFSET_AT_TIME).with("timestamp", epoch_millis(time))
                 }
             };
-            let offset: i64 = self.insist(to, command.about(queue)).await?.field("offset")?;
+            let response = self.control.ask(to, command.about(queue)).await?;
+            // ACL 2.0 keeps these from a mere subscriber. A pull from 0 is moved up to the first message.
+            let is_hidden = response.code() == status::NO_PERMISSION && start == StartFrom::First;
+            let offset: i64 = if is_hidden { 0 } else { response.success()?.field("offset")? };
             self.commit(to, queue, offset.max(0)).await?;
         }
         Ok(())

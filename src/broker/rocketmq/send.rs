@@ -14,7 +14,7 @@ use super::wire::{Command, Lane, code, frames, status};
 use super::{RocketMq, java_hash};
 use crate::config::{self, DELAY_LEVELS};
 use crate::error::{Error, Result};
-use crate::message::{Outgoing, epoch_millis};
+use crate::message::{Content, Outgoing, epoch_millis};
 use crate::pace::lock;
 
 const TRIES: u32 = 3;
@@ -174,28 +174,9 @@ impl Sender {
                 .with("m", true)
                 .with_body(batch)
         } else {
-            let (body, flags) = match PLAIN_SIZES.contains(&content.body.len()) {
-                true => (content.body.clone(), 0),
-                false => frames::compress(&content.body).map_err(Fault::refused)?,
-            };
-            if body.len() > LARGEST_BODY {
-                return Err(Fault::refused(
-                    "even compressed, the body does not fit in the protocol's 16 MiB",
-                ));
-            }
-            let properties = frames::properties(content, self.delay(to, queue, messages[0].delay).await?);
-            Command::new(code::SEND).with("f", flags).with("i", properties).with("m", false).with_body(body)
+            single(content, self.delay(to, queue, messages[0].delay).await?)?
         };
-        let command = command
-            .with("a", "mqrun")
-            .with("b", &queue.topic)
-            .with("c", TEMPLATE_TOPIC)
-            .with("d", TEMPLATE_QUEUES);
-        let command = command
-            .with("e", queue.number)
-            .with("g", epoch_millis(content.sent_at))
-            .with("h", 0)
-            .with("n", &to.name);
+        let command = addressed(command, queue, content);
         let response = self.lane.ask(to, command).await?;
         match response.code() {
             status::SUCCESS => Ok(count.max(1)),
@@ -233,4 +214,23 @@ impl Sender {
         }
         Ok(Some(("DELAY", level.to_string())))
     }
+}
+
+/// The request that sends one message, with one `more` of the broker's own properties.
+pub(super) fn single(content: &Content, more: Option<(&str, String)>) -> Answer<Command> {
+    let (body, flags) = match PLAIN_SIZES.contains(&content.body.len()) {
+        true => (content.body.clone(), 0),
+        false => frames::compress(&content.body).map_err(Fault::refused)?,
+    };
+    if body.len() > LARGEST_BODY {
+        return Err(Fault::refused("even compressed, the body does not fit in the protocol's 16 MiB"));
+    }
+    let properties = frames::properties(content, more);
+    Ok(Command::new(code::SEND).with("f", flags).with("i", properties).with("m", false).with_body(body))
+}
+
+pub(super) fn addressed(command: Command, queue: &QueueId, first: &Content) -> Command {
+    let command = command.with("a", "mqrun").with("b", &queue.topic).with("c", TEMPLATE_TOPIC);
+    let command = command.with("d", TEMPLATE_QUEUES).with("e", queue.number);
+    command.with("g", epoch_millis(first.sent_at)).with("h", 0).with("n", &queue.broker)
 }

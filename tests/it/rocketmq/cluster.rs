@@ -133,3 +133,19 @@ fn a_group_that_the_broker_will_not_create_is_named() {
         app.stop();
     }
 }
+
+#[test]
+fn a_retry_topic_with_too_few_queues_is_refused_until_it_is_mended() {
+    for cluster in [Version::V5, Version::V4].map(Cluster::shared) {
+        let site = Site::on(&cluster, 2).worker("retry: {backoff: 1s}");
+        let retries = format!("%RETRY%{}", site.topic);
+        cluster.set_topic(&retries, 1);
+        cluster.brokers[0].set_group(&site.topic, 3);
+        site.send(&(0..12).map(|number| format!("fail:{}1 ", "0".repeat(number))).collect::<String>(), &[]);
+        let mut app = site.start();
+        app.logs(&format!("mqadmin updateTopic -t {retries} -r 3 -w 3"));
+        cluster.set_topic(&retries, 3);
+        site.done(12);
+        app.stop();
+    }
+}

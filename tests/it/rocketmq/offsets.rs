@@ -110,6 +110,12 @@ fn deleted_offsets_are_reported_and_passed() {
     let mut app = site.start();
     site.done(1);
     app.stop();
+    // Another group is still handling a message when it is deleted.
+    let late = Site::on(&cluster, 1)
+        .with("", "handler: {exec: 'touch began; until [ -e gate ]; do sleep 0.1; done; exit 1'}");
+    late.send("doomed", &[]);
+    let mut handling = late.start();
+    until("it to begin", || late.path("began").exists());
     (0..20).for_each(|batch| site.send_numbers(batch * 50..batch * 50 + 50));
     // The broker first looks for old files a minute after it starts.
     broker.ask(329, json!({}), b"");
@@ -117,4 +123,19 @@ fn deleted_offsets_are_reported_and_passed() {
     let mut app = site.start();
     until("the last one", || site.ledger().counts.contains_key("n-999"));
     app.logs("offsets 1 to ").logs("were deleted by the broker before they were consumed").stop();
+    late.write("gate", "");
+    handling.logs("the broker has deleted the original").stop();
+    until("the dead letter", || late.dead_letters() == 1);
+}
+
+#[test]
+fn a_reset_frees_a_queue_whose_prefetch_is_full() {
+    let cluster = Cluster::shared(Version::V5);
+    let site =
+        Site::on(&cluster, 1).worker("ordered: true, prefetch: 2, retry: {max: forever, backoff: 200ms}");
+    site.send("fail:9999 a b c d", &[]);
+    let mut app = site.start();
+    site.begun(1);
+    cluster.admin(&["resetOffsetByTime", "-g", &site.topic, "-t", &site.topic, "-s", "-1"]);
+    app.logs("was reset from offset 0 to 5").stop();
 }

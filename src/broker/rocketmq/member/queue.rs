@@ -15,6 +15,8 @@ const COMMIT_EVERY: Duration = Duration::from_millis(200);
 const AFTER_FAULT: Duration = Duration::from_millis(500);
 /// How long a hand-over waits for send-backs that fail, before it commits below them.
 const SEND_BACK_PATIENCE: Duration = Duration::from_secs(2);
+/// 5.x tells of an offset reset only in answer to a pull, so a full window still makes one this often.
+const PROBE_EVERY: Duration = Duration::from_secs(10);
 /// The broker sends at most 32 unless it is set up for more.
 const LARGEST_PULL: usize = 256;
 
@@ -51,6 +53,7 @@ pub(super) struct Queue {
     /// A read or a pull of this epoch is in flight.
     asking: bool,
     ask_at: Instant,
+    probe_at: Instant,
     committing: bool,
     commit_at: Instant,
     stored: i64,
@@ -81,6 +84,7 @@ impl Queue {
             trail: None,
             asking: false,
             ask_at: now,
+            probe_at: now,
             committing: false,
             commit_at: now,
             stored: 0,
@@ -146,7 +150,8 @@ impl Queue {
     }
 
     pub fn locked(&mut self, granted: Option<bool>, sent: Instant, now: Instant) {
-        if self.claim.has_aged(now) {
+        // Behind the proxy, a refusal is all that shows of a broker's restart.
+        if self.claim.has_aged(now) || granted.is_none() {
             self.doubt(now);
         }
         self.claim.end_lock(granted, sent, now);
@@ -203,10 +208,10 @@ impl Queue {
             return;
         }
         if !self.asking
-            && let Some(ask) = self.next_ask(room)
+            && let Some(ask) = self.next_ask(room).or_else(|| self.probe(clock))
             && clock.is_due(self.ask_at)
         {
-            self.asking = true;
+            (self.asking, self.probe_at) = (true, clock.now + PROBE_EVERY);
             asks.push(ask);
         }
         if self.step == Step::Flow {
@@ -217,6 +222,11 @@ impl Queue {
     /// Whether a poll would now pull.
     pub fn is_hungry(&self, room: Prefetch) -> bool {
         !self.asking && self.next_ask(room).is_some()
+    }
+
+    fn probe(&self, clock: &mut Clock) -> Option<Ask> {
+        let pull = Ask::Pull { offset: self.window.cursor, messages: 1, bytes: 0, wait: false };
+        (self.wanted && self.step == Step::Flow && clock.is_due(self.probe_at)).then_some(pull)
     }
 
     fn next_ask(&self, room: Prefetch) -> Option<Ask> {
@@ -280,6 +290,13 @@ impl Queue {
     }
 
     pub fn answer(&mut self, ask: Ask, epoch: u64, answer: Answer, now: Instant) {
+        if epoch == self.epoch && self.step == Step::Flow {
+            match (&ask, &answer) {
+                (_, Ok(_)) => self.window.trust_copies(now),
+                (Ask::Commit(_) | Ask::SendBack { .. }, Err(_)) => self.doubt(now),
+                _ => {}
+            }
+        }
         match (ask, answer) {
             (Ask::Commit(offset), answer) => {
                 self.committing = false;
@@ -291,7 +308,7 @@ impl Queue {
                 }
             }
             (Ask::SendBack { entry, .. }, answer) => {
-                self.window.returned(entry.offset, answer.is_ok());
+                self.window.returned(entry.offset, answer.is_ok(), now);
                 self.returns_fail = answer.is_err();
                 if self.returns_fail {
                     self.return_at = now + AFTER_FAULT;
@@ -305,6 +322,7 @@ impl Queue {
                 }
             }
             _ if epoch != self.epoch => {}
+            (Ask::Pull { wait: false, .. }, Ok(_)) if self.step == Step::Flow => self.asking = false,
             (_, Ok(reply)) => {
                 self.asking = false;
                 self.learn(reply, now);
@@ -363,6 +381,7 @@ impl Queue {
             .or(self.is_from_first.then_some(0))
             .filter(|_| !holds)
             .map_or(trail.end(), |stored| stored.min(trail.end()));
+        let copies = self.window.take_copies();
         match stored.filter(|stored| *stored > self.window.safe()) {
             _ if self.was_deleted && !holds => self.start_at(0),
             _ if cut => {
@@ -376,6 +395,12 @@ impl Queue {
             Some(stored) => self.start_at(stored),
             None if end < trail.end() => self.rewind(end),
             None => self.window.cursor = end,
+        }
+        // The broker may have kept an original and its offset, and lost the copy.
+        for (entry, level) in copies {
+            if entry.offset < end.min(self.window.cursor) {
+                self.window.send_back(entry, level);
+            }
         }
         (self.step, self.must_commit, self.was_deleted) = (Step::Flow, true, false);
     }

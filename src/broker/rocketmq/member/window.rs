@@ -6,10 +6,12 @@ use std::time::{Duration, Instant};
 use super::call::{Ask, Entry};
 use crate::broker::Settlement;
 use crate::config::DELAY_LEVELS;
-use crate::message::Message;
+use crate::message::{Content, Message};
 
 const DEAD_LEVEL: i32 = -1;
 const SEND_BACKS_AT_ONCE: usize = 16;
+/// The broker confirms a send-back before its disk or replica has the copy, which takes far less than this.
+const COPY_AT_RISK: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub(super) struct Window {
@@ -23,6 +25,8 @@ pub(super) struct Window {
     running: BTreeMap<i64, Entry>,
     /// Failed, and not yet confirmed as a retry or a dead letter.
     returning: BTreeMap<i64, Return>,
+    /// Confirmed lately, with when, and without their bodies.
+    at_risk: VecDeque<(Instant, Return)>,
     /// One past the highest offset that a handler has finished with.
     done_to: i64,
     /// Handlers and send-backs from before a restart. Nothing starts until they have ended.
@@ -114,7 +118,7 @@ impl Window {
         self.waiting.insert(self.waiting.partition_point(|other| other.offset < entry.offset), entry);
     }
 
-    fn send_back(&mut self, entry: Entry, level: i32) {
+    pub fn send_back(&mut self, entry: Entry, level: i32) {
         self.bytes += entry.message.body().len();
         self.returning.insert(entry.offset, Return { entry, level, in_flight: false });
     }
@@ -140,15 +144,28 @@ impl Window {
         })
     }
 
-    pub fn returned(&mut self, offset: i64, confirmed: bool) {
+    pub fn returned(&mut self, offset: i64, confirmed: bool, now: Instant) {
         match self.returning.get_mut(&offset) {
             None => self.orphans = self.orphans.saturating_sub(1),
             Some(sent) if confirmed => {
                 self.bytes -= sent.entry.message.body().len();
+                let message = Message::new(Content::unreadable(sent.entry.message.id(), "not kept"), 1);
+                let entry = Entry { message, ..sent.entry };
+                self.at_risk.push_back((now, Return { entry, level: sent.level, in_flight: false }));
                 self.returning.remove(&offset);
             }
             Some(sent) => sent.in_flight = false,
         }
+    }
+
+    /// The broker was still well at this time.
+    pub fn trust_copies(&mut self, now: Instant) {
+        while self.at_risk.pop_front_if(|(at, _)| *at + COPY_AT_RISK < now).is_some() {}
+    }
+
+    /// Takes the copies that a crash of the broker may have lost.
+    pub fn take_copies(&mut self) -> Vec<(Entry, i32)> {
+        self.at_risk.drain(..).map(|(_, sent)| (sent.entry, sent.level)).collect()
     }
 
     /// Forgets everything, and ignores the outcomes of what is still under way.
@@ -162,4 +179,23 @@ impl Window {
 pub(crate) fn delay_level(delay: Duration) -> i32 {
     let shorter = DELAY_LEVELS.partition_point(|seconds| Duration::from_secs(*seconds) < delay);
     (shorter + 1).min(DELAY_LEVELS.len()) as i32
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_copy_is_at_risk_until_the_broker_has_outlived_it() {
+        let (mut window, now) = (Window::new(false), Instant::now());
+        for offset in 0..2 {
+            let message = Message::new(Content::unreadable("id", ""), 1);
+            window.send_back(Entry { offset, position: offset * 100, message }, 3);
+            window.returned(offset, true, now + COPY_AT_RISK * offset as u32);
+        }
+        window.trust_copies(now + COPY_AT_RISK * 2);
+        let copies: Vec<_> =
+            window.take_copies().iter().map(|(entry, level)| (entry.position, *level)).collect();
+        assert_eq!(copies, [(100, 3)]);
+    }
 }

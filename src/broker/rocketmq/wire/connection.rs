@@ -77,7 +77,11 @@ impl Lane {
         if let Some(known) = connections.get(&to.name).filter(|known| known.address == to.address) {
             return Ok(known.clone());
         }
-        let connection = Arc::new(self.open(to.address.clone())?);
+        // The proxy stands for several brokers, and lists a member once for each of its connections.
+        let connection = match connections.values().find(|known| known.address == to.address) {
+            Some(shared) => shared.clone(),
+            None => Arc::new(self.open(to.address.clone())?),
+        };
         connections.insert(to.name.clone(), connection.clone());
         Ok(connection)
     }

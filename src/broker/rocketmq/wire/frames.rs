@@ -48,7 +48,9 @@ const SYSTEM_PROPERTIES: [&str; 26] = [
 
 /// Whether the broker or its clients keep this property for themselves.
 pub(crate) fn is_system_property(name: &str) -> bool {
-    SYSTEM_PROPERTIES.contains(&name) || name.starts_with("TIMER_") || name.starts_with("__")
+    // The proxy takes no message for a FIFO topic without a sharding key.
+    let is_hidden = name.starts_with("__") && name != "__SHARDINGKEY";
+    SYSTEM_PROPERTIES.contains(&name) || name.starts_with("TIMER_") || is_hidden
 }
 
 /// Decodes a pull's body, from offset `from`, until the bodies exceed `room`. It gives at least one
@@ -71,16 +73,10 @@ pub(crate) fn decode(
                 return Err(Fault::refused("mqrun cannot read topics of the type BatchCQ"));
             }
             Ok(frame) => message(frame, prefix),
-            Err(error) => {
-                let mut content = Content::new(
-                    format!("at-position-{position}"),
-                    String::new(),
-                    Bytes::new(),
-                    from_epoch_millis(0),
-                );
-                content.defect = Some(crate::error::causes(&error));
-                Message::new(content, 1)
-            }
+            Err(error) => Message::new(
+                Content::unreadable(format!("at-position-{position}"), crate::error::causes(&error)),
+                1,
+            ),
         };
         (bytes, from) = (bytes + message.body().len(), offset + 1);
         entries.push(Entry { offset, position, message });
