@@ -57,6 +57,7 @@ fn the_python_worker_books_orders_from_rocketmq() {
     let mut site = Site::before_topic(&cluster);
     site.topic = "orders".into();
     let site = site.worker("");
+    site.until_it_can_send();
     books_orders(&site, run(&site, "python/rocketmq.yaml", "stock").env("NAMESRV", &cluster.name_server));
     assert_eq!(site.sqlite("stock.db", "SELECT sum(count) FROM bookings WHERE item = '茶'"), "100");
 }
@@ -98,7 +99,7 @@ fn spring_behind_http_rolls_twenty_times_without_a_repeat() {
     old.stop();
     log += &old.log();
     assert_each_once(&log, sent);
-    assert_eq!(log.matches(" on attempt 1\n").count(), sent);
+    assert_eq!(log.matches(" on attempt 1 ").count(), sent);
     assert!(!log.contains("Exception") && !log.contains("to be retried"));
 }
 

@@ -146,6 +146,9 @@ impl Group {
     async fn join(&self, to: &Master, first: bool) -> Answer<()> {
         // First, so that a member that cannot consume is given no queues.
         self.check_group(to, first).await?;
+        if first && self.subscription.config.filter.is_some() {
+            self.check_filter(to).await?;
+        }
         let from = match self.subscription.config.start_from {
             StartFrom::First => "CONSUME_FROM_FIRST_OFFSET",
             StartFrom::Last => "CONSUME_FROM_LAST_OFFSET",
@@ -157,6 +160,15 @@ impl Group {
         });
         let body = json!({"clientID": self.subscription.member, "consumerDataSet": [consumer], "producerDataSet": []});
         self.insist(to, Command::new(code::HEARTBEAT).with_body(body.to_string())).await.map(drop)
+    }
+
+    /// A pull with a filter that does not compile gets every message.
+    async fn check_filter(&self, to: &Master) -> Answer<()> {
+        let body = json!({"clientId": self.subscription.member, "group": self.name, "subscriptionData": self.subscriptions()[0]});
+        let response =
+            self.control.ask(to, Command::new(code::CHECK_FILTER).with_body(body.to_string())).await?;
+        let why = |fault: Fault| Fault::refused(format_args!("it refuses the filter: {}", fault.text));
+        response.success().map(drop).map_err(why)
     }
 
     /// A heartbeat succeeds even for a group that the broker will not create, and a send-back even
@@ -261,7 +273,7 @@ impl Group {
         self.insist(to, self.claim(code::UNLOCK, member, queues)).await.map(drop)
     }
 
-    async fn pull(
+    pub async fn pull(
         &self,
         to: &Master,
         queue: &QueueId,

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde::Deserialize;
 
 use super::group::Group;
-use super::member::call::{Answer, Fault, Master, QueueId, Share};
+use super::member::call::{Answer, Fault, Master, QueueId, Reply, Share};
 use super::wire::{Command, code, status};
 use crate::config::StartFrom;
 use crate::message::epoch_millis;
@@ -85,19 +85,45 @@ impl Group {
         // A queue added to an established group has nothing old to skip.
         let start = if missing.len() == queues.len() { start } else { StartFrom::First };
         for (to, queue) in missing {
-            let command = match start {
-                StartFrom::First => Command::new(code::MIN_OFFSET),
-                StartFrom::Last => Command::new(code::MAX_OFFSET),
-                StartFrom::Time(time) => {
-                    Command::new(code::OFFSET_AT_TIME).with("timestamp", epoch_millis(time))
-                }
-            };
-            let response = self.control.ask(to, command.about(queue)).await?;
-            // ACL 2.0 keeps these from a mere subscriber. A pull from 0 is moved up to the first message.
-            let is_hidden = response.code() == status::NO_PERMISSION && start == StartFrom::First;
-            let offset: i64 = if is_hidden { 0 } else { response.success()?.field("offset")? };
-            self.commit(to, queue, offset.max(0)).await?;
+            let offset = self.locate(to, queue, start).await?;
+            self.commit_first(to, queue, offset).await?;
         }
         Ok(())
+    }
+
+    /// The proxy passes no heartbeat on, so behind it only a pull makes the broker create the group.
+    pub(super) async fn commit_first(&self, to: &Master, queue: &QueueId, offset: i64) -> Answer<()> {
+        let command = self.command(code::COMMIT).about(queue).with("commitOffset", offset);
+        let response = self.control.ask(to, command).await?;
+        if response.code() != status::NO_GROUP {
+            return response.success().map(drop);
+        }
+        self.pull(to, queue, offset, (1, 0), false).await?;
+        self.commit(to, queue, offset).await
+    }
+
+    pub(super) async fn locate(&self, to: &Master, queue: &QueueId, place: StartFrom) -> Answer<i64> {
+        let command = match place {
+            StartFrom::First => Command::new(code::MIN_OFFSET),
+            StartFrom::Last => Command::new(code::MAX_OFFSET),
+            StartFrom::Time(time) => {
+                Command::new(code::OFFSET_AT_TIME).with("timestamp", epoch_millis(time) - 1)
+            }
+        };
+        let response = self.control.ask(to, command.about(queue)).await?;
+        // ACL 2.0 keeps these from a mere subscriber. A pull from 0 is moved up to the first message.
+        if response.code() == status::NO_PERMISSION && place == StartFrom::First {
+            return Ok(0);
+        }
+        let mut offset = response.success()?.field::<i64>("offset")?.max(0);
+        // 4.9 answers with the nearest message, which may be an older one.
+        while let StartFrom::Time(time) = place
+            && let Reply::Pulled { entries, .. } = self.pull(to, queue, offset, (32, 1 << 20), false).await?
+            && let Some(older) =
+                entries.iter().take_while(|entry| entry.stored_at < epoch_millis(time)).last()
+        {
+            offset = older.offset + 1;
+        }
+        Ok(offset)
     }
 }

@@ -46,6 +46,7 @@ fn credentials_are_sent_and_wrong_ones_are_named() {
             Site::before_topic(&cluster).with_broker(&format!("access_key: shop-user, secret_key: {secret}"))
         };
         let site = with(SECRET);
+        site.until_it_can_send();
         assert!(!works(&site).contains(SECRET));
 
         let mut wrong = with("not-the-secret");
@@ -93,7 +94,9 @@ fn tls_checks_the_certificate() {
 
     let with = |tls: &str| Site::before_topic(&cluster).with_broker(&format!("tls: {tls}"));
     let tls = |ca| format!("{{ca: {}, cert: {}, key: {}}}", file(ca), file("client.pem"), file("client.key"));
-    works(&with(&tls("ca.pem")));
+    let trusting = with(&tls("ca.pem"));
+    trusting.until_it_can_send();
+    works(&trusting);
     for untrusted in [&tls("stranger.pem"), "true"] {
         with(untrusted).mqrun(&["send", "orders", "a"]).exits(1, "certificate");
     }
@@ -126,7 +129,7 @@ fn a_filter_is_applied_by_the_broker_and_a_wrong_one_is_named() {
             site.send(body, &["--property", amount]);
         }
         let mut app = site.start();
-        app.logs("subscription");
+        app.logs("refuses the filter");
         site.configure("", &format!("filter: 'amount > 100', ordered: true, {}", Site::WORKER));
         site.mqrun(&["reload"]).ok();
         site.done(2);

@@ -146,6 +146,12 @@ impl Site {
         self.send_input(words.replace(' ', "\n"), options).ok();
     }
 
+    /// A broker says that it has started before the name servers know it.
+    #[track_caller]
+    pub fn until_it_can_send(&self) {
+        until("the broker to register", || self.mqrun(&["send", "elsewhere", "x"]).code == 0);
+    }
+
     /// The bodies are `n-NUMBER`.
     #[track_caller]
     pub fn send_numbers(&self, numbers: std::ops::Range<usize>) {

@@ -102,6 +102,8 @@ pub(crate) struct Entry {
     pub offset: i64,
     /// In the broker's commit log.
     pub position: i64,
+    /// Milliseconds since 1970, by the broker's clock.
+    pub stored_at: i64,
     pub message: Message,
 }
 

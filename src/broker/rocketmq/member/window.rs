@@ -190,7 +190,7 @@ mod tests {
         let (mut window, now) = (Window::new(false), Instant::now());
         for offset in 0..2 {
             let message = Message::new(Content::unreadable("id", ""), 1);
-            window.send_back(Entry { offset, position: offset * 100, message }, 3);
+            window.send_back(Entry { offset, position: offset * 100, stored_at: 0, message }, 3);
             window.returned(offset, true, now + COPY_AT_RISK * offset as u32);
         }
         window.trust_copies(now + COPY_AT_RISK * 2);

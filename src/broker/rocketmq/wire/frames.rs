@@ -68,18 +68,19 @@ pub(crate) fn decode(
         if !(FIXED_BYTES..=frames.len()).contains(&size) || !(from..i64::MAX).contains(&offset) {
             break;
         }
-        let message = match decode_message_frame(&mut frames.split_to(size)) {
+        let (stored_at, message) = match decode_message_frame(&mut frames.split_to(size)) {
             Ok(frame) if frame.sys_flag & INNER_BATCH != 0 => {
                 return Err(Fault::refused("mqrun cannot read topics of the type BatchCQ"));
             }
-            Ok(frame) => message(frame, prefix),
-            Err(error) => Message::new(
-                Content::unreadable(format!("at-position-{position}"), crate::error::causes(&error)),
-                1,
-            ),
+            Ok(frame) => (frame.store_timestamp, message(frame, prefix)),
+            Err(error) => {
+                let content =
+                    Content::unreadable(format!("at-position-{position}"), crate::error::causes(&error));
+                (i64::MAX, Message::new(content, 1))
+            }
         };
         (bytes, from) = (bytes + message.body().len(), offset + 1);
-        entries.push(Entry { offset, position, message });
+        entries.push(Entry { offset, position, stored_at, message });
     }
     if entries.is_empty() {
         return Err(Fault::refused(format_args!("what it sent for offset {from} is not a message")));

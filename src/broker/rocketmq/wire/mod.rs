@@ -30,6 +30,7 @@ pub(super) mod code {
     pub const LOCK: i32 = 41;
     pub const UNLOCK: i32 = 42;
     pub const ALL_OFFSETS: i32 = 43;
+    pub const CHECK_FILTER: i32 = 46;
     pub const ROUTE: i32 = 105;
     pub const ALL_GROUPS: i32 = 201;
     pub const RESET_OFFSETS: i32 = 220;
@@ -52,6 +53,7 @@ pub(super) mod status {
     pub const PULL_AGAIN: i32 = 20;
     pub const OFFSET_MOVED: i32 = 21;
     pub const NO_OFFSET: i32 = 22;
+    pub const NO_GROUP: i32 = 26;
 }
 
 /// `MQVersion.V5_0_0`.

@@ -91,7 +91,12 @@ impl Broker {
         let entry = |(offset, copy): (i64, &Stored)| {
             let content =
                 Content::new(copy.id.to_string(), TOPICS[0].into(), "x".into(), SystemTime::UNIX_EPOCH);
-            Entry { offset, position: copy.position, message: Message::new(content, copy.attempt) }
+            Entry {
+                offset,
+                position: copy.position,
+                stored_at: 0,
+                message: Message::new(content, copy.attempt),
+            }
         };
         let entries: Vec<Entry> =
             (offset..).zip(&log[offset as usize..]).take(most.min(5)).map(entry).collect();
