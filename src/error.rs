@@ -9,6 +9,16 @@ pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 pub struct Error {
     status: u8,
     text: String,
+    nature: Nature,
+}
+
+#[derive(Clone, PartialEq, Eq)]
+enum Nature {
+    Passing,
+    /// Trying again cannot help.
+    Lasting,
+    /// The broker works, and has nowhere to put messages for this topic.
+    Missing(String),
 }
 
 impl Error {
@@ -17,7 +27,8 @@ impl Error {
     pub(crate) const UNCLEAN: u8 = 3;
 
     pub(crate) fn new(status: u8, text: impl Display) -> Self {
-        Self { status, text: text.to_string() }
+        let nature = if status == Self::INVALID { Nature::Lasting } else { Nature::Passing };
+        Self { status, text: text.to_string(), nature }
     }
 
     pub(crate) fn failed(text: impl Display) -> Self {
@@ -28,9 +39,29 @@ impl Error {
         Self::new(Self::INVALID, text)
     }
 
+    pub(crate) fn lasting(text: impl Display) -> Self {
+        Self { nature: Nature::Lasting, ..Self::failed(text) }
+    }
+
+    pub(crate) fn lacks(feature: &str) -> Self {
+        Self::invalid(format_args!("this build of mqrun lacks the `{feature}` feature"))
+    }
+
+    pub(crate) fn for_lack_of(self, topic: &str) -> Self {
+        Self { nature: Nature::Missing(topic.into()), ..self }
+    }
+
+    pub(crate) fn is_lasting(&self) -> bool {
+        self.nature == Nature::Lasting
+    }
+
+    pub(crate) fn missing_topic(&self) -> Option<&str> {
+        if let Nature::Missing(topic) = &self.nature { Some(topic) } else { None }
+    }
+
     /// Says what the error happened on, and keeps its status.
     pub(crate) fn within(self, subject: impl Display) -> Self {
-        Self::new(self.status, format_args!("{subject}: {}", self.text))
+        Self { text: format!("{subject}: {}", self.text), ..self }
     }
 
     /// The status to exit with: 1 for a failure, 2 for bad usage or configuration, and 3 for a stop

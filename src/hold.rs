@@ -65,6 +65,7 @@ pub(crate) enum Cause {
     Resource,
     Handler,
     Breaker,
+    Store,
 }
 
 impl Cause {
@@ -79,6 +80,7 @@ impl Cause {
             Self::Resource => "resource",
             Self::Handler => "handler",
             Self::Breaker => "breaker",
+            Self::Store => "store",
         }
     }
 }

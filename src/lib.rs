@@ -21,21 +21,26 @@
 #![warn(missing_docs)]
 // Parts that only a switched-off broker or the command line uses.
 #![cfg_attr(
-    not(all(feature = "cli", feature = "rocketmq", feature = "sqlite")),
+    not(all(feature = "cli", feature = "rocketmq", feature = "rabbitmq", feature = "redis")),
     allow(dead_code, unused_imports)
 )]
 
+mod backends;
 mod broker;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;
 mod config;
 mod consumer;
+mod database;
+mod dedup;
 mod error;
 mod handler;
 mod hold;
+mod identity;
 mod lifecycle;
 mod message;
+mod outbox;
 mod pace;
 mod process;
 mod producer;
@@ -45,6 +50,6 @@ mod supervisor;
 
 pub use error::Error;
 pub use hold::MQ_RUN;
-pub use message::{Failure, Message, Outgoing};
+pub use message::{DoneRecord, Failure, Message, Outgoing};
 pub use producer::Producer;
 pub use supervisor::{Needs, Resource, Stopping, Supervisor};

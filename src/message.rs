@@ -17,6 +17,35 @@ pub(crate) const MAX_BODY: usize = 64 << 20;
 pub struct Message {
     pub(crate) content: Arc<Content>,
     pub(crate) attempt: u32,
+    pub(crate) record: Option<Arc<DoneRecord>>,
+}
+
+/// The row that marks a message as done for `dedup`.
+///
+/// A handler that inserts it in its own transaction, in the store's database, takes effect exactly
+/// once: after a crash either both are there or neither is, and a second insert fails.
+#[derive(Clone, Debug)]
+pub struct DoneRecord {
+    pub(crate) statement: &'static str,
+    pub(crate) key: [u8; 32],
+    pub(crate) keep: Duration,
+}
+
+impl DoneRecord {
+    /// An INSERT in the store's SQL. Bind [`key`](Self::key), then [`keep_millis`](Self::keep_millis).
+    pub fn statement(&self) -> &'static str {
+        self.statement
+    }
+
+    /// The statement's first value.
+    pub fn key(&self) -> &[u8] {
+        &self.key
+    }
+
+    /// The statement's second value.
+    pub fn keep_millis(&self) -> i64 {
+        self.keep.as_millis() as i64
+    }
 }
 
 /// What stays the same from the producer to every attempt.
@@ -47,6 +76,23 @@ impl Content {
         }
     }
 
+    /// Takes keys that are separated by spaces.
+    pub fn set_keys(&mut self, keys: &str) {
+        self.keys = keys.split(' ').filter(|key| !key.is_empty()).map(Into::into).collect();
+    }
+
+    pub fn labels(&self) -> impl Iterator<Item = &String> {
+        self.tag
+            .iter()
+            .chain(&self.keys)
+            .chain(self.properties.iter().flat_map(|(name, value)| [name, value]))
+    }
+
+    /// About how many bytes it takes to store.
+    pub fn weight(&self) -> usize {
+        self.body.len() + self.labels().map(|label| label.len() + 1).sum::<usize>()
+    }
+
     /// Stands in for a message of which only the id is known.
     pub fn unreadable(id: impl Into<String>, why: impl Into<String>) -> Self {
         Self {
@@ -58,10 +104,10 @@ impl Content {
 
 impl Message {
     pub(crate) fn new(content: Content, attempt: u32) -> Self {
-        Self { content: Arc::new(content), attempt }
+        Self { content: Arc::new(content), attempt, record: None }
     }
 
-    /// The producer's id, which stays the same across retries.
+    /// The producer's id, which stays the same across retries. On RabbitMQ it may be empty.
     pub fn id(&self) -> &str {
         &self.content.id
     }
@@ -99,6 +145,11 @@ impl Message {
     /// The producer's properties, without those that the broker keeps for itself.
     pub fn properties(&self) -> impl Iterator<Item = (&str, &str)> {
         self.content.properties.iter().map(|(name, value)| (name.as_str(), value.as_str()))
+    }
+
+    /// None unless the consumer has `dedup` on an SQL store, and this message has its key.
+    pub fn done_record(&self) -> Option<&DoneRecord> {
+        self.record.as_deref()
     }
 
     /// The body, decompressed.
@@ -163,6 +214,8 @@ impl<E: Into<Box<dyn std::error::Error + Send + Sync>>> From<E> for Failure {
 pub struct Outgoing {
     pub(crate) content: Content,
     pub(crate) delay: Duration,
+    pub(crate) exchange: Option<String>,
+    pub(crate) routing_key: Option<String>,
 }
 
 impl Outgoing {
@@ -171,7 +224,7 @@ impl Outgoing {
         // RocketMQ's tools read these four bytes as a time, and search from then on.
         let id = format!("{:032X}", uuid::Uuid::new_v4().as_u128() & !(0xFFFF_FFFF << 16));
         let content = Content::new(id, topic.into(), body.into().into(), SystemTime::now());
-        Self { content, delay: Duration::ZERO }
+        Self { content, delay: Duration::ZERO, exchange: None, routing_key: None }
     }
 
     /// Sets the tag that consumers' `tags` select by.
@@ -195,6 +248,18 @@ impl Outgoing {
     /// Keeps the message from consumers for at least this long.
     pub fn delay(mut self, delay: Duration) -> Self {
         self.delay = delay;
+        self
+    }
+
+    /// On RabbitMQ, sends it to this exchange in place of the broker's `exchange`.
+    pub fn exchange(mut self, exchange: impl Into<String>) -> Self {
+        self.exchange = Some(exchange.into());
+        self
+    }
+
+    /// On RabbitMQ, routes it by this key in place of its topic.
+    pub fn routing_key(mut self, key: impl Into<String>) -> Self {
+        self.routing_key = Some(key.into());
         self
     }
 

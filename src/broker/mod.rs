@@ -1,8 +1,9 @@
-//! What every broker offers, and the one place that knows them by name.
+//! What every broker offers.
 
+#[cfg(feature = "rabbitmq")]
+mod rabbitmq;
 #[cfg(feature = "rocketmq")]
 mod rocketmq;
-#[cfg(feature = "sqlite")]
 mod sql;
 
 use std::sync::Arc;
@@ -12,13 +13,24 @@ use futures_util::future::BoxFuture;
 use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 
-use crate::config::{self, File};
+use crate::config::{self, Kind, Span};
 use crate::error::{Error, Result};
-use crate::message::{Message, Outgoing};
+use crate::message::{MAX_BODY, Message, Outgoing};
+#[cfg(feature = "rabbitmq")]
+pub(crate) use rabbitmq::RabbitMq;
+#[cfg(feature = "rocketmq")]
+pub(crate) use rocketmq::RocketMq;
+pub(crate) use sql::Sql;
+
+/// RocketMQ has 32 KiB for tag, keys and properties together, and adds some of its own on a retry.
+const MAX_LABEL_BYTES: usize = 30 << 10;
 
 pub(crate) trait Broker: Send + Sync {
     /// Joins in the background, and keeps trying while the broker cannot be reached.
     fn subscribe(self: Arc<Self>, subscription: Subscription) -> Arc<dyn Feed>;
+
+    /// Refuses a message that this broker could never take. Each must pass it before it is sent.
+    fn check(&self, message: &Outgoing) -> Result<()>;
 
     /// Succeeds only once the broker has confirmed every message. After an error, any may be stored.
     fn send<'a>(&'a self, messages: &'a [Outgoing]) -> BoxFuture<'a, Result<()>>;
@@ -123,18 +135,31 @@ pub(crate) struct QueueStatus {
     pub lag: Option<u64>,
 }
 
-#[allow(clippy::unused_async, reason = "only the local broker awaits")]
-pub(crate) async fn open(file: &File, name: &str) -> Result<Arc<dyn Broker>> {
-    let opened: Result<Arc<dyn Broker>> = match file.brokers.get(name) {
-        #[cfg(feature = "rocketmq")]
-        Some(config) => Ok(Arc::new(rocketmq::RocketMq::new(config))),
-        #[cfg(feature = "sqlite")]
-        None => sql::Sql::open_local(&file.state_dir).await.map(|broker| Arc::new(broker) as _),
-        #[allow(unreachable_patterns, reason = "reached when a feature is off")]
-        other => {
-            let feature = if other.is_some() { "rocketmq" } else { "sqlite" };
-            Err(Error::invalid(format!("this build of mqrun lacks the `{feature}` feature")))
-        }
+/// Much the same rules on every broker, so that a program can move between them.
+pub(crate) fn check(kind: Kind, message: &Outgoing) -> Result<()> {
+    let content = &message.content;
+    kind.check_topic(&content.topic).map_err(Error::invalid)?;
+    let mut names = content.tag.iter().chain(&content.keys).chain(content.properties.keys());
+    let why = if let Some(defect) = &content.defect {
+        defect
+    } else if content.body.len() > MAX_BODY {
+        "a body may have 64 MiB at most"
+    } else if content.weight() - content.body.len() > MAX_LABEL_BYTES || content.id.len() > 255 {
+        "the tag, keys and properties may have 30 KiB in all, and the id 255 bytes"
+    } else if names.any(String::is_empty)
+        || content.labels().chain([&content.id]).any(|label| label.contains(['\0', '\u{1}', '\u{2}']))
+    {
+        "a tag, key or property cannot be empty or hold the bytes 0, 1 or 2"
+    } else if content.keys.iter().any(|key| key.contains(' ')) {
+        "a key cannot hold a space, which separates keys"
+    } else if content.tag.as_ref().is_some_and(|tag| tag.trim() != tag || tag.contains('|')) {
+        "a tag cannot hold `|` or start or end with a space, as no consumer could ask for it"
+    } else if message.delay > Span::LONGEST {
+        "a delay may be 365 days at most"
+    } else if kind != Kind::RabbitMq && (message.exchange.is_some() || message.routing_key.is_some()) {
+        "only RabbitMQ has exchanges and routing keys"
+    } else {
+        return Ok(());
     };
-    opened.map_err(|error| error.within(format_args!("broker {name}")))
+    Err(Error::invalid(why))
 }

@@ -27,6 +27,11 @@ enum Format {
     Journald,
 }
 
+/// For a command other than `run`.
+pub(super) fn warnings() -> Result<WorkerGuard> {
+    start(&Options { log_format: Some(Format::Text), log: "warn".into() })
+}
+
 /// The guard flushes the log when dropped.
 pub(super) fn start(options: &Options) -> Result<WorkerGuard> {
     // A bare level is for mqrun alone: its libraries log each failed request, which mqrun reports sparingly.

@@ -4,6 +4,7 @@ mod check;
 mod control;
 mod demo;
 mod log;
+mod schema;
 mod send;
 mod status;
 
@@ -72,6 +73,9 @@ enum Command {
     Resume(Target),
     /// Show the phase, the holds, the resources and each queue's lag
     Status(status::Options),
+    /// Print a schema
+    #[command(subcommand)]
+    Schema(schema::Subject),
     #[command(hide = true)]
     DemoPart { part: demo::Part },
 }
@@ -115,6 +119,7 @@ fn execute(cli: Cli) -> Result<()> {
         Command::Resume(target) => {
             control::act(&source, &Request::Resume { name: target.consumer }, "resumed")
         }
+        Command::Schema(subject) => schema::print(&source, &subject),
         Command::Status(options) => status::show(&source, &options),
     }
 }

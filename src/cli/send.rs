@@ -10,7 +10,7 @@ use crate::config::{Source, Span};
 use crate::error::{Context, Error, Result};
 use crate::message::{MAX_BODY, Outgoing};
 use crate::process::Lines;
-use crate::producer::{self, Producer};
+use crate::producer::Producer;
 
 const BATCH_MESSAGES: usize = 1024;
 const BATCH_BYTES: usize = 4 << 20;
@@ -38,6 +38,12 @@ pub(super) struct Options {
     /// Keep the message from consumers for at least this long
     #[arg(long, value_name = "DURATION")]
     delay: Option<Span>,
+    /// On RabbitMQ, the exchange [default: the broker's `exchange`, or straight to the queue TOPIC]
+    #[arg(long)]
+    exchange: Option<String>,
+    /// On RabbitMQ, the routing key [default: TOPIC]
+    #[arg(long, value_name = "KEY")]
+    routing_key: Option<String>,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -51,6 +57,7 @@ impl Options {
     fn message(&self, body: impl Into<Vec<u8>>) -> Outgoing {
         let mut message =
             Outgoing::new(&self.topic, body).delay(self.delay.map(|delay| delay.0).unwrap_or_default());
+        (message.exchange, message.routing_key) = (self.exchange.clone(), self.routing_key.clone());
         message.content.tag = self.tag.clone();
         message.content.keys = self.key.clone();
         message.content.properties.extend(self.property.clone());
@@ -60,7 +67,11 @@ impl Options {
 
 pub(super) fn send(source: &Source, options: &Options) -> Result<()> {
     let file = source.load_brokers()?;
-    producer::check(&options.message([]))?;
+    crate::broker::check(
+        file.kind_of(&file.choose_broker(options.broker.as_deref())?),
+        &options.message([]),
+    )?;
+    let _flush = super::log::warnings()?;
     let body = match &options.file {
         Some(path) => Some(read(path)?),
         None => options.body.clone().map(OsString::into_vec),

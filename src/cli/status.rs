@@ -49,6 +49,11 @@ fn describe(status: &Status) -> Vec<String> {
         lines.push(format!("resource {}: {state}{pid}, {} restarts", resource.name, resource.restarts));
         lines.extend(resource.troubles.iter().map(|trouble| format!("  ! {trouble}")));
     }
+    for outbox in &status.outboxes {
+        let [waiting, aside] = [outbox.waiting, outbox.set_aside].map(known);
+        lines.push(format!("outbox of {}: {waiting} waiting, {aside} set aside", outbox.broker));
+        lines.extend(outbox.troubles.iter().map(|trouble| format!("  ! {trouble}")));
+    }
     for consumer in &status.consumers {
         let (name, counts) = (&consumer.name, &consumer.counts);
         lines
@@ -57,12 +62,19 @@ fn describe(status: &Status) -> Vec<String> {
             "  {} running, {} acked, {} retried, {} dead, {} cut off",
             counts.running, counts.acked, counts.retried, counts.dead, counts.cut_off
         ));
+        if counts.duplicates + counts.keyless > 0 {
+            lines.push(format!("  {} skipped as done, {} without a key", counts.duplicates, counts.keyless));
+        }
         lines.extend(consumer.feed.troubles.iter().map(|trouble| format!("  ! {trouble}")));
         let width = consumer.feed.queues.iter().map(|queue| queue.name.len()).max().unwrap_or(0);
         for queue in &consumer.feed.queues {
-            let lag = queue.lag.map_or("?".into(), |lag| lag.to_string());
+            let lag = known(queue.lag);
             lines.push(format!("  {:width$}  lag {lag:<8} {}", queue.name, queue.state));
         }
     }
     lines
+}
+
+fn known(count: Option<u64>) -> String {
+    count.map_or("?".into(), |count| count.to_string())
 }

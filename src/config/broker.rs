@@ -5,8 +5,9 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
+use super::locator::{AmqpUrl, SqlUrl};
 use super::values::check_address;
-use super::wrong;
+use super::{Declare, exactly_one, wrong};
 use crate::error::Result;
 
 /// The broker that always exists: SQLite in the state folder.
@@ -15,7 +16,17 @@ pub(crate) const LOCAL: &str = "local";
 #[derive(Clone, PartialEq, Deserialize)]
 pub(crate) struct Broker {
     /// RocketMQ's name servers, or its proxy: `host:port`, separated by `;`.
-    rocketmq: String,
+    rocketmq: Option<String>,
+    /// RabbitMQ's `amqp://` or `amqps://` URL.
+    pub rabbitmq: Option<AmqpUrl>,
+    /// A `sqlite://`, `mysql://` or `postgres://` URL.
+    pub sql: Option<SqlUrl>,
+    /// The `sql` broker, or `local`, where sends wait while this one is down.
+    pub outbox: Option<String>,
+    /// The RabbitMQ exchange to send to. Default: straight to the queue that the topic names.
+    pub exchange: Option<String>,
+    /// What to create on RabbitMQ.
+    pub declare: Option<Declare>,
     /// The ACL's user.
     pub access_key: Option<String>,
     /// The ACL's secret.
@@ -45,14 +56,64 @@ fn yes() -> bool {
     true
 }
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Kind {
+    RocketMq,
+    RabbitMq,
+    Sql,
+}
+
+impl Kind {
+    pub fn key(self) -> &'static str {
+        match self {
+            Self::RocketMq => "rocketmq",
+            Self::RabbitMq => "rabbitmq",
+            Self::Sql => "sql",
+        }
+    }
+
+    pub fn check_topic(self, topic: &str) -> Result<(), &'static str> {
+        let is_plain =
+            |others: &[u8]| topic.bytes().all(|b| b.is_ascii_alphanumeric() || others.contains(&b));
+        match self {
+            Self::RocketMq if topic.len() > 127 || topic.is_empty() || !is_plain(b"_-%|") => {
+                Err("a topic has 1 to 127 letters, digits and `_ - % |`")
+            }
+            Self::Sql if topic.len() > 200 || topic.is_empty() || !is_plain(b"_-%|.:") => {
+                Err("a topic has 1 to 200 letters, digits and `_ - % | . :`")
+            }
+            // The names of the queues beside it must fit in AMQP's 255 bytes.
+            Self::RabbitMq if topic.len() > 200 || topic.is_empty() || topic.contains(char::is_control) => {
+                Err("a name on RabbitMQ has 1 to 200 bytes, and no control characters")
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
 impl Broker {
+    pub fn kind(&self) -> Kind {
+        match (&self.rocketmq, &self.rabbitmq) {
+            (Some(_), _) => Kind::RocketMq,
+            (_, Some(_)) => Kind::RabbitMq,
+            _ => Kind::Sql,
+        }
+    }
+
     pub fn name_servers(&self) -> impl Iterator<Item = &str> {
-        let addresses = self.rocketmq.split([';', ',']).map(str::trim).filter(|address| !address.is_empty());
+        let addresses = self.rocketmq.iter().flat_map(|all| all.split([';', ',']));
+        let addresses = addresses.map(str::trim).filter(|address| !address.is_empty());
         addresses.map(|address| address.strip_prefix("http://").unwrap_or(address))
     }
 
     pub(super) fn check(&mut self, folder: &Path) -> Result<()> {
-        if self.name_servers().next().is_none() {
+        let kinds = [
+            ("rocketmq", self.rocketmq.is_some()),
+            ("rabbitmq", self.rabbitmq.is_some()),
+            ("sql", self.sql.is_some()),
+        ];
+        exactly_one("", kinds)?;
+        if self.rocketmq.is_some() && self.name_servers().next().is_none() {
             return wrong("rocketmq", "expected `host:port`");
         }
         self.name_servers().try_for_each(check_address).or_else(|why| wrong("rocketmq", why))?;
@@ -72,6 +133,31 @@ impl Broker {
                 instance.and_then(|address| address.split_once('.')).map(|(id, _)| id.to_owned());
         }
         self.tls.take_if(|tls| !tls.enabled);
+        self.sql.iter_mut().for_each(|url| url.anchor(folder));
+        self.check_keys()?;
+        self.declare.as_ref().map_or(Ok(()), Declare::check)?;
+        self.check_tls(folder)
+    }
+
+    fn check_keys(&self) -> Result<()> {
+        let (rocket, rabbit) = (self.kind() == Kind::RocketMq, self.kind() == Kind::RabbitMq);
+        let is_amqps = self.rabbitmq.as_ref().is_some_and(|url| url.0.0.scheme() == "amqps");
+        for (key, given, fits, kinds) in [
+            ("access_key", self.access_key.is_some(), rocket, "RocketMQ"),
+            ("namespace", self.namespace.is_some(), rocket, "RocketMQ"),
+            ("namespace_v2", self.namespace_v2.is_some(), rocket, "RocketMQ"),
+            ("exchange", self.exchange.is_some(), rabbit, "RabbitMQ"),
+            ("declare", self.declare.is_some(), rabbit, "RabbitMQ"),
+            ("tls", self.tls.is_some(), rocket || is_amqps, "RocketMQ and amqps:// URLs"),
+        ] {
+            if given && !fits {
+                return wrong(key, format_args!("this is only for {kinds}"));
+            }
+        }
+        Ok(())
+    }
+
+    fn check_tls(&mut self, folder: &Path) -> Result<()> {
         let Some(tls) = &mut self.tls else { return Ok(()) };
         if tls.cert.is_some() != tls.key.is_some() {
             return wrong("tls", "give both `cert` and `key`, or neither");
@@ -89,6 +175,6 @@ impl Broker {
 
 impl fmt::Debug for Broker {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Broker").field("rocketmq", &self.rocketmq).finish_non_exhaustive()
+        f.debug_struct("Broker").field("kind", &self.kind()).finish_non_exhaustive()
     }
 }

@@ -6,9 +6,10 @@ use std::time::{Duration, SystemTime};
 
 use serde::Deserialize;
 
+use super::dedup::{Dedup, SerialBy};
 use super::handler::Handler;
 use super::values::{Limit, Size, Span, deserialize_from_text};
-use super::wrong;
+use super::{Kind, wrong};
 use crate::error::Result;
 
 const MAX_CONCURRENCY: usize = 10_000;
@@ -18,6 +19,8 @@ const MAX_CONCURRENCY: usize = 10_000;
 pub(crate) struct Consumer {
     /// Default: the only broker declared, or `local` if there is none.
     pub broker: String,
+    /// On RabbitMQ, the queue.
+    #[serde(alias = "queue")]
     pub topic: String,
     /// Required on RocketMQ.
     pub group: String,
@@ -36,6 +39,10 @@ pub(crate) struct Consumer {
     pub retry: Retry,
     pub breaker: Option<Breaker>,
     pub prefetch: Prefetch,
+    /// Skips a message that is recorded as done.
+    pub dedup: Option<Dedup>,
+    /// Keeps messages with one key from running at once.
+    pub serial_by: Option<SerialBy>,
     /// The resources that its handler uses. Default: all.
     pub needs: Option<Vec<String>>,
     /// Left out when the library supplies a function.
@@ -57,6 +64,8 @@ impl Default for Consumer {
             retry: Retry::default(),
             breaker: None,
             prefetch: Prefetch::default(),
+            dedup: None,
+            serial_by: None,
             needs: None,
             handler: None,
         }
@@ -130,16 +139,27 @@ impl Consumer {
         key(self) == key(other)
     }
 
-    pub(super) fn check(&self, on_rocketmq: bool) -> Result<()> {
+    /// Whether a reload to `other` can keep this member in its group.
+    pub fn can_become(&self, other: &Self, kind: Kind) -> bool {
+        self.subscribes_like(other)
+            && (self.prefetch, &self.dedup, &self.serial_by) == (other.prefetch, &other.dedup, &other.serial_by)
+            // Elsewhere it sets how much is fetched ahead.
+            && (kind == Kind::RocketMq || self.concurrency == other.concurrency)
+    }
+
+    pub(super) fn check(&self, kind: Kind) -> Result<()> {
+        let on_rocketmq = kind == Kind::RocketMq;
         if self.topic.is_empty() {
             return wrong("", "`topic` is missing");
         }
-        check_topic(&self.topic).or_else(|why| wrong("topic", why))?;
+        kind.check_topic(&self.topic).or_else(|why| wrong("topic", why))?;
         if on_rocketmq && self.group.is_empty() {
             return wrong("", "`group` is required on RocketMQ");
         }
         // `%RETRY%` and the group must fit in a topic's 127 characters.
-        if !self.group.is_empty() && (check_topic(&self.group).is_err() || self.group.len() > 120) {
+        if !self.group.is_empty()
+            && (Kind::RocketMq.check_topic(&self.group).is_err() || self.group.len() > 120)
+        {
             return wrong("group", "use at most 120 letters, digits and `_ - % |`");
         }
         if self.filter.is_some() && !self.tags.0.is_empty() {
@@ -151,8 +171,17 @@ impl Consumer {
         if !on_rocketmq && self.start_from != StartFrom::First {
             return wrong(
                 "start_from",
-                "the local broker is a work queue, and always starts from the first message",
+                "this broker is a work queue, and always starts from the first message",
             );
+        }
+        if kind == Kind::RabbitMq && !self.tags.0.is_empty() {
+            return wrong(
+                "tags",
+                "RabbitMQ cannot filter a queue; bind it to the routing keys that it should get",
+            );
+        }
+        if self.dedup.as_ref().is_some_and(|dedup| dedup.keep.0 < Duration::from_millis(1)) {
+            return wrong("dedup.keep", "must be longer than 0s");
         }
         if !(1..=MAX_CONCURRENCY).contains(&self.concurrency) {
             return wrong("concurrency", format_args!("must be from 1 to {MAX_CONCURRENCY}"));
@@ -167,15 +196,6 @@ impl Consumer {
             return wrong("breaker", "`failures` and `cooldown` must be more than 0");
         }
         self.handler.as_ref().map_or(Ok(()), |handler| handler.check(self.concurrency))
-    }
-}
-
-/// RocketMQ's rule, kept on every broker so that a file can move between them.
-pub(crate) fn check_topic(topic: &str) -> Result<(), &'static str> {
-    let allowed = |b: u8| b.is_ascii_alphanumeric() || b"_-%|".contains(&b);
-    match (1..=127).contains(&topic.len()) && topic.bytes().all(allowed) {
-        true => Ok(()),
-        false => Err("a topic has 1 to 127 letters, digits and `_ - % |`"),
     }
 }
 

@@ -21,6 +21,8 @@ pub(crate) struct Handler {
     pub exec: Option<Words>,
     /// A URL that each message is POSTed to.
     pub http: Option<Url>,
+    /// Where each message is sent on to.
+    pub forward: Option<Forward>,
     pub cwd: Option<PathBuf>,
     pub env: BTreeMap<String, String>,
     /// Workers to run. Default: one for each unit of concurrency.
@@ -35,6 +37,20 @@ pub(crate) struct Handler {
     pub dead_on: Vec<u16>,
     /// What a 2xx answer's JSON must hold to be an ack, as `{/pointer: value}`.
     pub ack_when: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub(crate) struct Forward {
+    /// Default: the consumer's.
+    pub broker: String,
+    /// Default: the consumer's.
+    #[serde(alias = "queue")]
+    pub topic: String,
+    /// On RabbitMQ. Default: the broker's.
+    pub exchange: Option<String>,
+    /// On RabbitMQ. Default: the topic.
+    pub routing_key: Option<String>,
 }
 
 impl Handler {
@@ -62,10 +78,14 @@ impl Handler {
 
     pub(super) fn check(&self, concurrency: usize) -> Result<()> {
         let (worker, http) = (self.worker.is_some(), self.http.is_some());
-        exactly_one("handler", [("worker", worker), ("exec", self.exec.is_some()), ("http", http)])?;
+        let exec = self.exec.is_some();
+        exactly_one(
+            "handler",
+            [("worker", worker), ("exec", exec), ("http", http), ("forward", self.forward.is_some())],
+        )?;
         for (key, given, fits, kinds) in [
-            ("cwd", self.cwd.is_some(), !http, "`worker` and `exec`"),
-            ("env", !self.env.is_empty(), !http, "`worker` and `exec`"),
+            ("cwd", self.cwd.is_some(), worker || exec, "`worker` and `exec`"),
+            ("env", !self.env.is_empty(), worker || exec, "`worker` and `exec`"),
             ("processes", self.processes.is_some(), worker, "`worker`"),
             ("start_timeout", self.start_timeout.is_some(), worker, "`worker`"),
             ("stop_timeout", self.stop_timeout.is_some(), worker, "`worker`"),

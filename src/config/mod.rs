@@ -2,8 +2,11 @@
 
 mod broker;
 mod consumer;
+mod declare;
+mod dedup;
 mod expand;
 mod handler;
+mod locator;
 mod order;
 mod plan;
 mod reader;
@@ -20,9 +23,12 @@ use indexmap::IndexMap;
 use serde::Deserialize;
 
 use crate::error::{Error, Result};
-pub(crate) use broker::{Broker, LOCAL};
-pub(crate) use consumer::{Breaker, Consumer, DELAY_LEVELS, Prefetch, StartFrom, Tags, check_topic};
-pub(crate) use handler::Handler;
+pub(crate) use broker::{Broker, Kind, LOCAL};
+pub(crate) use consumer::{Breaker, Consumer, DELAY_LEVELS, Prefetch, StartFrom, Tags};
+pub(crate) use declare::Declare;
+pub(crate) use dedup::{KeyForm, StoreName};
+pub(crate) use handler::{Forward, Handler};
+pub(crate) use locator::{Locator, SqlUrl};
 pub(crate) use order::Order;
 pub(crate) use plan::{Additions, KILL_WAIT, Plan, SETTLE_WAIT};
 pub(crate) use reader::suggest;
@@ -123,11 +129,30 @@ impl Source {
             }
             nested("brokers", name, broker.check(&file.folder))?;
         }
+        for (name, broker) in &file.brokers {
+            broker
+                .outbox
+                .iter()
+                .try_for_each(|table| file.check_sql(table, format_args!("brokers.{name}.outbox")))?;
+        }
         Ok(file)
     }
 }
 
 impl File {
+    /// Of a broker that exists.
+    pub fn kind_of(&self, broker: &str) -> Kind {
+        self.brokers.get(broker).map_or(Kind::Sql, Broker::kind)
+    }
+
+    fn check_sql(&self, broker: &str, key: impl Display) -> Result<()> {
+        match self.choose_broker(Some(broker)) {
+            Ok(_) if self.kind_of(broker) == Kind::Sql => Ok(()),
+            Ok(_) => wrong(key, format_args!("`{broker}` is not an `sql` broker")),
+            Err(error) => Err(error.within(key)),
+        }
+    }
+
     /// The broker that was named, or the default one.
     pub fn choose_broker(&self, given: Option<&str>) -> Result<String> {
         let known = || self.brokers.keys().map(String::as_str).chain([LOCAL]);

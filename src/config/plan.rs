@@ -6,7 +6,7 @@ use std::time::Duration;
 use indexmap::IndexMap;
 use nix::sys::signal::Signal;
 
-use super::{Action, File, LOCAL, Order, check_name, nested, suggest, wrong};
+use super::{Action, File, Kind, Order, StoreName, check_name, nested, suggest, wrong};
 use crate::error::{Error, Result};
 
 /// How long a killed process or a cancelled function gets to be gone.
@@ -57,8 +57,10 @@ impl Plan {
     }
 
     fn check(mut file: File, additions: &Additions) -> Result<Self> {
-        if file.consumers.is_empty() && file.resources.is_empty() {
-            return Err(Error::invalid("there is nothing to run: give `consumers`, `resources` or both"));
+        if !file.uses_brokers() && file.resources.is_empty() {
+            return Err(Error::invalid(
+                "there is nothing to run: give `consumers`, `resources` or an `outbox`",
+            ));
         }
         if file.resources.len() > MAX_RESOURCES || file.consumers.len() > MAX_CONSUMERS {
             return Err(Error::invalid(format!(
@@ -92,11 +94,61 @@ impl Plan {
         let chains = self.order.longest_chains(|name| self.file.resources[name].stop_timeout().0 + KILL_WAIT);
         StopBound {
             grace: self.file.grace.0,
-            settle: KILL_WAIT + if self.file.consumers.is_empty() { Duration::ZERO } else { SETTLE_WAIT },
+            settle: KILL_WAIT + if self.file.uses_brokers() { SETTLE_WAIT } else { Duration::ZERO },
             workers: workers.map(|handler| handler.stop_timeout().0 + KILL_WAIT).max().unwrap_or_default(),
             resources: chains.into_values().max().unwrap_or_default(),
         }
     }
+}
+
+impl File {
+    fn uses_brokers(&self) -> bool {
+        !self.consumers.is_empty() || self.brokers.values().any(|broker| broker.outbox.is_some())
+    }
+}
+
+/// Also fills in its defaults.
+fn check_forward(file: &mut File, index: usize) -> Result<()> {
+    let consumer = &file.consumers[index];
+    let Some(mut forward) = consumer.handler.as_ref().and_then(|handler| handler.forward.clone()) else {
+        return Ok(());
+    };
+    for (given, default) in [(&mut forward.broker, &consumer.broker), (&mut forward.topic, &consumer.topic)] {
+        if given.is_empty() {
+            given.clone_from(default);
+        }
+    }
+    file.choose_broker(Some(&forward.broker)).map_err(|error| error.within("handler.forward.broker"))?;
+    let (kind, is_routed) =
+        (file.kind_of(&forward.broker), forward.exchange.is_some() || forward.routing_key.is_some());
+    kind.check_topic(&forward.topic).or_else(|why| wrong("handler.forward.topic", why))?;
+    if is_routed && kind != Kind::RabbitMq {
+        return wrong("handler.forward", "only RabbitMQ has exchanges and routing keys");
+    }
+    if !is_routed && (&forward.broker, &forward.topic) == (&consumer.broker, &consumer.topic) {
+        return wrong(
+            "handler.forward",
+            "it would send each message back to this consumer; give another `broker` or `topic`",
+        );
+    }
+    file.consumers[index].handler.iter_mut().for_each(|handler| handler.forward = Some(forward.clone()));
+    Ok(())
+}
+
+/// Also gives `serial_by` its default store.
+fn check_stores(file: &mut File, index: usize) -> Result<()> {
+    let consumer = &mut file.consumers[index];
+    let dedup = consumer.dedup.as_ref().map(|dedup| dedup.store.clone());
+    let serial = consumer.serial_by.as_mut().and_then(|serial| {
+        serial.store = serial.store.take().or_else(|| dedup.clone());
+        serial.store.clone()
+    });
+    for (key, store) in [("dedup.store", dedup), ("serial_by.store", serial)] {
+        if let Some(StoreName::Sql(broker)) = store {
+            file.check_sql(&broker, key)?;
+        }
+    }
+    Ok(())
 }
 
 fn order_resources(file: &mut File, additions: &Additions) -> Result<Order> {
@@ -129,13 +181,16 @@ fn check_consumer(
     let at = |key: &str| format!("consumers.{name}.{key}");
     let given = Some(file.consumers[index].broker.as_str()).filter(|broker| !broker.is_empty());
     file.consumers[index].broker = file.choose_broker(given).map_err(|error| error.within(at("broker")))?;
-    let consumer = &file.consumers[index];
-    let on_rocketmq = consumer.broker != LOCAL;
-    nested("consumers", &name, consumer.check(on_rocketmq))?;
+    let kind = file.kind_of(&file.consumers[index].broker);
+    nested("consumers", &name, file.consumers[index].check(kind))?;
+    nested("consumers", &name, check_forward(file, index).and_then(|()| check_stores(file, index)))?;
+    let (consumer, on_rocketmq) = (&file.consumers[index], kind == Kind::RocketMq);
 
     let function = additions.functions.iter().find(|(consumer, _)| *consumer == name);
     match (function, &consumer.handler) {
-        (None, None) => return wrong(at("handler"), "this is missing; give `worker`, `exec` or `http`"),
+        (None, None) => {
+            return wrong(at("handler"), "this is missing; give `worker`, `exec`, `http` or `forward`");
+        }
         (Some(_), Some(_)) => {
             return wrong(at("handler"), "the program supplies a function, so leave this out");
         }
@@ -154,7 +209,7 @@ fn check_consumer(
         }
         if !on_rocketmq && !same_group && other.topic == consumer.topic && other.tags.overlap(&consumer.tags)
         {
-            let why = "the local broker is a work queue, which gives each message to one consumer";
+            let why = "this broker is a work queue, which gives each message to one consumer";
             return wrong(
                 at("group"),
                 format_args!("`{other_name}` takes the same messages in another group; {why}"),

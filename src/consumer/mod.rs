@@ -1,7 +1,7 @@
 //! Moves messages from a broker to a handler and outcomes back, while the life cycle allows it.
 //! Knows no broker by name.
 
-mod identity;
+mod gate;
 mod shift;
 mod slot;
 mod tally;
@@ -23,6 +23,7 @@ use crate::handler::Handler;
 use crate::hold::{Cause, Scope, Unit};
 use crate::lifecycle::{Event, Lifecycle};
 use crate::pace::{backoff, lock};
+pub(crate) use gate::Stores;
 pub(crate) use tally::Counts;
 
 const PROBE_INTERVAL: Duration = Duration::from_millis(200);
@@ -31,6 +32,8 @@ const PROBE_INTERVAL: Duration = Duration::from_millis(200);
 pub(crate) struct Setup {
     pub config: config::Consumer,
     pub broker: Arc<dyn Broker>,
+    pub kind: config::Kind,
+    pub stores: Stores,
     pub handler: Arc<Handler>,
     /// Ends once the resources that the consumer needs have been looked at afresh.
     pub checkup: Box<dyn Fn() -> BoxFuture<'static, ()> + Send + Sync>,
@@ -101,6 +104,7 @@ async fn run(shared: Arc<Shared>, setups: watch::Receiver<Arc<Setup>>) {
         () = work_shifts(&shared, setups.clone()) => {}
         () = lift_own_holds(&shared, Cause::Breaker, &setups) => {}
         () = lift_own_holds(&shared, Cause::Handler, &setups) => {}
+        () = lift_own_holds(&shared, Cause::Store, &setups) => {}
     }
 }
 
@@ -133,11 +137,18 @@ async fn lift_own_holds(shared: &Shared, cause: Cause, setups: &watch::Receiver<
             // A probe can pass while messages still cannot, as with a bad certificate.
             let holds = shared.tally.unreachable.fetch_add(1, Relaxed);
             sleep(backoff(holds, PROBE_INTERVAL, Duration::from_secs(10))).await;
-            let handler = || setups.borrow().handler.clone();
-            while handler().probe().await.is_err() {
+            while probe(cause, setups).await.is_err() {
                 sleep(PROBE_INTERVAL).await;
             }
         }
         shared.lifecycle.lift(scope.clone(), cause);
     }
+}
+
+async fn probe(cause: Cause, setups: &watch::Receiver<Arc<Setup>>) -> crate::error::Result<()> {
+    let (handler, stores) = {
+        let setup = setups.borrow();
+        (setup.handler.clone(), setup.stores.clone())
+    };
+    if cause == Cause::Store { stores.probe().await } else { handler.probe().await }
 }

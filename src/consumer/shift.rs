@@ -9,18 +9,20 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tracing::{Instrument, info, warn};
 
-use super::identity::Identity;
+use super::gate::Gate;
 use super::slot::Slot;
 use super::{Setup, Shared};
 use crate::broker::{Farewell, Feed, Subscription};
 use crate::config::KILL_WAIT;
 use crate::error::Error;
 use crate::hold::{Cause, Hold, Scope};
+use crate::identity::Identity;
 use crate::pace::lock;
 
 pub(super) struct Shift {
     pub shared: Arc<Shared>,
     pub feed: Arc<dyn Feed>,
+    pub gate: Option<Gate>,
     /// No new message starts.
     pub end: CancellationToken,
     /// The grace period is over.
@@ -44,6 +46,7 @@ pub(super) async fn work(shared: &Arc<Shared>, setups: &mut watch::Receiver<Arc<
     let shift = Arc::new(Shift {
         shared: shared.clone(),
         feed,
+        gate: Gate::new(shared, &setup, &identity),
         end: CancellationToken::new(),
         cut: CancellationToken::new(),
         trial: Mutex::default(),
@@ -52,7 +55,11 @@ pub(super) async fn work(shared: &Arc<Shared>, setups: &mut watch::Receiver<Arc<
 
     shift.dispatch(setup, setups).await;
     shift.drain().await;
-    match shift.feed.close().await {
+    let (farewell, is_flushed) = tokio::join!(shift.feed.close(), shift.flush());
+    match farewell {
+        Farewell::Clean if !is_flushed => {
+            warn!("left without a word from the store, whose claims will expire")
+        }
         Farewell::Clean => {
             info!("settled and left");
             if let Some(Err(error)) = noted.is_ok().then(|| identity.forget()) {
@@ -87,7 +94,7 @@ impl Shift {
                 Ok(()) = setups.changed() => {}
             }
             let new = setups.borrow_and_update().clone();
-            if !new.config.subscribes_like(&setup.config) || new.config.prefetch != setup.config.prefetch {
+            if !setup.config.can_become(&new.config, new.kind) {
                 return;
             }
             setup = new;
@@ -114,6 +121,12 @@ impl Shift {
                 "the grace period ended with {overran} still running, which will run again"
             ));
         }
+    }
+
+    /// Says whether the stores have all that they should.
+    async fn flush(&self) -> bool {
+        let Some(gate) = &self.gate else { return true };
+        tokio::time::timeout(KILL_WAIT, gate.flush()).await.is_ok()
     }
 
     pub fn hold(&self, cause: Cause, reason: String) {

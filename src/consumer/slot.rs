@@ -5,9 +5,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use tokio_util::sync::CancellationToken;
-use tracing::{error, warn};
+use tracing::{debug, error, warn};
 
 use super::Setup;
+use super::gate::Gate;
 use super::shift::Shift;
 use crate::broker::{Delivery, Settlement};
 use crate::handler::Attempt;
@@ -73,10 +74,39 @@ impl Slot {
     }
 
     async fn handle(&self, message: &Message) -> Settlement {
-        let (shared, cut) = (&self.shift.shared, &self.shift.cut);
-        if let Some(defect) = &message.content.defect {
-            return self.dead(message, format!("it cannot be decoded: {defect}"));
+        match (&message.content.defect, &self.shift.gate) {
+            (Some(defect), _) => self.dead(message, format!("it cannot be decoded: {defect}")),
+            (None, None) => self.attempt(message).await,
+            // Boxed so that its large future does not weigh on consumers without one.
+            (None, Some(gate)) => Box::pin(self.attempt_once(gate, message)).await,
         }
+    }
+
+    /// A message that waits at the gate counts as running, so that a drain leaves no hole.
+    async fn attempt_once(&self, gate: &Gate, message: &Message) -> Settlement {
+        let cut = &self.shift.cut;
+        let pass = match cut.run_until_cancelled(gate.enter(message)).await {
+            Some(Ok(Some(pass))) => pass,
+            Some(Ok(None)) => {
+                self.shift.shared.tally.duplicates.fetch_add(1, Relaxed);
+                debug!(id = %printable(message.id()), "skipped, as it is done");
+                return Settlement::Ack;
+            }
+            Some(Err(error)) => {
+                self.shift.hold(Cause::Store, error.to_string());
+                return Settlement::GiveBack;
+            }
+            None => return Settlement::GiveBack,
+        };
+        let settlement = self.attempt(&pass.message).await;
+        if settlement == Settlement::Ack && cut.run_until_cancelled(pass.finish()).await.is_none() {
+            warn!(id = %printable(message.id()), "done, but the store has no record of it, so a copy would run");
+        }
+        settlement
+    }
+
+    async fn attempt(&self, message: &Message) -> Settlement {
+        let (shared, cut) = (&self.shift.shared, &self.shift.cut);
         let limit = self.setup.config.timeout;
         let interrupt = pin!(async { drop(tokio::time::timeout(limit.0, cut.cancelled()).await) });
         let outcome = match self.setup.handler.attempt(self.number, message, interrupt).await {

@@ -13,9 +13,11 @@ pub(super) struct Tally {
     pub retried: AtomicU64,
     pub dead: AtomicU64,
     pub cut_off: AtomicU64,
+    pub duplicates: AtomicU64,
+    pub keyless: AtomicU64,
     /// Failed attempts since the last ack.
     pub failures: AtomicU32,
-    /// Holds for an unreachable handler since it last answered.
+    /// Holds for an unreachable handler or store since a message last ran.
     pub unreachable: AtomicU32,
 }
 
@@ -26,6 +28,10 @@ pub(crate) struct Counts {
     pub retried: u64,
     pub dead: u64,
     pub cut_off: u64,
+    /// Skipped, as `dedup` had them as done.
+    pub duplicates: u64,
+    /// Run without the key of `dedup` or `serial_by`.
+    pub keyless: u64,
 }
 
 impl Tally {
@@ -36,6 +42,8 @@ impl Tally {
             retried: self.retried.load(Relaxed),
             dead: self.dead.load(Relaxed),
             cut_off: self.cut_off.load(Relaxed),
+            duplicates: self.duplicates.load(Relaxed),
+            keyless: self.keyless.load(Relaxed),
         }
     }
 

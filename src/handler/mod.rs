@@ -1,6 +1,7 @@
-//! Gives one message to the user's code and brings back its outcome. Knows no broker and no retries.
+//! Gives one message to the user's code and brings back its outcome. Knows no retries.
 
 mod exec;
+mod forward;
 mod function;
 mod http;
 mod worker;
@@ -10,6 +11,7 @@ use std::pin::Pin;
 use crate::config::{self, Place};
 use crate::error::{Error, Result};
 use crate::message::{Message, Outcome};
+pub(crate) use forward::Forward;
 pub(crate) use function::{Function, FunctionBody};
 pub(crate) use http::{connect, http_client};
 
@@ -31,6 +33,7 @@ pub(crate) enum Handler {
     Worker(worker::Pool),
     Exec(exec::Exec),
     Http(http::Http),
+    Forward(Forward),
 }
 
 impl Handler {
@@ -82,6 +85,7 @@ impl Handler {
             Self::Exec(exec) => exec.attempt(message, interrupt).await,
             // Boxed so that its large future does not weigh on the other kinds.
             Self::Http(http) => unless(interrupt, Box::pin(http.post(message))).await,
+            Self::Forward(forward) => unless(interrupt, Box::pin(forward.send(message))).await,
         }
     }
 

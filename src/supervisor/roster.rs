@@ -8,22 +8,24 @@ use futures_util::future::{join_all, try_join_all};
 use indexmap::IndexMap;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
+use tracing::Instrument;
 
 use super::life::Parts;
-use crate::broker::{self, Broker};
+use crate::backends::Backends;
 use crate::config::{Place, Plan};
-use crate::consumer::{Consumer, Setup};
+use crate::consumer::{Consumer, Setup, Stores};
 use crate::error::{Error, Result};
-use crate::handler::{Function, Handler};
+use crate::handler::{Forward, Function, Handler};
 use crate::hold::{Cause, Hold, Scope, Unit};
 use crate::lifecycle::{Event, Lifecycle};
+use crate::outbox::Outbox;
 use crate::pace::lock;
 use crate::resource::Resources;
 
 pub(super) struct Roster {
     plan: Mutex<Arc<Plan>>,
     consumers: Mutex<IndexMap<String, Consumer>>,
-    brokers: Mutex<BTreeMap<String, Arc<dyn Broker>>>,
+    backends: Mutex<Backends>,
     functions: BTreeMap<String, Function>,
     place: Place,
     lifecycle: Lifecycle,
@@ -53,7 +55,7 @@ impl Roster {
         Self {
             plan: Arc::new(plan).into(),
             consumers: Mutex::default(),
-            brokers: Mutex::default(),
+            backends: Mutex::default(),
             functions: parts.functions.clone(),
             place,
             lifecycle: lifecycle.clone(),
@@ -72,9 +74,17 @@ impl Roster {
         lock(&self.consumers).get(name).cloned()
     }
 
+    pub fn outboxes(&self) -> Vec<Arc<Outbox>> {
+        lock(&self.backends).outboxes.values().cloned().collect()
+    }
+
     pub async fn start(&self) -> Result<()> {
-        let prepared = self.prepare(&self.plan()).await?;
-        prepared.into_iter().for_each(|prepared| self.install(prepared));
+        let plan = self.plan();
+        self.prepare(&plan).await?.into_iter().for_each(|prepared| self.install(prepared));
+        for (name, outbox) in &lock(&self.backends).outboxes {
+            let replay = outbox.clone().replay(plan.file.state_dir.clone(), self.lifecycle.clone());
+            self.drains.spawn(replay.instrument(tracing::info_span!("outbox", %name)));
+        }
         Ok(())
     }
 
@@ -128,26 +138,39 @@ impl Roster {
 
     /// Safe to cancel: a set-up that is dropped closes its handler.
     async fn prepare(&self, plan: &Plan) -> Result<Vec<Prepared>> {
-        for name in plan.file.consumers.values().map(|consumer| &consumer.broker) {
-            if !lock(&self.brokers).contains_key(name) {
-                let opened = broker::open(&plan.file, name).await?;
-                lock(&self.brokers).insert(name.clone(), opened);
-            }
+        let (mut backends, mut setups) = (lock(&self.backends).clone(), Vec::new());
+        for (name, _) in plan.file.brokers.iter().filter(|(_, broker)| broker.outbox.is_some()) {
+            backends.broker(&plan.file, name).await?;
         }
-        let one = async |name: &String| {
-            let setup = self.set_up(plan, name)?;
-            setup.handler.ready().await?;
-            Ok(Prepared { name: name.clone(), reachable: setup.handler.probe().await, setup })
+        let of = |name: &str, error: Error| error.within(format_args!("consumer {name}"));
+        for name in plan.file.consumers.keys() {
+            setups.push((
+                name.clone(),
+                self.set_up(plan, name, &mut backends).await.map_err(|error| of(name, error))?,
+            ));
+        }
+        *lock(&self.backends) = backends;
+        let ready = async |(name, setup): (String, Setup)| {
+            setup.handler.ready().await.map_err(|error| of(&name, error))?;
+            Ok(Prepared { reachable: setup.handler.probe().await, name, setup })
         };
-        let named = async |name| {
-            one(name).await.map_err(|error: Error| error.within(format_args!("consumer {name}")))
-        };
-        try_join_all(plan.file.consumers.keys().map(named)).await
+        try_join_all(setups.into_iter().map(ready)).await
     }
 
-    fn set_up(&self, plan: &Plan, name: &str) -> Result<Setup> {
-        let config = plan.file.consumers[name].clone();
+    async fn set_up(&self, plan: &Plan, name: &str, backends: &mut Backends) -> Result<Setup> {
+        let (file, config) = (&plan.file, plan.file.consumers[name].clone());
+        let (broker, mut stores) = (backends.broker(file, &config.broker).await?, Stores::default());
+        if let Some(dedup) = &config.dedup {
+            stores.dedup = Some(backends.store(file, &dedup.store).await?);
+        }
+        if let Some(store) = config.serial_by.as_ref().and_then(|serial| serial.store.as_ref()) {
+            stores.serial = Some(backends.store(file, store).await?);
+        }
         let handler = Arc::new(match &config.handler {
+            Some(handler) if let Some(forward) = &handler.forward => Handler::Forward(Forward {
+                broker: backends.broker(file, &forward.broker).await?,
+                config: forward.clone(),
+            }),
             Some(handler) => Handler::new(name, handler, config.concurrency, &self.place)?,
             None => Handler::Function(self.functions[name].clone()),
         });
@@ -162,19 +185,12 @@ impl Roster {
             }
         });
         let (resources, needs) = (self.resources.clone(), Arc::new(plan.needs[name].clone()));
-        let checkup = move || {
+        let checkup = Box::new(move || {
             let (resources, needs) = (resources.clone(), needs.clone());
             async move { resources.checkup(&needs).await }.boxed()
-        };
-        let broker = lock(&self.brokers)[&config.broker].clone();
-        Ok(Setup {
-            config,
-            broker,
-            handler,
-            checkup: Box::new(checkup),
-            closed,
-            _in_use: unused.drop_guard(),
-        })
+        });
+        let kind = file.kind_of(&config.broker);
+        Ok(Setup { config, broker, kind, stores, handler, checkup, closed, _in_use: unused.drop_guard() })
     }
 
     fn install(&self, Prepared { name, setup, reachable }: Prepared) {
@@ -197,8 +213,8 @@ impl Roster {
     pub async fn close(&self) -> Option<BTreeSet<String>> {
         self.teardown.cancel();
         self.closers.close();
-        let brokers = std::mem::take(&mut *lock(&self.brokers));
-        tokio::join!(self.closers.wait(), join_all(brokers.values().map(|broker| broker.close())));
+        let backends = std::mem::take(&mut *lock(&self.backends));
+        tokio::join!(self.closers.wait(), backends.close());
 
         let (plan, mut used) = (self.plan(), None);
         for (name, _) in lock(&self.consumers).iter().filter(|(_, consumer)| consumer.counts().running > 0) {

@@ -8,6 +8,7 @@ use crate::broker::FeedStatus;
 use crate::consumer::Counts;
 use crate::hold::{Hold, Unit};
 use crate::lifecycle::Machine;
+use crate::outbox::OutboxStatus;
 use crate::resource::ResourceStatus;
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -18,6 +19,7 @@ pub(crate) struct Status {
     pub holds: Vec<HoldStatus>,
     pub resources: Vec<ResourceStatus>,
     pub consumers: Vec<ConsumerStatus>,
+    pub outboxes: Vec<OutboxStatus>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -78,5 +80,6 @@ pub(super) async fn gather(operator: &Operator) -> Status {
         holds: machine.holds().map(hold).collect(),
         resources: operator.resources.status(),
         consumers: join_all(consumers).await,
+        outboxes: join_all(operator.roster.outboxes().iter().map(|outbox| outbox.status())).await,
     }
 }

@@ -16,10 +16,10 @@ use futures_util::future::BoxFuture;
 
 use super::{Broker, Feed, Subscription};
 use crate::config;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::message::Outgoing;
 
-pub(super) struct RocketMq {
+pub(crate) struct RocketMq {
     config: Arc<config::Broker>,
     name_servers: wire::NameServers,
     sender: send::Sender,
@@ -50,6 +50,18 @@ impl RocketMq {
 impl Broker for RocketMq {
     fn subscribe(self: Arc<Self>, subscription: Subscription) -> Arc<dyn Feed> {
         feed::RocketFeed::start(self, subscription)
+    }
+
+    fn check(&self, message: &Outgoing) -> Result<()> {
+        super::check(config::Kind::RocketMq, message)?;
+        for (name, value) in &message.content.properties {
+            if wire::frames::is_system_property(name) {
+                return Err(Error::invalid(format!("RocketMQ keeps the property {name:?} for itself")));
+            } else if value.is_empty() {
+                return Err(Error::invalid(format!("RocketMQ would drop the empty property {name:?}")));
+            }
+        }
+        Ok(())
     }
 
     fn send<'a>(&'a self, messages: &'a [Outgoing]) -> BoxFuture<'a, Result<()>> {

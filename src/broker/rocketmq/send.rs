@@ -55,18 +55,17 @@ impl Sender {
     pub async fn send(&self, broker: &RocketMq, messages: &[Outgoing]) -> Result<()> {
         let mut topics: BTreeMap<&str, Vec<&Outgoing>> = BTreeMap::new();
         for message in messages {
-            if let Some(name) =
-                message.content.properties.keys().find(|name| frames::is_system_property(name))
-            {
-                return Err(Error::invalid(format!("RocketMQ keeps the property {name:?} for itself")));
-            }
             topics.entry(&message.content.topic).or_default().push(message);
         }
         for (topic, messages) in topics {
             let sent = self.send_topic(broker, &broker.full_name(topic), messages).await;
             sent.map_err(|fault| {
-                Error::failed(crate::message::printable(&fault.text))
-                    .within(format_args!("sending to {topic}"))
+                let text = format!("sending to {topic}: {}", crate::message::printable(&fault.text));
+                match fault.kind {
+                    FaultKind::NoTopic => Error::failed(text).for_lack_of(topic),
+                    FaultKind::Unfit => Error::lasting(text),
+                    FaultKind::Lost | FaultKind::Refused => Error::failed(text),
+                }
             })?;
         }
         Ok(())
@@ -100,7 +99,10 @@ impl Sender {
             Some(shares) => (shares, i32::MAX),
             None => match broker.name_servers.route(TEMPLATE_TOPIC).await {
                 Ok(Some(shares)) => (shares, TEMPLATE_QUEUES),
-                _ => return Err(Fault::refused("there is no such topic, and no broker offers to create it")),
+                _ => {
+                    let text = "there is no such topic, and no broker offers to create it".into();
+                    return Err(Fault { kind: FaultKind::NoTopic, text });
+                }
             },
         };
         let queues = |share: Share| {
@@ -187,6 +189,7 @@ impl Sender {
             status::SYSTEM_ERROR | status::BUSY | status::UNAVAILABLE => {
                 Err(Fault::lost(response.refusal().text))
             }
+            status::ILLEGAL_MESSAGE => Err(Fault::unfit(response.refusal().text)),
             _ => Err(response.refusal()),
         }
     }
@@ -210,7 +213,7 @@ impl Sender {
             return Ok(Some(("TIMER_DELAY_MS", (delay.as_millis() + 1000).to_string())));
         }
         if of_level < delay {
-            return Err(Fault::refused("RocketMQ 4 delays by 2 hours at most"));
+            return Err(Fault::unfit("RocketMQ 4 delays by 2 hours at most"));
         }
         Ok(Some(("DELAY", level.to_string())))
     }
@@ -223,7 +226,7 @@ pub(super) fn single(content: &Content, more: Option<(&str, String)>) -> Answer<
         false => frames::compress(&content.body).map_err(Fault::refused)?,
     };
     if body.len() > LARGEST_BODY {
-        return Err(Fault::refused("even compressed, the body does not fit in the protocol's 16 MiB"));
+        return Err(Fault::unfit("even compressed, the body does not fit in the protocol's 16 MiB"));
     }
     let properties = frames::properties(content, more);
     Ok(Command::new(code::SEND).with("f", flags).with("i", properties).with("m", false).with_body(body))

@@ -12,13 +12,16 @@ use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
 use super::Sql;
-use super::store::{LEASE, Room};
+use super::store::{self, Batch, LEASE, Room};
 use crate::broker::{Farewell, Feed, FeedStatus, QueueStatus, Settlement, Subscription, Ticket};
 use crate::config::SETTLE_WAIT;
+use crate::error::Result;
 use crate::message::Message;
 use crate::pace::{Troubles, backoff, lock};
 
-const SUBJECT: &str = "the local queue";
+const SUBJECT: &str = "the queue";
+/// Rows leased ahead for each handler. More would keep work from other members.
+const AHEAD: usize = 8;
 
 pub(super) struct SqlFeed {
     broker: Arc<Sql>,
@@ -82,28 +85,28 @@ impl SqlFeed {
     }
 
     /// At most one transaction. Says whether it claimed anything.
-    async fn round(&self, previous: &[String], closing: bool) -> sqlx::Result<bool> {
-        let (store, config, member) =
-            (&self.broker.store, &self.subscription.config, &self.subscription.member);
-        let (began, settlements, room, renew) = {
+    async fn round(&self, previous: &[String], closing: bool) -> Result<bool> {
+        let (database, config, member) =
+            (&self.broker.database, &self.subscription.config, &self.subscription.member);
+        let (began, settlements, room, to_renew) = {
             let state = lock(&self.state);
-            let renew = state.leased_at.is_some_and(|at| at.elapsed() > LEASE / 3);
-            (Instant::now(), state.unwritten.clone(), self.room(&state), renew)
+            let is_due = state.leased_at.is_some_and(|at| at.elapsed() > LEASE / 3);
+            let to_renew: Option<Vec<i64>> = is_due.then(|| state.held.iter().copied().collect());
+            (Instant::now(), state.unwritten.clone(), self.room(&state), to_renew)
         };
+        let renew = to_renew.is_some();
         let must_write = closing || renew || !settlements.is_empty() || !previous.is_empty();
-        if !must_write && (room.is_none() || !store.has_work(config).await?) {
+        if !must_write && (room.is_none() || !store::has_work(database, config).await?) {
             return Ok(false);
         }
-        let mut batch = store.batch(member).await?;
+        let mut batch = Batch::begin(database, config, member).await?;
         batch.settle(&settlements).await?;
         for member in previous.iter().chain(closing.then_some(member)) {
             batch.release(member).await?;
         }
-        if renew {
-            batch.renew().await?;
-        }
+        batch.renew(&to_renew.unwrap_or_default()).await?;
         let claimed = match room {
-            Some(room) => batch.claim(config, room).await?,
+            Some(room) => batch.claim(room).await?,
             None => Vec::new(),
         };
         batch.commit().await?;
@@ -129,7 +132,8 @@ impl SqlFeed {
 
     /// None until half of the prefetch is used up, so that claims come in groups.
     fn room(&self, state: &State) -> Option<Room> {
-        let prefetch = self.subscription.config.prefetch;
+        let mut prefetch = self.subscription.config.prefetch;
+        prefetch.messages = prefetch.messages.min(AHEAD * self.subscription.config.concurrency);
         let wanted = !state.leaving
             && state.waiting.len() <= prefetch.messages / 2
             && state.waiting_bytes <= prefetch.bytes.0 / 2;
@@ -144,7 +148,8 @@ impl SqlFeed {
 impl Feed for SqlFeed {
     fn take(&self) -> Option<(Ticket, Message)> {
         let mut state = lock(&self.state);
-        if state.leaving {
+        // Another member may soon have the rows whose leases could not be renewed.
+        if state.leaving || state.leased_at.is_some_and(|at| at.elapsed() > LEASE * 2 / 3) {
             return None;
         }
         let (seq, message) = state.waiting.pop_front()?;
@@ -200,17 +205,10 @@ impl Feed for SqlFeed {
         async {
             let config = &self.subscription.config;
             let mut troubles = self.troubles.list();
-            let lag = self
-                .broker
-                .store
-                .lag(config)
+            let lag = store::lag(&self.broker.database, config)
                 .await
                 .map_err(|error| troubles.push(format!("counting: {error}")));
-            let queue = QueueStatus {
-                name: config.topic.clone(),
-                state: "consuming".into(),
-                lag: lag.ok().map(i64::unsigned_abs),
-            };
+            let queue = QueueStatus { name: config.topic.clone(), state: "consuming".into(), lag: lag.ok() };
             FeedStatus { queues: vec![queue], troubles }
         }
         .boxed()

@@ -3,7 +3,6 @@
 mod feed;
 mod store;
 
-use std::path::Path;
 use std::sync::Arc;
 
 use futures_util::FutureExt;
@@ -11,22 +10,20 @@ use futures_util::future::BoxFuture;
 use tokio::sync::Notify;
 
 use super::{Broker, Feed, Subscription};
-use crate::config::KILL_WAIT;
-use crate::error::{Context, Result};
+use crate::config::Kind;
+use crate::database::Database;
+use crate::error::Result;
 use crate::message::Outgoing;
 
-pub(super) struct Sql {
-    store: store::Store,
+pub(crate) struct Sql {
+    database: Arc<Database>,
     /// Spares this process's own consumers the wait for their next look.
     sent: Notify,
 }
 
 impl Sql {
-    pub async fn open_local(state_dir: &Path) -> Result<Self> {
-        crate::state_dir::create(state_dir)?;
-        let path = state_dir.join("local.db");
-        let store = store::Store::open(&path).await.map_err(|error| error.within(path.display()))?;
-        Ok(Self { store, sent: Notify::new() })
+    pub fn new(database: Arc<Database>) -> Self {
+        Self { database, sent: Notify::new() }
     }
 }
 
@@ -35,17 +32,23 @@ impl Broker for Sql {
         feed::SqlFeed::start(self, subscription)
     }
 
+    fn check(&self, message: &Outgoing) -> Result<()> {
+        super::check(Kind::Sql, message)
+    }
+
     fn send<'a>(&'a self, messages: &'a [Outgoing]) -> BoxFuture<'a, Result<()>> {
         async {
-            self.store.insert(messages).await.context("the local queue did not store it")?;
+            store::insert(&self.database, messages)
+                .await
+                .map_err(|error| error.within("the queue did not store it"))?;
             self.sent.notify_waiters();
             Ok(())
         }
         .boxed()
     }
 
+    /// Its database may serve others, and is closed by whoever opened it.
     fn close(&self) -> BoxFuture<'_, ()> {
-        // Closing only tidies the log: all that was committed is already on the disk.
-        tokio::time::timeout(KILL_WAIT / 2, self.store.close()).map(drop).boxed()
+        std::future::ready(()).boxed()
     }
 }

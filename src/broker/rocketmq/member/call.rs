@@ -139,11 +139,17 @@ pub(crate) enum FaultKind {
     Lost,
     Refused,
     NoTopic,
+    /// It will never take this message.
+    Unfit,
 }
 
 impl Fault {
     pub fn lost(text: impl fmt::Display) -> Self {
         Self { kind: FaultKind::Lost, text: text.to_string() }
+    }
+
+    pub fn unfit(text: impl fmt::Display) -> Self {
+        Self { kind: FaultKind::Unfit, text: text.to_string() }
     }
 
     pub fn refused(text: impl fmt::Display) -> Self {

@@ -98,12 +98,7 @@ fn message(frame: DecodedMessageFrame, prefix: &str) -> Message {
     let topic = topic.strip_prefix(prefix).unwrap_or(topic).into();
     let mut content = Content::new(id, topic, Bytes::new(), from_epoch_millis(frame.born_timestamp));
     content.tag = property("TAGS").map(Into::into);
-    content.keys = property("KEYS")
-        .unwrap_or_default()
-        .split(' ')
-        .filter(|key| !key.is_empty())
-        .map(Into::into)
-        .collect();
+    content.set_keys(property("KEYS").unwrap_or_default());
     let own = frame.properties.iter().filter(|(name, _)| !is_system_property(name.as_str()));
     content.properties = own.map(|(name, value)| (name.to_string(), value.to_string())).collect();
     match decompress(frame.body, frame.sys_flag) {

@@ -46,6 +46,7 @@ pub(super) mod status {
     pub const SYSTEM_ERROR: i32 = 1;
     pub const BUSY: i32 = 2;
     pub const NOT_SUPPORTED: i32 = 3;
+    pub const ILLEGAL_MESSAGE: i32 = 13;
     pub const UNAVAILABLE: i32 = 14;
     pub const NO_PERMISSION: i32 = 16;
     pub const NO_TOPIC: i32 = 17;

@@ -8,7 +8,7 @@ use crate::error::{Context, Result};
 /// Claims expire within a minute, so older ids than these are of no use.
 const KEPT: usize = 8;
 
-pub(super) struct Identity {
+pub(crate) struct Identity {
     file: PathBuf,
     pub member: String,
     pub previous: Vec<String>,

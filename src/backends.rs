@@ -1,0 +1,84 @@
+//! Opens a file's brokers, databases and stores, each once. The one place that knows them by name.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use futures_util::future::join_all;
+
+use crate::broker::{self, Broker};
+use crate::config::{File, Kind, SqlUrl, StoreName};
+use crate::database::Database;
+use crate::dedup::Store;
+use crate::error::{Error, Result};
+use crate::outbox::Outbox;
+
+#[derive(Clone, Default)]
+pub(crate) struct Backends {
+    databases: BTreeMap<String, Arc<Database>>,
+    brokers: BTreeMap<String, Arc<dyn Broker>>,
+    stores: BTreeMap<StoreName, Arc<dyn Store>>,
+    pub outboxes: BTreeMap<String, Arc<Outbox>>,
+}
+
+impl Backends {
+    /// With its outbox, if it has one.
+    pub async fn broker(&mut self, file: &File, name: &str) -> Result<Arc<dyn Broker>> {
+        if let Some(known) = self.brokers.get(name) {
+            return Ok(known.clone());
+        }
+        let mut broker = self.bare_broker(file, name).await?;
+        if let Some(table) = file.brokers.get(name).and_then(|broker| broker.outbox.as_ref()) {
+            let outbox = Arc::new(Outbox::new(name, broker, self.database(file, table).await?));
+            self.outboxes.insert(name.into(), outbox.clone());
+            broker = outbox;
+        }
+        self.brokers.insert(name.into(), broker.clone());
+        Ok(broker)
+    }
+
+    async fn bare_broker(&mut self, file: &File, name: &str) -> Result<Arc<dyn Broker>> {
+        let opened: Result<Arc<dyn Broker>> = match file.kind_of(name) {
+            Kind::Sql => Ok(Arc::new(broker::Sql::new(self.database(file, name).await?))),
+            #[cfg(feature = "rocketmq")]
+            Kind::RocketMq => Ok(Arc::new(broker::RocketMq::new(&file.brokers[name]))),
+            #[cfg(feature = "rabbitmq")]
+            Kind::RabbitMq => broker::RabbitMq::new(&file.brokers[name]).map(|broker| Arc::new(broker) as _),
+            #[allow(unreachable_patterns, reason = "reached when a feature is off")]
+            other => Err(Error::lacks(other.key())),
+        };
+        opened.map_err(|error| error.within(format_args!("broker {name}")))
+    }
+
+    async fn database(&mut self, file: &File, name: &str) -> Result<Arc<Database>> {
+        if let Some(known) = self.databases.get(name) {
+            return Ok(known.clone());
+        }
+        let url = match file.brokers.get(name).and_then(|broker| broker.sql.clone()) {
+            Some(url) => url,
+            None => crate::state_dir::create(&file.state_dir)
+                .map(|()| SqlUrl::Sqlite(file.state_dir.join("local.db")))?,
+        };
+        let database =
+            Database::open(&url).await.map_err(|error| error.within(format_args!("broker {name}")))?;
+        self.databases.insert(name.into(), database.clone());
+        Ok(database)
+    }
+
+    pub async fn store(&mut self, file: &File, name: &StoreName) -> Result<Arc<dyn Store>> {
+        let store: Arc<dyn Store> = match name {
+            _ if let Some(known) = self.stores.get(name) => known.clone(),
+            StoreName::Sql(broker) => self.database(file, broker).await?,
+            #[cfg(feature = "redis")]
+            StoreName::Redis(server) => Arc::new(crate::dedup::redis::Redis::new(server)?),
+            #[cfg(not(feature = "redis"))]
+            StoreName::Redis(_) => return Err(Error::lacks("redis")),
+        };
+        self.stores.insert(name.clone(), store.clone());
+        Ok(store)
+    }
+
+    pub async fn close(&self) {
+        let brokers = join_all(self.brokers.values().map(|broker| broker.close()));
+        tokio::join!(brokers, join_all(self.databases.values().map(|database| database.close())));
+    }
+}

@@ -1,0 +1,159 @@
+//! What handlers take from and settle into. `session` does the talking.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use lapin::BasicProperties;
+use tokio::sync::Notify;
+use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
+use tracing::Instrument;
+
+use super::RabbitMq;
+use crate::broker::{Farewell, Feed, FeedStatus, QueueStatus, Settlement, Subscription, Ticket};
+use crate::config::SETTLE_WAIT;
+use crate::message::Message;
+use crate::pace::{Troubles, lock};
+
+pub(super) struct RabbitFeed {
+    pub broker: Arc<RabbitMq>,
+    pub subscription: Subscription,
+    pub state: Mutex<State>,
+    pub arrivals: Notify,
+    pub work: Notify,
+    pub troubles: Troubles,
+    pub closing: CancellationToken,
+    done: CancellationToken,
+}
+
+#[derive(Default)]
+pub(super) struct State {
+    /// Counts connections. A delivery can be settled only on the one that it came by.
+    pub session: usize,
+    pub channel: Option<lapin::Channel>,
+    pub waiting: VecDeque<Held>,
+    pub running: HashMap<u64, Held>,
+    /// Handlers from an earlier connection.
+    pub orphans: usize,
+    pub settled: Vec<(Held, Settlement)>,
+    /// Outcomes that the broker may not have, those in `settled` included.
+    pub unconfirmed: usize,
+    /// When an ordered queue's message may run again.
+    pub retry_at: Option<Instant>,
+    pub leaving: bool,
+    pub is_standing_by: bool,
+}
+
+pub(super) struct Held {
+    pub tag: u64,
+    pub properties: BasicProperties,
+    pub message: Message,
+}
+
+impl RabbitFeed {
+    pub fn start(broker: Arc<RabbitMq>, subscription: Subscription) -> Arc<Self> {
+        let (state, arrivals, work, troubles, closing, done) = Default::default();
+        let feed = Arc::new(Self { broker, subscription, state, arrivals, work, troubles, closing, done });
+        let task = feed.clone();
+        let drive = async move {
+            task.done.run_until_cancelled(task.drive()).await;
+            lock(&task.state).channel = None;
+            task.done.cancel();
+        };
+        tokio::spawn(drive.in_current_span());
+        feed
+    }
+}
+
+impl Feed for RabbitFeed {
+    fn take(&self) -> Option<(Ticket, Message)> {
+        let mut state = lock(&self.state);
+        let is_blocked = state.orphans > 0 || state.retry_at.is_some_and(|at| at > Instant::now());
+        if state.leaving || (self.subscription.config.ordered && is_blocked) {
+            return None;
+        }
+        let held = state.waiting.pop_front()?;
+        let taken = (Ticket { queue: state.session, offset: held.tag as i64 }, held.message.clone());
+        state.running.insert(held.tag, held);
+        Some(taken)
+    }
+
+    fn arrivals(&self) -> &Notify {
+        &self.arrivals
+    }
+
+    fn settle(&self, ticket: Ticket, settlement: Settlement) {
+        let mut state = lock(&self.state);
+        let is_current = ticket.queue == state.session;
+        let Some(mut held) = is_current.then(|| state.running.remove(&(ticket.offset as u64))).flatten()
+        else {
+            state.orphans = state.orphans.saturating_sub(1);
+            state.unconfirmed += usize::from(settlement != Settlement::GiveBack && state.leaving);
+            return self.arrivals.notify_one();
+        };
+        match settlement {
+            Settlement::GiveBack => {
+                state.waiting.push_front(held);
+                self.arrivals.notify_one();
+            }
+            Settlement::Retry { delay, .. } if self.subscription.config.ordered => {
+                held.message.attempt = held.message.attempt.saturating_add(1);
+                state.retry_at = Some(Instant::now() + delay);
+                state.waiting.push_front(held);
+            }
+            _ => {
+                state.settled.push((held, settlement));
+                state.unconfirmed += 1;
+            }
+        }
+        self.work.notify_one();
+    }
+
+    fn leave(&self) {
+        lock(&self.state).leaving = true;
+        self.work.notify_one();
+    }
+
+    fn close(&self) -> BoxFuture<'_, Farewell> {
+        async {
+            self.leave();
+            self.closing.cancel();
+            let has_left = timeout(SETTLE_WAIT, self.done.cancelled()).await.is_ok();
+            self.done.cancel();
+            let why = self.troubles.list().pop().unwrap_or_else(|| "the broker did not confirm it".into());
+            match lock(&self.state).unconfirmed {
+                0 if has_left => Farewell::Clean,
+                0 => Farewell::Claimed(why),
+                _ => Farewell::Unsettled(why),
+            }
+        }
+        .boxed()
+    }
+
+    fn status(&self) -> BoxFuture<'_, FeedStatus> {
+        async {
+            let name = self.subscription.config.topic.clone();
+            let (channel, held, state) = {
+                let state = lock(&self.state);
+                let words = match state.retry_at {
+                    _ if state.leaving => "handing over",
+                    _ if state.is_standing_by => "consumed by another member",
+                    _ if state.channel.is_none() => "connecting",
+                    Some(_) => "waiting to retry",
+                    None => "consuming",
+                };
+                (state.channel.clone(), state.waiting.len() + state.running.len(), words.into())
+            };
+            let lag = match channel {
+                Some(channel) => super::session::look(&channel, &name).await.ok(),
+                None => None,
+            };
+            let lag = lag.map(|queue| u64::from(queue.message_count()) + held as u64);
+            FeedStatus { queues: vec![QueueStatus { name, state, lag }], troubles: self.troubles.list() }
+        }
+        .boxed()
+    }
+}

@@ -1,0 +1,31 @@
+//! `mqrun schema`.
+
+use super::say;
+use crate::config::Source;
+use crate::database::Dialect;
+use crate::error::{Error, Result};
+
+#[derive(clap::Subcommand)]
+pub(super) enum Subject {
+    /// Print the statements that create mqrun's tables
+    Sql {
+        /// [default: that of the file's `sql` brokers]
+        #[arg(ignore_case = true)]
+        database: Option<Dialect>,
+    },
+}
+
+pub(super) fn print(source: &Source, subject: &Subject) -> Result<()> {
+    let Subject::Sql { database } = subject;
+    let dialect = database.map_or_else(|| dialect_of(source), Ok)?;
+    say(dialect.schema().iter().map(|statement| format!("{statement};")).collect::<Vec<_>>().join("\n"))
+}
+
+fn dialect_of(source: &Source) -> Result<Dialect> {
+    let which = "say which database: sqlite, mysql or postgres";
+    let file = source.load_brokers().map_err(|error| error.within(which))?;
+    let mut dialects: Vec<_> =
+        file.brokers.values().filter_map(|broker| broker.sql.as_ref()).map(Dialect::of).collect();
+    dialects.dedup();
+    if let [only] = dialects[..] { Ok(only) } else { Err(Error::invalid(which)) }
+}

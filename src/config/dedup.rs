@@ -1,0 +1,104 @@
+//! A consumer's `dedup` and `serial_by` sections.
+
+use std::str::FromStr;
+
+use serde::Deserialize;
+
+use super::locator::Locator;
+use super::values::{Span, deserialize_from_text};
+use super::{LOCAL, check_name};
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, rename = "Dedup|store")]
+pub(crate) struct Dedup {
+    /// An `sql` broker, or a `redis://` URL. Default: `local`, which no other instance sees.
+    pub store: StoreName,
+    /// What makes two messages the same. Default: `id`.
+    pub key: KeyForm,
+    /// How long a message is remembered as done. Default: 3d.
+    pub keep: Span,
+}
+
+impl Default for Dedup {
+    fn default() -> Self {
+        Self { store: StoreName::Sql(LOCAL.into()), key: KeyForm::Id, keep: Span::secs(3 * 86_400) }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(rename = "SerialBy|key")]
+pub(crate) struct SerialBy {
+    /// Messages for which this is the same never run at once.
+    pub key: KeyForm,
+    /// Makes that hold across instances. Default: the store of `dedup`, if there is one.
+    pub store: Option<StoreName>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum StoreName {
+    Sql(String),
+    Redis(Locator),
+}
+
+impl FromStr for StoreName {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        if check_name("", text).is_ok() {
+            return Ok(Self::Sql(text.into()));
+        }
+        let server = Locator::parse(text, &["redis", "rediss"]);
+        server.map(Self::Redis).map_err(|why| format!("not the name of an `sql` broker, so {why}"))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum KeyForm {
+    Id,
+    Keys,
+    Property(String),
+    /// The steps of a JSON pointer.
+    Body(Vec<String>),
+    Regex(Pattern),
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Pattern(pub regex::bytes::Regex);
+
+impl PartialEq for Pattern {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.as_str() == other.0.as_str()
+    }
+}
+
+impl FromStr for KeyForm {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (form, rest) = text.split_once(':').unwrap_or((text, ""));
+        match (form.trim().to_lowercase().as_str(), rest.trim()) {
+            ("id", "") => Ok(Self::Id),
+            ("keys", "") => Ok(Self::Keys),
+            ("property", name) if !name.is_empty() => Ok(Self::Property(name.into())),
+            ("body", pointer) if pointer.starts_with('/') => {
+                let step = |step: &str| step.replace("~1", "/").replace("~0", "~");
+                Ok(Self::Body(pointer.split('/').skip(1).map(step).collect()))
+            }
+            ("regex", _) if !rest.is_empty() => match regex::bytes::Regex::new(rest) {
+                Ok(regex) if regex.captures_len() > 2 => {
+                    Err("the pattern may capture one group; write the others as `(?:...)`".into())
+                }
+                Ok(regex) => Ok(Self::Regex(Pattern(regex))),
+                Err(error) => Err(format!(
+                    "the pattern is wrong: {}",
+                    error.to_string().lines().last().unwrap_or_default()
+                )),
+            },
+            _ => {
+                Err("expected `id`, `keys`, `property:NAME`, `body:/json/pointer` or `regex:PATTERN`".into())
+            }
+        }
+    }
+}
+
+deserialize_from_text!(StoreName, KeyForm);

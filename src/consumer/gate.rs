@@ -1,0 +1,122 @@
+//! What a message must pass before it runs: `serial_by`, then `dedup`.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use tracing::warn;
+
+use super::{Setup, Shared};
+use crate::config::KeyForm;
+use crate::dedup::key::{self, Digest};
+use crate::dedup::{Claim, Claims, Store};
+use crate::error::Result;
+use crate::hold::{Cause, Hold, Scope};
+use crate::identity::Identity;
+use crate::message::{DoneRecord, Message, printable};
+
+/// The stores of `serial_by` and of `dedup`.
+#[derive(Clone, Default)]
+pub(crate) struct Stores {
+    pub serial: Option<Arc<dyn Store>>,
+    pub dedup: Option<Arc<dyn Store>>,
+}
+
+pub(super) struct Gate {
+    shared: Arc<Shared>,
+    group: String,
+    topic: String,
+    serial: Option<(KeyForm, Claims)>,
+    dedup: Option<(KeyForm, Claims)>,
+    keep: Duration,
+    insert: Option<&'static str>,
+}
+
+/// Lets one message run. Dropping it lets the next with its keys.
+pub(super) struct Pass<'a> {
+    pub message: Message,
+    dedup: Option<Claim<'a>>,
+    _serial: Option<Claim<'a>>,
+}
+
+impl Gate {
+    /// None if the consumer has neither.
+    pub fn new(
+        shared: &Arc<Shared>,
+        Setup { config, stores, .. }: &Setup,
+        identity: &Identity,
+    ) -> Option<Self> {
+        let keep = config.dedup.as_ref().map(|dedup| dedup.keep.0).unwrap_or_default();
+        let claims = |form: &KeyForm, store: &Option<Arc<dyn Store>>| {
+            let (lifecycle, scope) = (shared.lifecycle.clone(), Scope::One(shared.unit.clone()));
+            let hold = move |error: &_| lifecycle.hold(Hold::new(scope.clone(), Cause::Store, error));
+            (form.clone(), Claims::new(store.clone(), identity, keep, hold))
+        };
+        let gate = Self {
+            shared: shared.clone(),
+            group: config.group.clone(),
+            topic: config.topic.clone(),
+            serial: config.serial_by.as_ref().map(|serial| claims(&serial.key, &stores.serial)),
+            dedup: config.dedup.as_ref().map(|dedup| claims(&dedup.key, &stores.dedup)),
+            insert: stores.dedup.as_ref().and_then(|store| store.insert()),
+            keep,
+        };
+        Some(gate).filter(|gate| gate.serial.is_some() || gate.dedup.is_some())
+    }
+
+    /// Waits while another runs with one of its keys. None if it is done already.
+    pub async fn enter(&self, message: &Message) -> Result<Option<Pass<'_>>> {
+        let mut pass = Pass { message: message.clone(), dedup: None, _serial: None };
+        // A group's consumers of several topics take turns at one key.
+        let topic = if self.group.is_empty() { &self.topic } else { "" };
+        if let Some((form, claims)) = &self.serial
+            && let Some(key) = self.key("serial_by", topic, form, message)
+        {
+            pass._serial = claims.claim(key).await?;
+        }
+        if let Some((form, claims)) = &self.dedup
+            && let Some(key) = self.key("dedup", &self.topic, form, message)
+        {
+            let Some(claim) = claims.claim(key).await? else { return Ok(None) };
+            pass.dedup = Some(claim);
+            pass.message.record =
+                self.insert.map(|statement| Arc::new(DoneRecord { statement, key, keep: self.keep }));
+        }
+        Ok(Some(pass))
+    }
+
+    fn key(&self, purpose: &str, topic: &str, form: &KeyForm, message: &Message) -> Option<Digest> {
+        let Some(key) = key::find(form, &message.content) else {
+            let count = self.shared.tally.keyless.fetch_add(1, Relaxed) + 1;
+            if count <= 10 || count.is_power_of_two() {
+                warn!(id = %printable(message.id()), "it lacks the key for `{purpose}`, and runs without ({count} so far)");
+            }
+            return None;
+        };
+        Some(key::digest(&[purpose.as_bytes(), self.group.as_bytes(), topic.as_bytes(), &key]))
+    }
+
+    pub async fn flush(&self) {
+        for (_, claims) in self.serial.iter().chain(&self.dedup) {
+            claims.flush().await;
+        }
+    }
+}
+
+impl Pass<'_> {
+    /// Ends when the message is recorded as done.
+    pub async fn finish(mut self) {
+        if let Some(claim) = self.dedup.take() {
+            claim.finish().await;
+        }
+    }
+}
+
+impl Stores {
+    pub(super) async fn probe(&self) -> Result<()> {
+        for store in self.serial.iter().chain(&self.dedup) {
+            crate::dedup::probe(&**store).await?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,234 @@
+//! One holder's claims. Within the process, those who want one key wait in line; the first in line
+//! asks the store, and all that is asked meanwhile goes to it in one round.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use tokio::sync::{Notify, OwnedMutexGuard, oneshot};
+use tokio::time::{sleep, timeout};
+use tokio_util::task::AbortOnDropHandle;
+use tracing::Instrument;
+
+use super::key::Digest;
+use super::{ROUND_KEYS, Round, Store, Verdict};
+use crate::error::{Error, Result};
+use crate::identity::Identity;
+use crate::pace::{Troubles, backoff, lock};
+
+const RENEW_EVERY: Duration = Duration::from_secs(3);
+const AFTER_FAULT: Duration = Duration::from_millis(200);
+
+pub(crate) struct Claims {
+    shared: Arc<Shared>,
+    /// None without a store, when claims hold only within this process.
+    task: Option<AbortOnDropHandle<()>>,
+}
+
+#[derive(Default)]
+struct Shared {
+    state: Mutex<State>,
+    work: Notify,
+    /// Notified after each round.
+    rested: Notify,
+}
+
+#[derive(Default)]
+struct State {
+    /// Each with how many are in it.
+    lines: HashMap<Digest, (Arc<tokio::sync::Mutex<()>>, usize)>,
+    wanted: Vec<(Digest, oneshot::Sender<Result<Verdict>>)>,
+    /// These two stay until the store has them.
+    finished: Vec<(Digest, oneshot::Sender<()>)>,
+    released: Vec<Digest>,
+    held: HashSet<Digest>,
+}
+
+/// Dropping it releases the key.
+#[must_use]
+pub(crate) struct Claim<'a> {
+    shared: &'a Shared,
+    key: Digest,
+    turn: Option<OwnedMutexGuard<()>>,
+    /// Whether the store may have it.
+    is_stored: bool,
+}
+
+impl Claims {
+    /// `on_fault` hears each time that the store fails.
+    pub fn new(
+        store: Option<Arc<dyn Store>>,
+        identity: &Identity,
+        keep: Duration,
+        on_fault: impl Fn(&Error) + Send + Sync + 'static,
+    ) -> Self {
+        let shared = Arc::<Shared>::default();
+        let start = |store: Arc<dyn Store>| {
+            let (shared, holder, previous) =
+                (shared.clone(), identity.member.clone(), identity.previous.clone());
+            let drive = async move {
+                let blank = || Round { holder: &holder, previous: &previous, keep, ..Round::default() };
+                tokio::join!(shared.drive(&*store, blank, on_fault), sweep(&*store));
+            };
+            AbortOnDropHandle::new(tokio::spawn(drive.in_current_span()))
+        };
+        Self { task: store.map(start), shared }
+    }
+
+    /// Waits until the key is this caller's, or gives None if it is done.
+    pub async fn claim(&self, key: Digest) -> Result<Option<Claim<'_>>> {
+        let line = {
+            let mut state = lock(&self.shared.state);
+            let (line, length) = state.lines.entry(key).or_default();
+            *length += 1;
+            line.clone()
+        };
+        let mut claim = Claim { shared: &self.shared, key, turn: None, is_stored: false };
+        claim.turn = Some(line.lock_owned().await);
+        claim.is_stored = self.task.is_some();
+        let mut refusals = 0;
+        while claim.is_stored {
+            let (reply, verdict) = oneshot::channel();
+            self.shared.ask(|state| state.wanted.push((key, reply)));
+            match verdict.await.map_err(|_| Error::failed("the store did not answer"))?? {
+                Verdict::Granted => {
+                    lock(&self.shared.state).held.insert(key);
+                    break;
+                }
+                Verdict::Done => {
+                    claim.is_stored = false;
+                    return Ok(None);
+                }
+                Verdict::Busy => {
+                    sleep(backoff(refusals, Duration::from_millis(5), Duration::from_millis(200))).await
+                }
+            }
+            refusals += 1;
+        }
+        Ok(Some(claim))
+    }
+
+    /// Ends when the store has every record and release.
+    pub async fn flush(&self) {
+        loop {
+            let rested = self.shared.rested.notified();
+            if lock(&self.shared.state).is_written() {
+                return;
+            }
+            rested.await;
+        }
+    }
+}
+
+impl Claim<'_> {
+    /// Ends when the store has recorded the key as done, however long that takes.
+    pub async fn finish(mut self) {
+        let (reply, recorded) = oneshot::channel();
+        self.shared.ask(|state| state.finished.push((self.key, reply)));
+        self.is_stored = false;
+        drop(recorded.await);
+    }
+}
+
+impl Drop for Claim<'_> {
+    fn drop(&mut self) {
+        let mut state = lock(&self.shared.state);
+        if self.turn.is_some() {
+            state.held.remove(&self.key);
+        }
+        if self.is_stored {
+            state.released.push(self.key);
+            self.shared.work.notify_one();
+        }
+        if let Some((_, length)) = state.lines.get_mut(&self.key) {
+            *length -= 1;
+            if *length == 0 {
+                state.lines.remove(&self.key);
+            }
+        }
+    }
+}
+
+impl State {
+    fn is_written(&self) -> bool {
+        self.finished.is_empty() && self.released.is_empty()
+    }
+}
+
+impl Shared {
+    fn ask(&self, change: impl FnOnce(&mut State)) {
+        change(&mut lock(&self.state));
+        self.work.notify_one();
+    }
+
+    async fn drive<'a>(&self, store: &dyn Store, blank: impl Fn() -> Round<'a>, on_fault: impl Fn(&Error)) {
+        let (mut renewed_at, mut to_renew) = (Instant::now(), Vec::new());
+        loop {
+            if renewed_at.elapsed() >= RENEW_EVERY {
+                (renewed_at, to_renew) = (Instant::now(), lock(&self.state).held.iter().copied().collect());
+            }
+            let mut round = blank();
+            round.renewed = to_renew.split_off(to_renew.len().saturating_sub(ROUND_KEYS));
+            let replies = self.gather(&mut round);
+            if [&round.finished, &round.released, &round.renewed, &round.wanted]
+                .iter()
+                .all(|keys| keys.is_empty())
+            {
+                drop(timeout(RENEW_EVERY, self.work.notified()).await);
+                // Lets the other handlers that are about to ask join this round.
+                tokio::task::yield_now().await;
+                continue;
+            }
+            // A stale connection or a deadlock is no outage.
+            let answer = match store.round(&round).await {
+                Err(_) => store.round(&round).await,
+                answer => answer,
+            };
+            // One who no longer waits has asked for the key's release.
+            match answer {
+                Ok(verdicts) => {
+                    let mut state = lock(&self.state);
+                    state.released.drain(..round.released.len());
+                    state.finished.drain(..round.finished.len()).for_each(|(_, reply)| _ = reply.send(()));
+                    replies
+                        .into_iter()
+                        .zip(verdicts)
+                        .for_each(|(reply, verdict)| drop(reply.send(Ok(verdict))));
+                    self.rested.notify_waiters();
+                }
+                Err(error) => {
+                    on_fault(&error);
+                    replies.into_iter().for_each(|reply| drop(reply.send(Err(error.clone()))));
+                    sleep(AFTER_FAULT).await;
+                }
+            }
+        }
+    }
+
+    fn gather(&self, round: &mut Round<'_>) -> Vec<oneshot::Sender<Result<Verdict>>> {
+        let mut state = lock(&self.state);
+        round.finished = state.finished.iter().take(ROUND_KEYS).map(|(key, _)| *key).collect();
+        round.released = state.released.iter().take(ROUND_KEYS).copied().collect();
+        // A key that is wanted again must not be granted before its release.
+        let is_behind = state.finished.len().max(state.released.len()) > ROUND_KEYS;
+        state.wanted.retain(|(_, reply)| !reply.is_closed());
+        let count = if is_behind { 0 } else { state.wanted.len().min(ROUND_KEYS) };
+        let replies;
+        (round.wanted, replies) = state.wanted.drain(..count).unzip();
+        replies
+    }
+}
+
+async fn sweep(store: &dyn Store) {
+    let (troubles, subject) = (Troubles::default(), "removing expired records");
+    loop {
+        sleep(RENEW_EVERY).await;
+        loop {
+            match store.sweep().await {
+                Ok(true) => tokio::task::yield_now().await,
+                Ok(false) => break troubles.clear(subject),
+                Err(error) => break troubles.report(subject, error),
+            }
+        }
+    }
+}

@@ -1,0 +1,171 @@
+//! Claims and records in an SQL database.
+
+use std::collections::HashMap;
+use std::sync::LazyLock;
+
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+
+use super::key::Digest;
+use super::{LEASE, ROUND_KEYS, Round, Store, Verdict};
+use crate::database::row::millis;
+use crate::database::{Database, Dialect, Session, Statement, sql};
+use crate::error::Result;
+
+const INSERT_DONE: &str = "INSERT INTO mqrun_done (digest, ends_at) VALUES ";
+
+/// What the tables say of a key. Of two things, the later here counts.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+enum Found {
+    Ours,
+    Expired,
+    Theirs,
+    Done,
+}
+
+impl Store for Database {
+    fn round<'a>(&'a self, round: &'a Round<'a>) -> BoxFuture<'a, Result<Vec<Verdict>>> {
+        async move {
+            let mut session = self.begin().await?;
+            finish(&mut session, round).await?;
+            let verdicts = claim(&mut session, round).await?;
+            session.commit().await.map(|()| verdicts)
+        }
+        .boxed()
+    }
+
+    fn sweep(&self) -> BoxFuture<'_, Result<bool>> {
+        async {
+            let mut is_full = false;
+            for table in ["mqrun_claims", "mqrun_done"] {
+                let expired =
+                    format!("SELECT digest FROM {table} WHERE ends_at <= {{now}} LIMIT {ROUND_KEYS}");
+                let rows = self.rows(sql(expired)).await?;
+                let digests = rows.iter().map(|row| row.bytes(0)).collect::<Result<Vec<_>>>()?;
+                if !digests.is_empty() {
+                    is_full |= digests.len() == ROUND_KEYS;
+                    self.run(
+                        sql(format!("DELETE FROM {table} WHERE ends_at <= {{now}} AND digest IN "))
+                            .list(digests),
+                    )
+                    .await?;
+                }
+            }
+            Ok(is_full)
+        }
+        .boxed()
+    }
+
+    /// It fails on a record that is there, which is what rolls back a second run.
+    fn insert(&self) -> Option<&'static str> {
+        static INSERTS: LazyLock<[String; 3]> = LazyLock::new(|| {
+            [(Dialect::Sqlite, "?", "?"), (Dialect::MySql, "?", "?"), (Dialect::Postgres, "$1", "$2")]
+                .map(|(dialect, digest, keep)| format!("{INSERT_DONE}({digest}, {} + {keep})", dialect.now()))
+        });
+        Some(self.dialect.pick(INSERTS.each_ref()))
+    }
+}
+
+fn among<'a>(statement: Statement, keys: impl IntoIterator<Item = &'a Digest, IntoIter: Clone>) -> Statement {
+    statement.push(" digest IN ").list(keys.into_iter().map(|key| &key[..]))
+}
+
+/// Members that lock rows in one order cannot deadlock.
+fn sorted<'a>(keys: impl IntoIterator<Item = &'a Digest>) -> Vec<Digest> {
+    let mut keys: Vec<Digest> = keys.into_iter().copied().collect();
+    keys.sort_unstable();
+    keys
+}
+
+async fn finish(session: &mut Session<'_>, round: &Round<'_>) -> Result<()> {
+    if !round.finished.is_empty() {
+        let bind = |insert: Statement, key: &Digest| insert.bind(&key[..]).bind(millis(round.keep));
+        let or_extend = match session.dialect() {
+            Dialect::MySql => " ON DUPLICATE KEY UPDATE ends_at = VALUES(ends_at)",
+            _ => " ON CONFLICT (digest) DO UPDATE SET ends_at = excluded.ends_at",
+        };
+        session
+            .run(sql(INSERT_DONE).rows("(?, {now} + ?)", &sorted(&round.finished), bind).push(or_extend))
+            .await?;
+    }
+    release(session, round, &sorted(round.finished.iter().chain(&round.released))).await?;
+    if !round.renewed.is_empty() {
+        let renew = sql("UPDATE mqrun_claims SET ends_at = {now} + ? WHERE holder = ? AND");
+        session.run(among(renew.bind(millis(LEASE)).bind(round.holder), &round.renewed)).await?;
+    }
+    Ok(())
+}
+
+async fn release(session: &mut Session<'_>, round: &Round<'_>, keys: &[Digest]) -> Result<()> {
+    if !keys.is_empty() {
+        session
+            .run(among(sql("DELETE FROM mqrun_claims WHERE holder = ? AND").bind(round.holder), keys))
+            .await?;
+    }
+    Ok(())
+}
+
+async fn claim(session: &mut Session<'_>, round: &Round<'_>) -> Result<Vec<Verdict>> {
+    // Looking first keeps an insert from waiting on a row that its holder is deleting.
+    let mut found = look(session, round, &round.wanted).await?;
+    let free = sorted(
+        round.wanted.iter().filter(|key| found.get(*key).is_none_or(|found| *found <= Found::Expired)),
+    );
+    if !free.is_empty() {
+        if free.iter().any(|key| found.contains_key(key)) {
+            let void = sql("DELETE FROM mqrun_claims WHERE (ends_at <= {now} OR holder IN ");
+            let holders = round.previous.iter().map(String::as_str).chain([round.holder]);
+            session.run(among(void.list(holders).push(") AND"), &free)).await?;
+            session.run(among(sql("DELETE FROM mqrun_done WHERE ends_at <= {now} AND"), &free)).await?;
+            found.retain(|_, found| *found > Found::Expired);
+        }
+        let bind =
+            |insert: Statement, key: &Digest| insert.bind(&key[..]).bind(round.holder).bind(millis(LEASE));
+        let insert = sql("INSERT INTO mqrun_claims (digest, holder, ends_at) VALUES ").rows(
+            "(?, ?, {now} + ?)",
+            &free,
+            bind,
+        );
+        session.run(insert.push(&session.dialect().or_keep("digest"))).await?;
+        // Another may have claimed one meanwhile, and even finished it.
+        found.extend(look(session, round, &free).await?);
+        release(session, round, &sorted(free.iter().filter(|key| found.get(*key) != Some(&Found::Ours))))
+            .await?;
+    }
+    let verdict = |key| match found.get(key) {
+        Some(Found::Ours) => Verdict::Granted,
+        Some(Found::Done) => Verdict::Done,
+        _ => Verdict::Busy,
+    };
+    Ok(round.wanted.iter().map(verdict).collect())
+}
+
+async fn look(
+    session: &mut Session<'_>,
+    round: &Round<'_>,
+    keys: &[Digest],
+) -> Result<HashMap<Digest, Found>> {
+    let mut all = HashMap::new();
+    if keys.is_empty() {
+        return Ok(all);
+    }
+    let claims = among(sql("SELECT digest, ends_at - {now}, holder FROM mqrun_claims WHERE"), keys);
+    let both =
+        among(claims.push(" UNION ALL SELECT digest, ends_at - {now}, NULL FROM mqrun_done WHERE"), keys);
+    for row in session.rows(both).await? {
+        let found = match row.text(2)? {
+            _ if row.number(1)? <= 0 => Found::Expired,
+            None => Found::Done,
+            Some(holder) if holder == round.holder => Found::Ours,
+            Some(holder) if round.previous.contains(&holder) => Found::Expired,
+            Some(_) => Found::Theirs,
+        };
+        if let Some(key) = row.bytes(0)?.and_then(|key| Digest::try_from(key).ok()) {
+            let known = all.entry(key).or_insert(found);
+            if found > *known {
+                *known = found;
+            }
+        }
+    }
+    Ok(all)
+}

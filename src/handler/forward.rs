@@ -1,0 +1,32 @@
+//! Sends each message on to another broker or topic.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::Attempt;
+use crate::broker::Broker;
+use crate::config;
+use crate::message::{Message, Outcome, Outgoing};
+
+pub(crate) struct Forward {
+    pub broker: Arc<dyn Broker>,
+    pub config: config::Forward,
+}
+
+impl Forward {
+    pub(super) async fn send(&self, message: &Message) -> Attempt {
+        let config::Forward { broker, topic, exchange, routing_key } = self.config.clone();
+        let mut copy =
+            Outgoing { content: (*message.content).clone(), delay: Duration::ZERO, exchange, routing_key };
+        copy.content.topic = topic;
+        let sent = async {
+            self.broker.check(&copy)?;
+            self.broker.send(&[copy]).await
+        };
+        match sent.await {
+            Ok(()) => Attempt::Done(Outcome::Ack),
+            Err(error) if error.is_lasting() => Attempt::Done(Outcome::dead(error)),
+            Err(error) => Attempt::Unreachable(format!("broker {broker}: {error}")),
+        }
+    }
+}
