@@ -106,6 +106,8 @@ impl Http {
         {
             answer.extend_from_slice(&chunk);
         }
+        // Lets the connection return to the pool before the next request looks there.
+        tokio::task::yield_now().await;
         let status = response.status();
         Ok(if status.is_success() {
             self.check_answer(&answer).map_or_else(Outcome::retry, |()| Outcome::Ack)

@@ -9,6 +9,10 @@ macro_rules! on_every_broker {
         on_every_broker!(@ local, Site::local(), $($test)*);
         on_every_broker!(@ rocketmq_5, Site::on(&Cluster::shared(Version::V5), 4), $($test)*);
         on_every_broker!(@ rocketmq_4, Site::on(&Cluster::shared(Version::V4), 4), $($test)*);
+        on_every_broker!(@ mariadb, Site::on_sql(Kind::MariaDb), $($test)*);
+        on_every_broker!(@ postgres, Site::on_sql(Kind::Postgres), $($test)*);
+        on_every_broker!(@ rabbitmq_classic, Site::on_rabbit("classic"), $($test)*);
+        on_every_broker!(@ rabbitmq_quorum, Site::on_rabbit("quorum"), $($test)*);
     };
     (@ $broker:ident, $site:expr, $($test:ident)*) => {
         mod $broker {
@@ -100,6 +104,9 @@ fn an_undecodable_message_is_dead_and_its_neighbours_run(site: Site) {
 fn only_the_chosen_tags_run(site: Site) {
     // `Aa` and `BB` have one hash, which is all that RocketMQ compares.
     let site = site.worker("tags: 'Aa ||refunded', ordered: true");
+    if site.read("mqrun.yaml").contains("rabbitmq") {
+        return drop(site.mqrun(&["run"]).exits(2, "RabbitMQ cannot filter a queue"));
+    }
     site.send("untagged", &["--key", "k"]);
     for tag in ["BB", "Aa", "other", "refunded"] {
         site.send(tag, &["--tag", tag, "--key", "k"]);

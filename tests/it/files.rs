@@ -14,6 +14,13 @@ fn a_wrong_file_is_refused_before_anything_starts() {
         (consumer("concurrency: 0"), "consumers.c.concurrency: must be from 1"),
         (consumer("tags: 'a, b'"), "consumers.c.tags: expected `*`, or tags separated by `||`"),
         (consumer("broker: main"), "consumers.c.broker: there is no broker `main`"),
+        (consumer("dedup: {key: 'body:id'}"), "consumers.c.dedup.key: expected `id`, `keys`"),
+        (consumer("serial_by: 'regex:('"), "consumers.c.serial_by: the pattern is wrong"),
+        (consumer("dedup: shop"), "consumers.c.dedup.store: there is no broker `shop`"),
+        ("consumers: {c: {topic: t, handler: {forward: {topic: t}}}}".into(), "back to this consumer"),
+        ("brokers: {b: {sql: 'mysql://app:1/2@db/shop'}}".into(), "brokers.b.sql: expected a URL"),
+        ("brokers: {b: {rabbitmq: 'amqp://mq', outbox: b}}".into(), "`b` is not an `sql` broker"),
+        ("brokers: {b: {rabbitmq: 'amqp://mq', tls: true}}".into(), "brokers.b.tls: this is only for"),
         (consumer("topic: twice"), "duplicate"),
         (
             format!("brokers: {{b: {{rocketmq: '127.0.0.1:1'}}}}\n{}", consumer("")),

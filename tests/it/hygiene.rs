@@ -57,7 +57,7 @@ consumers:
         Site::WORKER
     ));
     site.write("deaf.sh", r#"echo '{"ready": true}'; exec sleep 1000"#);
-    site.write("large", [b'x'; 1 << 20]);
+    site.write("large", "x".repeat(1 << 20));
     site.mqrun(&["send", "deaf", "--file", "large"]).ok();
     site.send_numbers(0..20);
     let mut app = site.start();

@@ -2,11 +2,14 @@
 
 mod conformance;
 mod control;
+mod dedup;
 mod examples;
 mod files;
 mod handlers;
 mod hygiene;
 mod library;
+mod outbox;
+mod rabbitmq;
 mod resources;
 mod rocketmq;
 mod stop;

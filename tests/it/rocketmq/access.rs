@@ -64,14 +64,7 @@ fn credentials_are_sent_and_wrong_ones_are_named() {
 
 #[test]
 fn tls_checks_the_certificate() {
-    let keys = Site::local();
-    let make =
-        "openssl req -x509 -newkey rsa:2048 -nodes -days 2 -subj /CN=$0 -keyout $0.key -out $0.pem \"$@\"";
-    let signed =
-        "-CA ca.pem -CAkey ca.key -addext basicConstraints=CA:FALSE -addext subjectAltName=IP:127.0.0.1";
-    for arguments in ["ca", "stranger", &format!("server {signed}"), &format!("client {signed}")] {
-        Output::of(keys.command("sh").args(["-c", make]).args(arguments.split(' '))).ok();
-    }
+    let keys = Site::with_certificates();
     let file = |name: &str| keys.path(name).display().to_string();
     let options = format!(
         "-Dtls.server.mode=enforcing -Dtls.test.mode.enable=false -Dtls.server.certPath={} -Dtls.server.keyPath={}",

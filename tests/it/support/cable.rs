@@ -1,4 +1,4 @@
-//! A TCP proxy in front of a name server and its broker, to cut, stall and half-close connections.
+//! A TCP proxy in front of servers, to cut, stall and half-close connections.
 
 use std::sync::Arc;
 
@@ -7,7 +7,7 @@ use tokio::net::tcp::{ReadHalf, WriteHalf};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 
-use super::{Cluster, free_port};
+use super::{Cluster, Place, free_port};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Flow {
@@ -28,13 +28,24 @@ pub struct Cable {
 
 impl Cable {
     pub fn new(cluster: &Cluster) -> Self {
+        let [name_server, broker] = [(); 2].map(|()| format!("127.0.0.1:{}", free_port()));
+        // Routes must name the cable in place of the broker.
+        let swap = (cluster.brokers[0].0.clone(), broker.clone());
+        Self::lay(&[(name_server, cluster.name_server.clone()), (broker, swap.0.clone())], swap)
+    }
+
+    /// Makes the URL of a shared server lead through it.
+    pub fn before(place: &mut Place) -> Self {
+        let [from, to] = [free_port(), place.kind.shared_port()].map(|port| format!("127.0.0.1:{port}"));
+        place.url = place.url.replace(&to, &from);
+        Self::lay(&[(from, to.clone())], (to.clone(), to))
+    }
+
+    fn lay(ends: &[(String, String)], swap: (String, String)) -> Self {
         let runtime =
             tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
-        let (flow, [name_server, broker]) =
-            (watch::Sender::new(Flow::Open), [(); 2].map(|()| format!("127.0.0.1:{}", free_port())));
-        // Routes must name the cable in place of the broker.
-        let swap = Arc::new((cluster.brokers[0].0.clone(), broker.clone()));
-        for (from, to) in [(name_server.clone(), cluster.name_server.clone()), (broker, swap.0.clone())] {
+        let (flow, swap, name_server) = (watch::Sender::new(Flow::Open), Arc::new(swap), ends[0].0.clone());
+        for (from, to) in ends.iter().cloned() {
             let (listener, flow, swap) =
                 (runtime.block_on(TcpListener::bind(from)).unwrap(), flow.subscribe(), swap.clone());
             runtime.spawn(async move {

@@ -2,12 +2,14 @@
 #![allow(dead_code, unused_imports, reason = "the tests and the benchmarks each use a part")]
 
 mod cable;
+pub mod crashes;
 mod drill;
 pub mod faults;
 mod ledger;
 mod process;
 mod remoting;
 mod server;
+mod service;
 mod site;
 
 use std::net::TcpListener;
@@ -21,6 +23,7 @@ pub use nix::sys::signal::Signal::{self, *};
 pub use process::{Output, Process, is_alive, signal};
 pub use remoting::Broker;
 pub use server::{Cluster, Server, Version, launcher};
+pub use service::{Kind, PASSWORD, Place, Rabbit, block_on, run_sql};
 pub use site::{Site, example, program};
 
 pub const ROOT: &str = env!("CARGO_MANIFEST_DIR");

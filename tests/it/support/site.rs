@@ -7,7 +7,7 @@ use std::process::Command;
 use serde_json::Value;
 use tempfile::TempDir;
 
-use super::{Broker, Cluster, Ledger, Output, Process, ROOT, Tally, until};
+use super::{Broker, Cluster, Kind, Ledger, Output, Place, Process, ROOT, Tally, until};
 
 pub fn program() -> &'static Path {
     Path::new(env!("CARGO_BIN_EXE_mqrun"))
@@ -22,7 +22,10 @@ pub struct Site {
     pub topic: String,
     /// The settings of the broker `main`. None is the local one.
     pub broker: Option<String>,
+    /// Further entries of `brokers`.
+    pub more_brokers: String,
     brokers: Vec<Broker>,
+    place: Option<Place>,
     folder: TempDir,
 }
 
@@ -36,7 +39,15 @@ impl Site {
             std::fs::copy(format!("{ROOT}/tests/fixtures/{fixture}"), folder.path().join(fixture)).unwrap();
         }
         let ledger = Ledger::new(folder.path().join("ledger")).into();
-        let site = Self { ledger, topic: "orders".into(), broker: None, brokers: Vec::new(), folder };
+        let site = Self {
+            ledger,
+            topic: "orders".into(),
+            broker: None,
+            more_brokers: String::new(),
+            brokers: Vec::new(),
+            place: None,
+            folder,
+        };
         site.write("mqrun.yaml", yaml);
         site
     }
@@ -57,6 +68,36 @@ impl Site {
         site
     }
 
+    pub fn on_sql(kind: Kind) -> Self {
+        let place = Place::new(kind);
+        let broker = Some(format!("sql: '{}'", place.url));
+        Self { topic: Cluster::name(), broker, place: Some(place), ..Self::local() }.worker("")
+    }
+
+    /// With a queue of this type, which mqrun declares.
+    pub fn on_rabbit(queue_type: &str) -> Self {
+        Self::at_rabbit(&Place::new(Kind::RabbitMq), queue_type)
+    }
+
+    pub fn at_rabbit(place: &Place, queue_type: &str) -> Self {
+        let topic = Cluster::name();
+        let broker =
+            Some(format!("rabbitmq: '{}', declare: {{queues: {{{topic}: {queue_type}}}}}", place.url));
+        Self { topic, broker, place: Some(place.share()), ..Self::local() }.worker("")
+    }
+
+    /// `ca`, and `server` and `client` signed by it, and `stranger`, each as a .pem and a .key.
+    pub fn with_certificates() -> Self {
+        let keys = Site::local();
+        let make = "openssl req -x509 -newkey rsa:2048 -nodes -days 2 -subj /CN=$0 -keyout $0.key -out $0.pem \"$@\"";
+        let signed =
+            "-CA ca.pem -CAkey ca.key -addext basicConstraints=CA:FALSE -addext subjectAltName=IP:127.0.0.1";
+        for arguments in ["ca", "stranger", &format!("server {signed}"), &format!("client {signed}")] {
+            Output::of(keys.command("sh").args(["-c", make]).args(arguments.split(' '))).ok();
+        }
+        keys
+    }
+
     /// Adds to the settings of the broker `main`.
     pub fn with_broker(mut self, settings: &str) -> Self {
         self.broker = self.broker.map(|broker| format!("{broker}, {settings}"));
@@ -68,13 +109,14 @@ impl Site {
         let brokers = self
             .broker
             .as_ref()
-            .map(|broker| format!("brokers: {{main: {{{broker}}}}}\n"))
+            .map(|broker| format!("brokers: {{main: {{{broker}}}, {}}}\n", self.more_brokers))
             .unwrap_or_default();
         self.write(
             "mqrun.yaml",
             format!(
-                "{brokers}{top}\nconsumers:\n  orders: {{topic: {0}, group: {0}, {settings}}}\n",
-                self.topic
+                "{brokers}{top}\nconsumers:\n  orders: {{topic: {0}, group: {0}, {1}{settings}}}\n",
+                self.topic,
+                if self.more_brokers.is_empty() { "" } else { "broker: main, " }
             ),
         );
     }
@@ -137,7 +179,10 @@ impl Site {
     pub fn send_input(&self, input: impl AsRef<[u8]>, options: &[&str]) -> Output {
         self.write("input", input);
         let input = std::fs::File::open(self.path("input")).unwrap();
-        Output::of(self.command(program()).args(["send", &self.topic]).args(options).stdin(input))
+        let broker: &[&str] = if self.more_brokers.is_empty() { &[] } else { &["--broker", "main"] };
+        Output::of(
+            self.command(program()).args(["send", &self.topic]).args(broker).args(options).stdin(input),
+        )
     }
 
     /// One message for each word.
@@ -219,22 +264,34 @@ impl Site {
 
     /// As the broker counts them.
     pub fn dead_letters(&self) -> u64 {
-        match self.broker {
-            None => self
+        match (&self.broker, &self.place) {
+            (None, _) => self
                 .sqlite(".mqrun/local.db", "SELECT count(*) FROM mqrun_messages WHERE dead")
                 .parse()
                 .unwrap(),
-            Some(_) => self.brokers.iter().map(|broker| broker.end(&format!("%DLQ%{}", self.topic), 0)).sum(),
+            (_, Some(place)) if place.kind == Kind::RabbitMq => {
+                place.depth(&format!("{}.dead", self.topic)).unwrap_or(0)
+            }
+            (_, Some(place)) => place.count("mqrun_messages WHERE dead = 1") as u64,
+            _ => self.brokers.iter().map(|broker| broker.end(&format!("%DLQ%{}", self.topic), 0)).sum(),
         }
     }
 
     /// Stores a message that no client could have meant.
     pub fn send_undecodable(&self) {
-        let insert =
-            "INSERT INTO mqrun_messages (topic, properties, body) VALUES ('orders', 'not json', 'x')";
-        match self.brokers.first() {
-            None => drop(self.sqlite(".mqrun/local.db", insert)),
-            Some(broker) => broker.send(&self.topic, 0, 1, b"marked as compressed, but not"),
+        let insert = format!(
+            "INSERT INTO mqrun_messages (topic, properties, body) VALUES ('{}', 'not json', 'x')",
+            self.topic
+        );
+        match (self.brokers.first(), &self.place) {
+            (Some(broker), _) => broker.send(&self.topic, 0, 1, b"marked as compressed, but not"),
+            (_, Some(place)) if place.kind == Kind::RabbitMq => {
+                let mut headers = lapin::types::FieldTable::default();
+                headers.insert("x-mqrun-failures".into(), lapin::types::AMQPValue::Boolean(true));
+                place.publish(&self.topic, "x", lapin::BasicProperties::default().with_headers(headers));
+            }
+            (_, Some(place)) => drop(place.sql(&insert)),
+            _ => drop(self.sqlite(".mqrun/local.db", &insert)),
         }
     }
 }

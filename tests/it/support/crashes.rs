@@ -1,0 +1,156 @@
+//! Kills in the middle of dedup and of an outbox's replay. The tests run short forms, and the benchmark long ones.
+
+use mqrun::{Outgoing, Producer};
+
+use super::*;
+
+pub const CONCURRENCY: usize = 8;
+
+impl Site {
+    /// Declares this store, and gives the name by which a consumer's settings can use it.
+    pub fn store(&mut self, store: &Place) -> String {
+        if store.kind == Kind::Redis {
+            return format!("'{}'", store.url);
+        }
+        self.more_brokers = format!("shop: {{sql: '{}'}}", store.url);
+        "shop".into()
+    }
+
+    /// Each as many times as `copies` says, under one id.
+    pub fn send_copies(&self, bodies: impl Iterator<Item = String>, copies: usize) {
+        let messages: Vec<Outgoing> = bodies.map(|body| Outgoing::new(&self.topic, body)).collect();
+        block_on(async {
+            let producer = Producer::from_file(self.path("mqrun.yaml"), self.broker.as_ref().map(|_| "main"))
+                .await
+                .unwrap();
+            // Copies stand close together, so that they meet while the first is running.
+            for few in messages.chunks(101) {
+                for _ in 0..copies {
+                    producer.send_all(few).await.unwrap();
+                }
+            }
+            producer.close().await;
+        });
+    }
+}
+
+/// Kills one of three members each time that another share of the work is done, and restarts it.
+fn kill_in_turn(kills: usize, total: usize, spawn: impl Fn(&str) -> Process, done: impl Fn() -> usize) {
+    let names = ["a", "b", "c"];
+    let mut members = names.map(&spawn);
+    for kill in 0..kills {
+        until("more to be done", || done() >= (kill + 1) * total / (kills + 2));
+        members[kill % 3].end(SIGKILL);
+        members[kill % 3] = spawn(names[kill % 3]);
+    }
+    until("all to be done", || done() >= total);
+    sleep_ms(2000);
+    members.iter_mut().for_each(|member| member.logs("running").stop());
+}
+
+/// Returns how many ran twice.
+pub fn with_dedup(kind: Kind, count: usize, kills: usize) -> usize {
+    let (mut site, store) = (Site::on(&Cluster::shared(Version::V5), 6), Place::new(kind));
+    let store = (site.store(&store), store);
+    site.configure("", &format!("concurrency: {CONCURRENCY}, dedup: {{store: {}}}", store.0));
+    site.send_copies((0..count).map(|number| format!("n-{number}")), 2);
+    let group = Group::new(&site, Member::Rust, 0);
+    kill_in_turn(kills, count, |name| group.spawn(name), || site.ledger().counts.len());
+    site.ledger().tally(count).twice
+}
+
+/// Runs examples/once.rs. Returns how many bookings there are, and of how many orders.
+pub fn with_transactions(kind: Kind, count: usize, kills: usize) -> (usize, usize) {
+    let (cluster, shop) = (Cluster::shared(Version::V5), Place::new(kind));
+    let site = Site::on(&cluster, 6);
+    let orders = (0..count).map(|number| format!(r#"{{"order": "o-{number}", "item": "tea", "count": 1}}"#));
+    site.send_copies(orders, 2);
+    shop.sql(&std::fs::read_to_string(format!("{ROOT}/examples/once.sql")).unwrap());
+    let spawn = |name: &str| {
+        let mut command = site.command(example("once"));
+        command.current_dir(ROOT).env("MQRUN_STATE_DIR", site.path(name)).env("DATABASE_URL", &shop.url);
+        Process::spawn(
+            command.env("NAMESRV", &cluster.name_server).env("TOPIC", &site.topic).env("GROUP", &site.topic),
+        )
+    };
+    let orders = || shop.sql("SELECT count(DISTINCT order_id) FROM bookings")[0] as usize;
+    kill_in_turn(kills, count, spawn, orders);
+    (shop.count("bookings"), orders())
+}
+
+/// Sends `count` with one key, and has `outage` stop the broker after a third and start it at the end.
+/// Then kills the replay twice. Returns how many arrived twice.
+pub fn through_outbox(site: Site, count: usize, mut outage: impl FnMut(bool)) -> usize {
+    let (mut site, table) = (site, Place::new(Kind::MariaDb));
+    site.store(&table);
+    let site = site.with_broker("outbox: shop").with("", "ordered: true");
+    let bodies =
+        |part: usize| (part * count / 10..(part + 1) * count / 10).map(|number| format!("n-{number} "));
+    for part in 0..10 {
+        if part == 3 {
+            outage(true);
+        }
+        site.send(&bodies(part).collect::<String>(), &["--key", "one"]);
+    }
+    assert_eq!(table.count("mqrun_outbox"), count * 7 / 10);
+    outage(false);
+
+    let brokers = site.read("mqrun.yaml").lines().next().unwrap().to_owned();
+    site.write("replay.yaml", brokers);
+    let replay = || {
+        Process::spawn(site.command(program()).args(["run", "-c", "replay.yaml", "--state-dir", "replay"]))
+    };
+    let mut connection = table.connect().unwrap();
+    let mut left = || run_sql(&mut connection, "SELECT count(*) FROM mqrun_outbox").unwrap()[0];
+    for _ in 0..2 {
+        let (before, mut app) = (left(), replay());
+        while left() == before {
+            assert!(app.is_running());
+        }
+        app.end(SIGKILL);
+        assert!(left() > 0, "the kill came after the replay");
+    }
+    let mut app = replay();
+    until("the replay", || left() == 0);
+    app.stop();
+
+    let mut app = Process::spawn(site.command(example("member")).arg("mqrun.yaml"));
+    site.done(count);
+    app.stop();
+    let (ledger, mut seen) = (site.ledger(), std::collections::HashSet::new());
+    let firsts = ledger.ends.iter().map(|(body, _)| body).filter(|body| seen.insert(*body));
+    assert!(
+        firsts.cloned().eq((0..count).map(|number| format!("n-{number}"))),
+        "first copies are out of order"
+    );
+    ledger.tally(count).twice
+}
+
+pub fn outbox_to_rocketmq(count: usize) -> usize {
+    let mut cluster = Cluster::own(Version::V5, &[]);
+    through_outbox(Site::on(&cluster, 4), count, |is_down| match is_down {
+        true => cluster.servers[1].end(SIGTERM),
+        false => cluster.servers[1].start(),
+    })
+}
+
+pub fn outbox_to_rabbitmq(count: usize) -> usize {
+    let mut rabbit = Rabbit::new(&[]);
+    through_outbox(Site::at_rabbit(&rabbit.place, "quorum"), count, |is_down| match is_down {
+        true => rabbit.end(SIGTERM),
+        false => rabbit.start(),
+    })
+}
+
+/// Two members under load, on a queue of this type.
+pub fn rabbitmq_rolls(kind: &str, rolls: usize) -> (usize, Tally) {
+    let site = Site::on_rabbit(kind).with("", "concurrency: 16");
+    let load = Load::start(&site, 400);
+    let mut group = Group::new(&site, Member::Rust, 2);
+    for _ in 0..rolls {
+        group.roll(1);
+        sleep_ms(100);
+    }
+    let sent = group.finish(load);
+    (sent, site.ledger().tally(sent))
+}
