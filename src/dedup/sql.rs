@@ -62,7 +62,7 @@ impl Store for Database {
             [(Dialect::Sqlite, "?", "?"), (Dialect::MySql, "?", "?"), (Dialect::Postgres, "$1", "$2")]
                 .map(|(dialect, digest, keep)| format!("{INSERT_DONE}({digest}, {} + {keep})", dialect.now()))
         });
-        Some(self.dialect.pick(INSERTS.each_ref()))
+        Some(self.dialect.pick(INSERTS.each_ref()).as_str())
     }
 }
 
