@@ -36,7 +36,15 @@ impl Backends {
         Ok(broker)
     }
 
-    async fn bare_broker(&mut self, file: &File, name: &str) -> Result<Arc<dyn Broker>> {
+    pub async fn open_outboxes(&mut self, file: &File) -> Result<()> {
+        for (name, _) in file.brokers.iter().filter(|(_, broker)| broker.outbox.is_some()) {
+            self.broker(file, name).await?;
+        }
+        Ok(())
+    }
+
+    /// The caller closes it.
+    pub async fn bare_broker(&mut self, file: &File, name: &str) -> Result<Arc<dyn Broker>> {
         let opened: Result<Arc<dyn Broker>> = match file.kind_of(name) {
             Kind::Sql => Ok(Arc::new(broker::Sql::new(self.database(file, name).await?))),
             #[cfg(feature = "rocketmq")]

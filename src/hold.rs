@@ -66,12 +66,16 @@ pub(crate) enum Cause {
     Handler,
     Breaker,
     Store,
+    Nacos,
 }
 
 impl Cause {
+    pub const ALL: [Self; 6] =
+        [Self::Operator, Self::Resource, Self::Handler, Self::Breaker, Self::Store, Self::Nacos];
+
     /// Whether a failure under this hold is the outage's fault, and not the message's.
     pub fn is_outage(self) -> bool {
-        self != Self::Operator
+        !matches!(self, Self::Operator | Self::Nacos)
     }
 
     pub fn name(self) -> &'static str {
@@ -81,6 +85,7 @@ impl Cause {
             Self::Handler => "handler",
             Self::Breaker => "breaker",
             Self::Store => "store",
+            Self::Nacos => "nacos",
         }
     }
 }

@@ -16,13 +16,8 @@ pub(crate) struct Identity {
 
 impl Identity {
     /// Each join has a new id, so that a late request of an earlier one cannot touch its claims.
-    /// The random part tells apart containers that share a host name and a process id.
     pub fn new(state_dir: &Path, consumer: &str) -> Self {
-        let host = nix::unistd::gethostname().unwrap_or_default();
-        let host: String = host.to_string_lossy().chars().filter(char::is_ascii_graphic).collect();
-        let member =
-            format!("{host}@{}#mqrun-{:016x}", std::process::id(), uuid::Uuid::new_v4().as_u64_pair().1);
-        Self { file: state_dir.join(format!("member.{consumer}")), member, previous: Vec::new() }
+        Self { file: state_dir.join(format!("member.{consumer}")), member: member_id(), previous: Vec::new() }
     }
 
     /// Learns the previous ids, and adds this one to them.
@@ -39,4 +34,18 @@ impl Identity {
     pub fn forget(self) -> Result<()> {
         std::fs::remove_file(&self.file).context(self.file.display())
     }
+}
+
+pub(crate) fn host() -> String {
+    nix::unistd::gethostname()
+        .unwrap_or_default()
+        .to_string_lossy()
+        .chars()
+        .filter(char::is_ascii_graphic)
+        .collect()
+}
+
+/// The random part tells apart containers that share a host name and a process id.
+pub(crate) fn member_id() -> String {
+    format!("{}@{}#mqrun-{:016x}", host(), std::process::id(), uuid::Uuid::new_v4().as_u64_pair().1)
 }

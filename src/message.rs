@@ -6,6 +6,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use base64::Engine;
 use bytes::Bytes;
 use serde::de::DeserializeOwned;
 
@@ -107,6 +108,31 @@ impl Message {
         Self { content: Arc::new(content), attempt, record: None }
     }
 
+    /// The start of its body, for people.
+    pub(crate) fn excerpt(&self) -> String {
+        let start = &self.body()[..self.body().len().min(200)];
+        format!(
+            "{}{}",
+            String::from_utf8_lossy(start),
+            if start.len() < self.body().len() { "…" } else { "" }
+        )
+    }
+
+    pub(crate) fn fields(&self) -> Fields<'_> {
+        let body = str::from_utf8(self.body()).ok();
+        Fields {
+            id: self.id(),
+            topic: self.topic(),
+            tag: self.tag(),
+            keys: &self.content.keys,
+            attempt: self.attempt,
+            sent_at: rfc3339(self.sent_at()),
+            properties: &self.content.properties,
+            body,
+            body_base64: body.is_none().then(|| base64::prelude::BASE64_STANDARD.encode(self.body())),
+        }
+    }
+
     /// The producer's id, which stays the same across retries. On RabbitMQ it may be empty.
     pub fn id(&self) -> &str {
         &self.content.id
@@ -168,6 +194,22 @@ impl Message {
     }
 }
 
+/// A message as JSON, for workers and for commands. It is public.
+#[derive(serde::Serialize)]
+pub(crate) struct Fields<'a> {
+    id: &'a str,
+    topic: &'a str,
+    tag: Option<&'a str>,
+    keys: &'a [String],
+    attempt: u32,
+    sent_at: String,
+    properties: &'a BTreeMap<String, String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    body: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    body_base64: Option<String>,
+}
+
 /// What came of one attempt.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Outcome {
@@ -227,6 +269,11 @@ impl Outgoing {
         Self { content, delay: Duration::ZERO, exchange: None, routing_key: None }
     }
 
+    pub(crate) fn copy_of(message: &Message, topic: &str) -> Self {
+        let content = Content { topic: topic.into(), ..(*message.content).clone() };
+        Self { content, delay: Duration::ZERO, exchange: None, routing_key: None }
+    }
+
     /// Sets the tag that consumers' `tags` select by.
     pub fn tag(mut self, tag: impl Into<String>) -> Self {
         self.content.tag = Some(tag.into());
@@ -280,6 +327,10 @@ pub(crate) fn printable(text: &str) -> Cow<'_, str> {
         if harmful(c) { safe.extend(c.escape_default()) } else { safe.push(c) }
     }
     safe.into()
+}
+
+pub(crate) fn rfc3339(time: SystemTime) -> String {
+    humantime::format_rfc3339_millis(time).to_string()
 }
 
 pub(crate) fn epoch_millis(time: SystemTime) -> i64 {

@@ -1,4 +1,4 @@
-//! How long to wait before trying again, and how often to complain.
+//! How long to wait before trying again, how much to take at once, and how often to complain.
 
 use std::collections::BTreeMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -7,6 +7,11 @@ use std::time::{Duration, Instant};
 /// `first`, doubled for each earlier failure, up to `longest`.
 pub(crate) fn backoff(failures: u32, first: Duration, longest: Duration) -> Duration {
     first.saturating_mul(1 << failures.min(20)).min(longest)
+}
+
+/// How many of these sizes, from the front, fit in `room`.
+pub(crate) fn fitting(sizes: impl Iterator<Item = usize>, room: usize) -> usize {
+    sizes.scan(room, |room, size| room.checked_sub(size).inspect(|left| *room = *left)).count()
 }
 
 /// Locks a mutex whose data stays usable after a holder's panic.

@@ -1,5 +1,6 @@
 //! What every broker offers.
 
+pub(crate) mod desk;
 #[cfg(feature = "rabbitmq")]
 mod rabbitmq;
 #[cfg(feature = "rocketmq")]
@@ -7,7 +8,7 @@ mod rocketmq;
 mod sql;
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures_util::future::BoxFuture;
 use serde::{Deserialize, Serialize};
@@ -28,6 +29,9 @@ const MAX_LABEL_BYTES: usize = 30 << 10;
 pub(crate) trait Broker: Send + Sync {
     /// Joins in the background, and keeps trying while the broker cannot be reached.
     fn subscribe(self: Arc<Self>, subscription: Subscription) -> Arc<dyn Feed>;
+
+    /// It connects when it is first used.
+    fn desk(self: Arc<Self>, config: config::Consumer) -> Box<dyn desk::Desk>;
 
     /// Refuses a message that this broker could never take. Each must pass it before it is sent.
     fn check(&self, message: &Outgoing) -> Result<()>;
@@ -50,6 +54,16 @@ pub(crate) struct Subscription {
 /// feed's own, so handlers on any thread can take and settle without waking it each time.
 pub(crate) trait Feed: Send + Sync {
     fn take(&self) -> Option<(Ticket, Message)>;
+
+    /// Takes the message that an ordered queue is waiting to retry, if it has this id.
+    fn take_blocker(&self, _id: &str) -> Option<(Ticket, Message)> {
+        None
+    }
+
+    /// How many times it has taken a queue.
+    fn takeovers(&self) -> u64 {
+        1
+    }
 
     /// Notified once when `take` may have something. A taker that gets a message passes it on.
     fn arrivals(&self) -> &Notify;
@@ -106,8 +120,16 @@ pub(crate) struct Delivery<'a> {
 
 impl<'a> Delivery<'a> {
     pub fn take(feed: &'a dyn Feed) -> Option<Self> {
-        let (ticket, message) = feed.take()?;
-        Some(Self { feed, ticket, settlement: Settlement::GiveBack, message })
+        feed.take().map(|taken| Self::new(feed, taken))
+    }
+
+    pub fn new(feed: &'a dyn Feed, (ticket, message): (Ticket, Message)) -> Self {
+        Self { feed, ticket, settlement: Settlement::GiveBack, message }
+    }
+
+    /// A number that this feed gives to all messages of one queue.
+    pub fn queue(&self) -> usize {
+        self.ticket.queue
     }
 
     pub fn settle(mut self, settlement: Settlement) {
@@ -127,12 +149,48 @@ pub(crate) struct FeedStatus {
     pub troubles: Vec<String>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub(crate) struct QueueStatus {
     pub name: String,
+    /// Whether this member has it, or is about to. Only then has it a `state`.
+    pub is_ours: bool,
     pub state: String,
+    pub owner: Option<String>,
     /// Messages not yet settled, as far as is known.
     pub lag: Option<u64>,
+    pub head: Option<Head>,
+}
+
+/// The failing message that holds an ordered queue.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Head {
+    pub id: String,
+    /// The one that is running, or else the next.
+    pub attempt: u32,
+    pub error: String,
+    pub next_try_seconds: f64,
+}
+
+/// What a feed keeps of an ordered queue's failure, for as long as it holds the queue.
+pub(crate) struct Blocker {
+    id: String,
+    attempt: u32,
+    error: String,
+    pub retry_at: Instant,
+}
+
+impl Blocker {
+    /// Counts the failed attempt on the message.
+    pub fn new(message: &mut Message, error: &str, retry_at: Instant) -> Self {
+        message.attempt = message.attempt.saturating_add(1);
+        Self { id: message.id().into(), attempt: message.attempt, error: format!("{error:.500}"), retry_at }
+    }
+
+    pub fn head(&self, now: Instant) -> Head {
+        let next_try_seconds = self.retry_at.saturating_duration_since(now).as_secs_f64();
+        Head { id: self.id.clone(), attempt: self.attempt, error: self.error.clone(), next_try_seconds }
+    }
 }
 
 /// Much the same rules on every broker, so that a program can move between them.

@@ -1,8 +1,9 @@
 //! `mqrun check`.
 
-use super::say;
+use super::{block_on, say};
 use crate::config::{Additions, File, Plan, Source, Span};
 use crate::error::{Error, Result};
+use crate::observe::alert::Outlet;
 
 #[derive(clap::Args)]
 pub(super) struct Options {
@@ -12,6 +13,9 @@ pub(super) struct Options {
     /// The file is for a Rust program, which supplies the handlers and resources that it leaves out
     #[arg(long)]
     library: bool,
+    /// Send a trial to each of the `alerts`
+    #[arg(long)]
+    alerts: bool,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -44,6 +48,9 @@ pub(super) fn check(source: &Source, options: &Options) -> Result<()> {
             "longest stop: {total} (grace {grace} + settling {settle} + workers {workers} + resources {resources})"
         ))?;
     }
+    if options.alerts {
+        block_on(try_alerts(&plan.file, options.json))?;
+    }
     match options.budget {
         Some(budget) if bound.total() > budget.0 => Err(Error::failed(format!(
             "a stop may take {}, which is over the budget of {budget}; shorten `grace` or the stop timeouts",
@@ -51,6 +58,19 @@ pub(super) fn check(source: &Source, options: &Options) -> Result<()> {
         ))),
         _ => Ok(()),
     }
+}
+
+async fn try_alerts(file: &File, is_quiet: bool) -> Result<()> {
+    let mut refusals = Vec::from_iter(file.alerts.is_empty().then(|| "the file has no `alerts`".to_owned()));
+    for (index, alert) in file.alerts.iter().enumerate() {
+        let outlet = Outlet::new(alert)?;
+        match outlet.trial().await {
+            Ok(()) if is_quiet => {}
+            Ok(()) => say(format_args!("sent a trial to {outlet}"))?,
+            Err(error) => refusals.push(format!("alerts[{index}], {outlet}: {error}")),
+        }
+    }
+    if refusals.is_empty() { Ok(()) } else { Err(Error::failed(refusals.join("; "))) }
 }
 
 fn left_out(file: &File) -> Additions {

@@ -10,10 +10,12 @@ use crate::error::{Context, Error, Result};
 use crate::message::printable;
 use crate::state_dir::SocketPath;
 use crate::supervisor::control::{Reply, Request};
-use crate::supervisor::status::Status;
 
 pub(super) fn act(source: &Source, request: &Request, done: &str) -> Result<()> {
-    let status = ask(source, request)?;
+    let status = match try_ask(source, request)? {
+        Asked::Answered(reply) => reply.status,
+        Asked::Nobody(absence) => return Err(absence),
+    };
     say(done)?;
     if matches!(request, Request::Resume { .. }) {
         for hold in status.holds {
@@ -23,9 +25,18 @@ pub(super) fn act(source: &Source, request: &Request, done: &str) -> Result<()> 
     Ok(())
 }
 
+pub(super) enum Asked {
+    Answered(Box<Reply>),
+    /// Says that no instance is running.
+    Nobody(Error),
+}
+
 /// Waits until the instance has done it.
-pub(super) fn ask(source: &Source, request: &Request) -> Result<Status> {
-    let mut stream = connect(source)?;
+pub(super) fn try_ask(source: &Source, request: &Request) -> Result<Asked> {
+    let mut stream = match connect(source)? {
+        Ok(stream) => stream,
+        Err(absence) => return Ok(Asked::Nobody(absence)),
+    };
     let mut line = String::new();
     let talked = serde_json::to_string(request).map_err(std::io::Error::from);
     let talked = talked
@@ -35,14 +46,15 @@ pub(super) fn ask(source: &Source, request: &Request) -> Result<Status> {
         return Err(Error::failed("the instance ended without an answer"));
     }
     let reply: Reply = serde_json::from_str(&line).context("cannot read the instance's answer")?;
-    match (reply.error, reply.status) {
-        (None, Some(status)) => Ok(status),
-        (error, _) => Err(Error::new(reply.exit_code.max(Error::FAILED), error.unwrap_or_default())),
+    match reply.error {
+        None => Ok(Asked::Answered(reply.into())),
+        Some(error) => Err(Error::new(reply.exit_code.max(Error::FAILED), error)),
     }
 }
 
 /// Needs only the state folder, so that a broken file or a missing secret does not lock the operator out.
-fn connect(source: &Source) -> Result<UnixStream> {
+/// The inner error says that there is no instance.
+fn connect(source: &Source) -> Result<Result<UnixStream>> {
     let folder: Result<PathBuf> = match &source.state_dir {
         Some(given) => Ok(given.clone()),
         None => source.load_sections(|key| key == "state_dir").map(|file| file.state_dir),
@@ -51,7 +63,7 @@ fn connect(source: &Source) -> Result<UnixStream> {
     let tried = folder.as_ref().unwrap_or(&usual);
     let connected = SocketPath::new(tried).and_then(|socket| UnixStream::connect(&socket.path));
     match (connected, &folder) {
-        (Ok(stream), _) => Ok(stream),
+        (Ok(stream), _) => Ok(Ok(stream)),
         (Err(error), _) if !matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused) => {
             Err(error).context(format_args!(
                 "cannot reach the instance in {}, which only its owner may",
@@ -59,11 +71,11 @@ fn connect(source: &Source) -> Result<UnixStream> {
             ))
         }
         (Err(_), Ok(_)) => {
-            Err(Error::failed(format!("no instance is running on the state folder {}", tried.display())))
+            Ok(Err(Error::failed(format!("no instance is running on the state folder {}", tried.display()))))
         }
-        (Err(_), Err(why)) => Err(Error::failed(format!(
+        (Err(_), Err(why)) => Ok(Err(Error::failed(format!(
             "no instance is running on the state folder {}, and the file cannot name another: {why}",
             tried.display()
-        ))),
+        )))),
     }
 }

@@ -2,8 +2,12 @@
 
 mod check;
 mod control;
+mod dead;
 mod demo;
+mod desk;
 mod log;
+mod mend;
+mod relay;
 mod schema;
 mod send;
 mod status;
@@ -64,15 +68,26 @@ enum Command {
     /// Drain and leave the group until `resume`, even across restarts
     Pause {
         #[command(flatten)]
-        target: Target,
+        target: Scope,
         /// Shown in the log and in `status`
         #[arg(long)]
         reason: Option<String>,
     },
     /// Lift a pause
-    Resume(Target),
-    /// Show the phase, the holds, the resources and each queue's lag
+    Resume(Scope),
+    /// Show the phase, the holds, the resources, and each queue's owner, lag and what blocks it
     Status(status::Options),
+    /// Show what is next in each queue
+    Peek(mend::Peek),
+    /// Dead-letter one message that is stuck
+    Skip(mend::Skip),
+    /// Move a RocketMQ group, whose members are all paused or stopped, to a time
+    Seek(mend::Seek),
+    /// Read and replay dead letters
+    #[command(subcommand)]
+    Dead(dead::Command),
+    /// Move a RocketMQ backlog, unhandled, to a topic with more queues
+    Relay(relay::Options),
     /// Print a schema
     #[command(subcommand)]
     Schema(schema::Subject),
@@ -81,7 +96,7 @@ enum Command {
 }
 
 #[derive(Args)]
-struct Target {
+struct Scope {
     /// A consumer, or a resource with `drain` steps [default: everything]
     consumer: Option<String>,
 }
@@ -119,6 +134,11 @@ fn execute(cli: Cli) -> Result<()> {
         Command::Resume(target) => {
             control::act(&source, &Request::Resume { name: target.consumer }, "resumed")
         }
+        Command::Peek(options) => mend::peek(&source, &options),
+        Command::Skip(options) => mend::skip(&source, &options),
+        Command::Seek(options) => mend::seek(&source, &options),
+        Command::Dead(command) => dead::run(&source, &command),
+        Command::Relay(options) => relay::run(&source, &options),
         Command::Schema(subject) => schema::print(&source, &subject),
         Command::Status(options) => status::show(&source, &options),
     }

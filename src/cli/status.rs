@@ -1,27 +1,34 @@
 //! `mqrun status`.
 
 use std::io::IsTerminal;
+use std::time::Duration;
 
-use super::{control, say};
-use crate::config::Source;
-use crate::error::{Context, Result};
+use super::control::{self, Asked};
+use super::{block_on, say};
+use crate::backends::Backends;
+use crate::broker::QueueStatus;
+use crate::config::{File, Source, Span};
+use crate::error::{Context, Error, Result};
 use crate::message::printable;
+use crate::observe::status::{ConsumerStatus, Status};
 use crate::supervisor::control::Request;
-use crate::supervisor::status::Status;
 
 #[derive(clap::Args)]
 pub(super) struct Options {
     /// Print JSON, on one line
     #[arg(long)]
     json: bool,
-    /// Print it again every second, until the instance has gone
+    /// Print it again every second
     #[arg(long)]
     watch: bool,
 }
 
 pub(super) fn show(source: &Source, options: &Options) -> Result<()> {
     loop {
-        let status = control::ask(source, &Request::Status)?;
+        let status = match control::try_ask(source, &Request::Status)? {
+            Asked::Answered(reply) => reply.status,
+            Asked::Nobody(absence) => survey(source, absence)?,
+        };
         if options.json {
             say(serde_json::to_string(&status).context("cannot encode the status")?)?;
         } else {
@@ -33,12 +40,50 @@ pub(super) fn show(source: &Source, options: &Options) -> Result<()> {
         if !options.watch {
             return Ok(());
         }
-        std::thread::sleep(std::time::Duration::from_secs(1));
+        std::thread::sleep(Duration::from_secs(1));
     }
 }
 
+/// Asks the brokers, as there is no instance to ask.
+fn survey(source: &Source, absence: Error) -> Result<Status> {
+    let file = source
+        .load_queues()
+        .map_err(|why| Error::failed(format!("{absence}, and the brokers cannot be asked: {why}")))?;
+    let mut status =
+        Status { phase: "stopped".into(), troubles: vec![absence.to_string()], ..Status::default() };
+    let mut backends = Backends::default();
+    block_on(async {
+        for name in file.consumers.keys() {
+            status.consumers.push(survey_consumer(&file, name, &mut backends).await?);
+        }
+        backends.open_outboxes(&file).await?;
+        for outbox in backends.outboxes.values() {
+            status.outboxes.push(outbox.status().await);
+        }
+        backends.close().await;
+        Ok(status)
+    })
+}
+
+async fn survey_consumer(file: &File, name: &str, backends: &mut Backends) -> Result<ConsumerStatus> {
+    let config = file.consumer(name)?;
+    let (name, broker, topic, state) =
+        (name.into(), config.broker.clone(), config.topic.clone(), "stopped".into());
+    let mut status = ConsumerStatus { name, broker, topic, state, ..ConsumerStatus::default() };
+    let mut desk = backends.broker(file, &config.broker).await?.desk(config);
+    match desk.survey().await {
+        Ok(queues) => status.feed.queues = queues,
+        Err(error) => status.feed.troubles.push(error.to_string()),
+    }
+    desk.close().await.map(|()| status.summed())
+}
+
 fn describe(status: &Status) -> Vec<String> {
-    let mut lines = vec![format!("{} (MQ_RUN={}, pid {})", status.phase, status.mq_run, status.pid)];
+    let mut lines = vec![match status.pid {
+        Some(pid) => format!("{} (MQ_RUN={}, pid {pid})", status.phase, status.mq_run),
+        None => status.phase.clone(),
+    }];
+    lines.extend(warnings(&status.troubles));
     for hold in &status.holds {
         let lasting = if hold.survives_restart { " (survives a restart)" } else { "" };
         lines.push(format!("hold on {} ({}): {}{lasting}", hold.on, hold.cause, hold.reason));
@@ -47,32 +92,65 @@ fn describe(status: &Status) -> Vec<String> {
         let pid = resource.pid.map(|pid| format!(", pid {pid}")).unwrap_or_default();
         let state = format!("{:?}", resource.state).to_lowercase();
         lines.push(format!("resource {}: {state}{pid}, {} restarts", resource.name, resource.restarts));
-        lines.extend(resource.troubles.iter().map(|trouble| format!("  ! {trouble}")));
+        lines.extend(warnings(&resource.troubles));
     }
     for outbox in &status.outboxes {
         let [waiting, aside] = [outbox.waiting, outbox.set_aside].map(known);
         lines.push(format!("outbox of {}: {waiting} waiting, {aside} set aside", outbox.broker));
-        lines.extend(outbox.troubles.iter().map(|trouble| format!("  ! {trouble}")));
+        lines.extend(warnings(&outbox.troubles));
     }
     for consumer in &status.consumers {
-        let (name, counts) = (&consumer.name, &consumer.counts);
-        lines
-            .push(format!("consumer {name} ({} on {}): {}", consumer.topic, consumer.broker, consumer.state));
         lines.push(format!(
-            "  {} running, {} acked, {} retried, {} dead, {} cut off",
-            counts.running, counts.acked, counts.retried, counts.dead, counts.cut_off
+            "consumer {} ({} on {}): {}",
+            consumer.name, consumer.topic, consumer.broker, consumer.state
         ));
-        if counts.duplicates + counts.keyless > 0 {
-            lines.push(format!("  {} skipped as done, {} without a key", counts.duplicates, counts.keyless));
-        }
-        lines.extend(consumer.feed.troubles.iter().map(|trouble| format!("  ! {trouble}")));
+        lines.extend(status.pid.iter().flat_map(|_| work(consumer)));
+        lines.extend(warnings(&consumer.feed.troubles));
         let width = consumer.feed.queues.iter().map(|queue| queue.name.len()).max().unwrap_or(0);
-        for queue in &consumer.feed.queues {
-            let lag = known(queue.lag);
-            lines.push(format!("  {:width$}  lag {lag:<8} {}", queue.name, queue.state));
-        }
+        lines.extend(consumer.feed.queues.iter().flat_map(|one| queue(one, width)));
     }
     lines
+}
+
+fn work(ConsumerStatus { counts, activity, catch_up_seconds, .. }: &ConsumerStatus) -> Vec<String> {
+    let mut lines = vec![format!(
+        "  {} running, {} acked, {} retried, {} dead, {} cut off",
+        counts.running, counts.acked, counts.retried, counts.dead, counts.cut_off
+    )];
+    if counts.duplicates + counts.keyless > 0 {
+        lines.push(format!("  {} skipped as done, {} without a key", counts.duplicates, counts.keyless));
+    }
+    let catch_up = catch_up_seconds.filter(|seconds| *seconds > 0).map(Span::secs);
+    let catch_up = catch_up.map(|time| format!("; its queues would be empty in {time}")).unwrap_or_default();
+    lines.push(format!("  {:.1} a second{catch_up}", activity.rate));
+    lines.extend(activity.slowest.as_ref().map(|slow| {
+        format!("  slowest: {}, on attempt {} for {}", slow.id, slow.attempt, Span::secs(slow.seconds))
+    }));
+    lines
+}
+
+fn queue(queue: &QueueStatus, width: usize) -> Vec<String> {
+    let whose = match &queue.owner {
+        _ if queue.is_ours => format!("this member, {}", queue.state),
+        Some(owner) => format!("owner {owner}"),
+        None => "no owner".into(),
+    };
+    let head = queue.head.as_ref().map(|head| {
+        let next = if head.next_try_seconds > 0.0 {
+            format!("in {:.1} s", head.next_try_seconds)
+        } else {
+            "now".into()
+        };
+        format!("    blocked by {}: attempt {} {next}; last error: {}", head.id, head.attempt, head.error)
+    });
+    [format!("  {:width$}  lag {:<8} {whose}", queue.name, known(queue.lag))]
+        .into_iter()
+        .chain(head)
+        .collect()
+}
+
+fn warnings(troubles: &[String]) -> impl Iterator<Item = String> {
+    troubles.iter().map(|trouble| format!("  ! {trouble}"))
 }
 
 fn known(count: Option<u64>) -> String {

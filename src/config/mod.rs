@@ -7,6 +7,8 @@ mod dedup;
 mod expand;
 mod handler;
 mod locator;
+mod nacos;
+mod observe;
 mod order;
 mod plan;
 mod reader;
@@ -29,8 +31,10 @@ pub(crate) use declare::Declare;
 pub(crate) use dedup::{KeyForm, StoreName};
 pub(crate) use handler::{Forward, Handler};
 pub(crate) use locator::{Locator, SqlUrl};
+pub(crate) use nacos::Nacos;
+pub(crate) use observe::{Alert, MAX_ALERT_RETRIES, Occasion, Service};
 pub(crate) use order::Order;
-pub(crate) use plan::{Additions, KILL_WAIT, Plan, SETTLE_WAIT};
+pub(crate) use plan::{ALERT_WAIT, Additions, KILL_WAIT, Plan, SETTLE_WAIT};
 pub(crate) use reader::suggest;
 pub(crate) use resource::{Ready, Resource, Steps, When};
 pub(crate) use signals::Action;
@@ -38,6 +42,7 @@ pub(crate) use values::{Place, Span, Url, Words};
 use yaml::Node;
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
+const ONLY_FOR_RUNNING: [&str; 6] = ["grace", "signals", "resources", "nacos", "alerts", "metrics"];
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default)]
@@ -50,6 +55,12 @@ pub(crate) struct File {
     pub brokers: IndexMap<String, Broker>,
     pub resources: IndexMap<String, Resource>,
     pub consumers: IndexMap<String, Consumer>,
+    /// Consumers run only while this instance is online in Nacos.
+    pub nacos: Option<Nacos>,
+    /// Where to tell people that something is wrong.
+    pub alerts: Vec<Alert>,
+    /// Serves Prometheus metrics and health checks.
+    pub metrics: Option<observe::Metrics>,
     #[serde(skip)]
     pub path: PathBuf,
     /// Where relative paths start.
@@ -66,6 +77,9 @@ impl Default for File {
             brokers: IndexMap::new(),
             resources: IndexMap::new(),
             consumers: IndexMap::new(),
+            nacos: None,
+            alerts: Vec::new(),
+            metrics: None,
             path: PathBuf::new(),
             folder: PathBuf::new(),
         }
@@ -95,7 +109,12 @@ impl Source {
 
     /// Reads only what a producer needs, so that the other sections' variables need not be set.
     pub fn load_brokers(&self) -> Result<File> {
-        self.load_sections(|key| !["grace", "signals", "resources", "consumers"].contains(&key))
+        self.load_sections(|key| key != "consumers" && !ONLY_FOR_RUNNING.contains(&key))
+    }
+
+    /// Reads only the brokers and the consumers.
+    pub fn load_queues(&self) -> Result<File> {
+        self.load_sections(|key| !ONLY_FOR_RUNNING.contains(&key))
     }
 
     /// Reads only the top-level keys, in lower case, that `wanted` accepts.
@@ -135,11 +154,30 @@ impl Source {
                 .iter()
                 .try_for_each(|table| file.check_sql(table, format_args!("brokers.{name}.outbox")))?;
         }
+        file.nacos.as_mut().map_or(Ok(()), Nacos::check)?;
+        observe::check(&mut file.alerts, file.metrics.as_ref())?;
         Ok(file)
     }
 }
 
 impl File {
+    /// Checked by itself, and with its broker filled in.
+    pub fn consumer(&self, name: &str) -> Result<Consumer> {
+        let unknown = || {
+            Error::invalid(format!(
+                "there is no consumer {name:?}; {}",
+                suggest(name, self.consumers.keys().map(String::as_str))
+            ))
+        };
+        let mut consumer = self.consumers.get(name).ok_or_else(unknown)?.clone();
+        check_name("consumers", name)?;
+        let given = Some(consumer.broker.as_str()).filter(|broker| !broker.is_empty());
+        consumer.broker = self
+            .choose_broker(given)
+            .map_err(|error| error.within(format_args!("consumers.{name}.broker")))?;
+        nested("consumers", name, consumer.check(self.kind_of(&consumer.broker))).map(|()| consumer)
+    }
+
     /// Of a broker that exists.
     pub fn kind_of(&self, broker: &str) -> Kind {
         self.brokers.get(broker).map_or(Kind::Sql, Broker::kind)

@@ -14,6 +14,9 @@ pub(crate) const KILL_WAIT: Duration = Duration::from_secs(1);
 /// How long a broker gets to take the last outcomes and the member's leave.
 pub(crate) const SETTLE_WAIT: Duration = Duration::from_secs(5);
 
+/// How long the last alert gets.
+pub(crate) const ALERT_WAIT: Duration = Duration::from_secs(2);
+
 const MAX_RESOURCES: usize = 256;
 const MAX_CONSUMERS: usize = 1024;
 
@@ -38,7 +41,7 @@ pub(crate) struct Plan {
 /// The parts of the longest possible stop.
 pub(crate) struct StopBound {
     pub grace: Duration,
-    /// Cutting off what overran, and settling with the brokers.
+    /// Cutting off what overran, settling with the brokers, and the last alert.
     pub settle: Duration,
     pub workers: Duration,
     pub resources: Duration,
@@ -94,7 +97,9 @@ impl Plan {
         let chains = self.order.longest_chains(|name| self.file.resources[name].stop_timeout().0 + KILL_WAIT);
         StopBound {
             grace: self.file.grace.0,
-            settle: KILL_WAIT + if self.file.uses_brokers() { SETTLE_WAIT } else { Duration::ZERO },
+            settle: KILL_WAIT
+                + SETTLE_WAIT * u32::from(self.file.uses_brokers() || self.file.nacos.is_some())
+                + ALERT_WAIT * u32::from(!self.file.alerts.is_empty()),
             workers: workers.map(|handler| handler.stop_timeout().0 + KILL_WAIT).max().unwrap_or_default(),
             resources: chains.into_values().max().unwrap_or_default(),
         }
@@ -177,12 +182,9 @@ fn check_consumer(
     order: &Order,
 ) -> Result<(String, BTreeSet<String>)> {
     let name = file.consumers.keys()[index].clone();
-    check_name("consumers", &name)?;
     let at = |key: &str| format!("consumers.{name}.{key}");
-    let given = Some(file.consumers[index].broker.as_str()).filter(|broker| !broker.is_empty());
-    file.consumers[index].broker = file.choose_broker(given).map_err(|error| error.within(at("broker")))?;
+    file.consumers[index] = file.consumer(&name)?;
     let kind = file.kind_of(&file.consumers[index].broker);
-    nested("consumers", &name, file.consumers[index].check(kind))?;
     nested("consumers", &name, check_forward(file, index).and_then(|()| check_stores(file, index)))?;
     let (consumer, on_rocketmq) = (&file.consumers[index], kind == Kind::RocketMq);
 

@@ -1,6 +1,7 @@
 //! Moves messages from a broker to a handler and outcomes back, while the life cycle allows it.
 //! Knows no broker by name.
 
+mod board;
 mod gate;
 mod shift;
 mod slot;
@@ -13,25 +14,30 @@ use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use tokio::sync::watch;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tracing::Instrument;
 
-use crate::broker::{Broker, Feed, FeedStatus};
+use crate::broker::desk::{Desk, SKIPPED};
+use crate::broker::{Broker, Delivery, Feed, FeedStatus, Settlement};
 use crate::config;
 use crate::handler::Handler;
 use crate::hold::{Cause, Scope, Unit};
 use crate::lifecycle::{Event, Lifecycle};
 use crate::pace::{backoff, lock};
 pub(crate) use gate::Stores;
-pub(crate) use tally::Counts;
+pub(crate) use tally::{Activity, Counts, Incident};
 
 const PROBE_INTERVAL: Duration = Duration::from_millis(200);
+
+/// How long a status waits for the broker.
+const STATUS_WAIT: Duration = Duration::from_secs(2);
 
 /// All that a reload can replace.
 pub(crate) struct Setup {
     pub config: config::Consumer,
     pub broker: Arc<dyn Broker>,
+    pub desk: Arc<tokio::sync::Mutex<Box<dyn Desk>>>,
     pub kind: config::Kind,
     pub stores: Stores,
     pub handler: Arc<Handler>,
@@ -54,6 +60,7 @@ struct Shared {
     lifecycle: Lifecycle,
     state_dir: PathBuf,
     tally: tally::Tally,
+    board: board::Board,
     feed: Mutex<Option<Arc<dyn Feed>>>,
 }
 
@@ -63,14 +70,15 @@ impl Consumer {
         unit: Unit,
         setup: Setup,
         lifecycle: Lifecycle,
-        state_dir: PathBuf,
-    ) -> (Self, impl Future<Output = ()>) {
+        file: &config::File,
+    ) -> (Self, impl Future<Output = ()> + use<>) {
         let span = tracing::info_span!("consumer", name = %unit.name());
         let shared = Arc::new(Shared {
             unit,
             lifecycle,
-            state_dir,
-            tally: Default::default(),
+            state_dir: file.state_dir.clone(),
+            tally: tally::Tally::new(file.metrics.is_some()),
+            board: Default::default(),
             feed: Mutex::default(),
         });
         let (setup, setups) = watch::channel(Arc::new(setup));
@@ -87,15 +95,78 @@ impl Consumer {
     }
 
     pub fn counts(&self) -> Counts {
-        self.shared.tally.counts()
+        let (counts, feed) = (self.shared.tally.counts(), self.feed());
+        Counts { handovers: counts.handovers + feed.map_or(0, |feed| feed.takeovers()), ..counts }
     }
 
-    pub async fn feed_status(&self) -> FeedStatus {
-        let feed = lock(&self.shared.feed).clone();
-        match feed {
-            Some(feed) => feed.status().await,
-            None => FeedStatus::default(),
+    pub fn activity(&self) -> Activity {
+        self.shared.tally.activity(self.shared.board.slowest())
+    }
+
+    /// To be called every second, for the rate.
+    pub fn sample(&self) {
+        self.shared.tally.sample();
+    }
+
+    fn feed(&self) -> Option<Arc<dyn Feed>> {
+        lock(&self.shared.feed).clone()
+    }
+
+    /// This member's queues, and with `of_group` the others too.
+    pub async fn queues(&self, of_group: bool) -> FeedStatus {
+        let (mut status, desk) = (FeedStatus::default(), self.setup.borrow().desk.clone());
+        let has_several = self.setup.borrow().kind == config::Kind::RocketMq;
+        let ask = async {
+            if let Some(feed) = self.feed() {
+                status = feed.status().await;
+            }
+            if of_group && (has_several || status.queues.is_empty()) {
+                let mut all = desk.lock().await.survey().await?;
+                for mut own in std::mem::take(&mut status.queues) {
+                    match all.iter_mut().find(|queue| queue.name == own.name) {
+                        Some(queue) => {
+                            (own.owner, own.lag) = (queue.owner.take(), queue.lag);
+                            *queue = own;
+                        }
+                        None => all.push(own),
+                    }
+                }
+                status.queues = all;
+            }
+            Ok::<_, crate::Error>(())
+        };
+        match timeout(STATUS_WAIT, ask).await {
+            Ok(Ok(())) => {}
+            // The feed's own troubles say why.
+            _ if !status.troubles.is_empty() => {}
+            Ok(Err(error)) => status.troubles.push(format!("asking for the lag: {error}")),
+            Err(_) => status.troubles.push("asking for the lag: no answer in time".into()),
         }
+        status
+    }
+
+    /// Dead-letters a message that is running here, or holds an ordered queue. False if none has this id.
+    pub async fn skip(&self, id: &str, is_dry: bool) -> bool {
+        // It may be on its way from the one place to the other.
+        for _ in 0..5 {
+            let Some(feed) = self.feed() else { return false };
+            if is_dry {
+                let blocks = |queue: &crate::broker::QueueStatus| {
+                    queue.head.as_ref().is_some_and(|head| head.id == id)
+                };
+                return self.shared.board.skip(id, true) || feed.status().await.queues.iter().any(blocks);
+            }
+            if let Some(delivery) = feed.take_blocker(id).map(|taken| Delivery::new(&*feed, taken)) {
+                self.shared.tally.note_dead(&delivery.message, SKIPPED);
+                delivery.settle(Settlement::Dead { error: SKIPPED.into() });
+                return true;
+            }
+            if self.shared.board.skip(id, false) {
+                return true;
+            }
+            sleep(Duration::from_millis(3)).await;
+        }
+        false
     }
 }
 

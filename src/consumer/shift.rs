@@ -74,18 +74,18 @@ pub(super) async fn work(shared: &Arc<Shared>, setups: &mut watch::Receiver<Arc<
         }
     }
     *lock(&shared.feed) = None;
+    shared.tally.handovers.fetch_add(shift.feed.takeovers(), Relaxed);
 }
 
 impl Shift {
     /// Keeps slots at work on the newest set-up, until the consumer may not run or must subscribe anew.
     async fn dispatch(self: &Arc<Self>, mut setup: Arc<Setup>, setups: &mut watch::Receiver<Arc<Setup>>) {
-        let mut seats: Vec<Arc<Mutex<()>>> = Vec::new();
         loop {
             let retire = self.end.child_token();
-            seats.resize_with(seats.len().max(setup.config.concurrency), Arc::default);
-            for (number, seat) in seats.iter().enumerate().take(setup.config.concurrency) {
-                let slot = Slot { number, shift: self.clone(), setup: setup.clone(), retire: retire.clone() };
-                self.slots.spawn_on(slot.work(seat.clone()).in_current_span(), &setup.handler.runtime());
+            for (number, seat) in self.shared.board.seats(setup.config.concurrency).into_iter().enumerate() {
+                let slot =
+                    Slot { number, seat, shift: self.clone(), setup: setup.clone(), retire: retire.clone() };
+                self.slots.spawn_on(slot.work().in_current_span(), &setup.handler.runtime());
             }
             let _retire = retire.drop_guard();
             tokio::select! {
@@ -106,6 +106,10 @@ impl Shift {
         self.end.cancel();
         self.feed.leave();
         self.slots.close();
+        if self.shared.lifecycle.flag.stopped.load(Relaxed) {
+            // A slot can see the flag before the signal is logged, and the log should read in order.
+            self.shared.lifecycle.until(crate::lifecycle::Machine::is_stopping).await;
+        }
         info!("draining: {} running", tally.running.load(Relaxed));
         tokio::select! {
             biased;

@@ -5,11 +5,13 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use tokio_util::sync::CancellationToken;
-use tracing::{debug, error, warn};
+use tracing::{debug, warn};
 
 use super::Setup;
+use super::board::Seat;
 use super::gate::Gate;
 use super::shift::Shift;
+use crate::broker::desk::SKIPPED;
 use crate::broker::{Delivery, Settlement};
 use crate::handler::Attempt;
 use crate::hold::Cause;
@@ -17,6 +19,7 @@ use crate::message::{Message, Outcome, printable};
 
 pub(super) struct Slot {
     pub number: usize,
+    pub seat: Arc<Seat>,
     pub shift: Arc<Shift>,
     pub setup: Arc<Setup>,
     /// Cancelled by a drain, or by a reload that brings a new set-up.
@@ -24,9 +27,8 @@ pub(super) struct Slot {
 }
 
 impl Slot {
-    /// Holds `seat` throughout, so that a reload's new slot waits for the one that it replaces.
-    pub async fn work(self, seat: Arc<tokio::sync::Mutex<()>>) {
-        let Some(_seat) = self.retire.run_until_cancelled(seat.lock()).await else { return };
+    pub async fn work(self) {
+        let Some(_seat) = self.retire.run_until_cancelled(self.seat.taken.lock()).await else { return };
         let tally = &self.shift.shared.tally;
         loop {
             let next = async { (self.trial().await, self.next().await) };
@@ -108,8 +110,18 @@ impl Slot {
     async fn attempt(&self, message: &Message) -> Settlement {
         let (shared, cut) = (&self.shift.shared, &self.shift.cut);
         let limit = self.setup.config.timeout;
-        let interrupt = pin!(async { drop(tokio::time::timeout(limit.0, cut.cancelled()).await) });
-        let outcome = match self.setup.handler.attempt(self.number, message, interrupt).await {
+        let interrupt = pin!(async {
+            drop(tokio::time::timeout(limit.0, cut.run_until_cancelled(self.seat.skipped())).await);
+        });
+        self.seat.begin(message);
+        let attempt = self.setup.handler.attempt(self.number, message, interrupt).await;
+        let (began, is_skipped) = self.seat.end().unzip();
+        if let (Some(times), Some(began)) = (&shared.tally.times, began) {
+            times.observe(began.elapsed().as_secs_f64());
+        }
+        let outcome = match attempt {
+            Attempt::Done(Outcome::Ack) => Outcome::Ack,
+            _ if is_skipped == Some(true) => Outcome::dead(SKIPPED),
             Attempt::Done(outcome) => outcome,
             Attempt::Interrupted => Outcome::retry(format_args!("timed out after {limit}")),
             Attempt::Missed => return Settlement::GiveBack,
@@ -157,15 +169,14 @@ impl Slot {
             return self.dead(message, error);
         }
         let delay = delay.unwrap_or_else(|| config.backoff(attempt)).min(crate::config::Span::LONGEST);
-        shared.tally.retried.fetch_add(1, Relaxed);
+        shared.tally.note_retry(message, &error);
         let wait = humantime::format_duration(delay);
         warn!(id = %printable(message.id()), attempt, "failed, to be retried in {wait}: {:.500}", printable(&error));
         Settlement::Retry { delay, error }
     }
 
     fn dead(&self, message: &Message, error: String) -> Settlement {
-        self.shift.shared.tally.dead.fetch_add(1, Relaxed);
-        error!(id = %printable(message.id()), attempt = message.attempt(), "dead: {:.500}", printable(&error));
+        self.shift.shared.tally.note_dead(message, &error);
         Settlement::Dead { error }
     }
 }

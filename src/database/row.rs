@@ -8,6 +8,7 @@ use sqlx::any::AnyRow;
 use super::{Dialect, Statement};
 use crate::error::{Context, Result};
 use crate::message::{Content, Outgoing, epoch_millis, from_epoch_millis, printable};
+use crate::pace::fitting;
 
 /// What [`bind_content`] supplies, and its place in VALUES.
 pub(crate) const CONTENT_IN: (&str, &str) =
@@ -89,11 +90,6 @@ pub(crate) fn portions(mut messages: &[Outgoing]) -> impl Iterator<Item = &[Outg
         let count = fitting(sizes, BYTES_AT_ONCE).max(1);
         messages.split_off(..count)
     })
-}
-
-/// How many of these sizes, from the front, fit in `room`.
-pub(crate) fn fitting(sizes: impl Iterator<Item = usize>, room: usize) -> usize {
-    sizes.scan(room, |room, size| room.checked_sub(size).inspect(|left| *room = *left)).count()
 }
 
 pub(crate) fn millis(duration: Duration) -> i64 {

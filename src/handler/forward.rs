@@ -1,7 +1,6 @@
 //! Sends each message on to another broker or topic.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use super::Attempt;
 use crate::broker::Broker;
@@ -16,9 +15,7 @@ pub(crate) struct Forward {
 impl Forward {
     pub(super) async fn send(&self, message: &Message) -> Attempt {
         let config::Forward { broker, topic, exchange, routing_key } = self.config.clone();
-        let mut copy =
-            Outgoing { content: (*message.content).clone(), delay: Duration::ZERO, exchange, routing_key };
-        copy.content.topic = topic;
+        let copy = Outgoing { exchange, routing_key, ..Outgoing::copy_of(message, &topic) };
         let sent = async {
             self.broker.check(&copy)?;
             self.broker.send(&[copy]).await

@@ -10,10 +10,9 @@ use serde_json::Value;
 use super::Attempt;
 use crate::config::{self, Url};
 use crate::error::{Context, Error, Result, causes};
-use crate::message::{Message, Outcome};
+use crate::http::{self, MAX_ANSWER_BYTES, connect};
+use crate::message::{Message, Outcome, rfc3339};
 
-const MAX_ANSWER_BYTES: usize = 1 << 20;
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// What the CloudEvents HTTP binding escapes, beside all that is not ASCII.
 const ESCAPED: &AsciiSet = &CONTROLS.add(b' ').add(b'"').add(b'%');
 
@@ -25,33 +24,12 @@ pub(crate) struct Http {
     ack_when: BTreeMap<String, String>,
 }
 
-/// A client for services next door: it uses no proxy and follows no redirect.
-pub(crate) fn http_client(url: &Url) -> Result<reqwest::Client> {
-    let mut builder = reqwest::Client::builder()
-        .no_proxy()
-        .redirect(reqwest::redirect::Policy::none())
-        .connect_timeout(CONNECT_TIMEOUT)
-        // Below the 5 s after which Node.js and others close an idle connection.
-        .pool_idle_timeout(Duration::from_secs(4));
-    if url.0.scheme() == "http" {
-        // Spares loading the system's certificates, which a small image lacks.
-        builder = builder.tls_certs_only([]);
-    }
-    builder.build().context("cannot set up HTTP")
-}
-
-pub(crate) async fn connect(address: &str) -> Result<()> {
-    let doing = format!("cannot connect to {address}");
-    let connected = tokio::time::timeout(CONNECT_TIMEOUT, tokio::net::TcpStream::connect(address)).await;
-    connected.context(&doing)?.context(&doing).map(drop)
-}
-
 impl Http {
     pub(super) fn new(url: &Url, config: &config::Handler) -> Result<Self> {
         let mut headers = config.header_map()?;
         headers.entry(CONTENT_TYPE).or_insert(HeaderValue::from_static("application/octet-stream"));
         let (dead_on, ack_when) = (config.dead_on.clone(), config.ack_when.clone());
-        Ok(Self { client: http_client(url)?, url: url.clone(), headers, dead_on, ack_when })
+        Ok(Self { client: http::client(url)?, url: url.clone(), headers, dead_on, ack_when })
     }
 
     pub(super) async fn probe(&self) -> Result<()> {
@@ -87,7 +65,7 @@ impl Http {
             ("ce-id", message.id()),
             ("ce-source", &format!("/topics/{}", message.topic())),
             ("ce-type", message.tag().unwrap_or(message.topic())),
-            ("ce-time", &super::sent_at(message)),
+            ("ce-time", &rfc3339(message.sent_at())),
             ("ce-topic", message.topic()),
             ("ce-tag", message.tag().unwrap_or_default()),
             ("ce-keys", &content.keys.join(" ")),
@@ -100,12 +78,7 @@ impl Http {
         }
         let mut response = request.headers(self.headers.clone()).send().await?;
         // Read even when unused, so that the connection can be kept.
-        let mut answer = Vec::new();
-        while answer.len() <= MAX_ANSWER_BYTES
-            && let Some(chunk) = response.chunk().await?
-        {
-            answer.extend_from_slice(&chunk);
-        }
+        let answer = http::body(&mut response, MAX_ANSWER_BYTES).await?;
         // Lets the connection return to the pool before the next request looks there.
         tokio::task::yield_now().await;
         let status = response.status();

@@ -13,7 +13,6 @@ use crate::error::{Error, Result};
 use crate::message::{Message, Outcome};
 pub(crate) use forward::Forward;
 pub(crate) use function::{Function, FunctionBody};
-pub(crate) use http::{connect, http_client};
 
 pub(crate) enum Attempt {
     Done(Outcome),
@@ -112,8 +111,4 @@ async fn unless(interrupt: Interrupt<'_>, work: impl Future<Output = Attempt>) -
         attempt = work => attempt,
         () = interrupt => Attempt::Interrupted,
     }
-}
-
-fn sent_at(message: &Message) -> String {
-    humantime::format_rfc3339_millis(message.sent_at()).to_string()
 }

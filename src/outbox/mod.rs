@@ -11,6 +11,7 @@ use futures_util::future::BoxFuture;
 use serde::{Deserialize, Serialize};
 use tracing::warn;
 
+use crate::broker::desk::Desk;
 use crate::broker::{Broker, Feed, Subscription};
 use crate::database::Database;
 use crate::error::{Error, Result};
@@ -72,6 +73,10 @@ impl Outbox {
 impl Broker for Outbox {
     fn subscribe(self: Arc<Self>, subscription: Subscription) -> Arc<dyn Feed> {
         self.broker.clone().subscribe(subscription)
+    }
+
+    fn desk(self: Arc<Self>, config: crate::config::Consumer) -> Box<dyn Desk> {
+        self.broker.clone().desk(config)
     }
 
     fn check(&self, message: &Outgoing) -> Result<()> {

@@ -3,10 +3,11 @@
 use std::time::Duration;
 
 use super::Outbox;
-use crate::database::row::{CONTENT_IN, ROWS_AT_ONCE, bind_content, brief, content_out, fitting, portions};
+use crate::database::row::{CONTENT_IN, ROWS_AT_ONCE, bind_content, brief, content_out, portions};
 use crate::database::{Row, Statement, sql};
 use crate::error::{Error, Result};
 use crate::message::Outgoing;
+use crate::pace::fitting;
 
 const BATCH_BYTES: usize = 4 << 20;
 

@@ -7,7 +7,7 @@ use tokio::time::{sleep, timeout};
 
 use crate::config::{Place, Ready, Url, Words};
 use crate::error::{Context, Error, Result};
-use crate::handler::{connect, http_client};
+use crate::http::{self, connect};
 use crate::pace::backoff;
 use crate::process::{Child, Pipes};
 
@@ -36,7 +36,7 @@ pub(super) async fn until_ready(name: &str, ready: &Ready, place: &Place, last: 
 
 /// Succeeds on a 2xx answer.
 pub(super) async fn request(method: reqwest::Method, url: &Url) -> Result<()> {
-    let response = http_client(url)?.request(method, url.0.clone()).send().await;
+    let response = http::client(url)?.request(method, url.0.clone()).send().await;
     match response.map_err(reqwest::Error::without_url).context(url.address())?.status() {
         status if status.is_success() => Ok(()),
         status => Err(Error::failed(format!("{} answered HTTP {status}", url.address()))),

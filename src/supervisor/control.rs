@@ -15,9 +15,10 @@ use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 use tracing::{debug, info, warn};
 
 use super::operator::Operator;
-use super::status::{self, Status};
 use crate::error::{Context, Error, Result};
 use crate::lifecycle::Event;
+use crate::observe::status::Status;
+use crate::observe::{Depth, Observed};
 use crate::process::Lines;
 use crate::state_dir::SocketPath;
 
@@ -31,14 +32,18 @@ pub(crate) enum Request {
     Reload,
     Pause { name: Option<String>, reason: Option<String> },
     Resume { name: Option<String> },
+    Skip { name: String, id: String, dry_run: bool },
     Status,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
 pub(crate) struct Reply {
     pub exit_code: u8,
     pub error: Option<String>,
-    pub status: Option<Status>,
+    /// For `skip`, whether the instance has the message.
+    pub is_found: bool,
+    pub status: Status,
 }
 
 type Ending = watch::Receiver<Option<Result<()>>>;
@@ -122,21 +127,24 @@ async fn answer(mut stream: UnixStream, operator: Arc<Operator>, ending: Ending)
     }
     let mut lines = Lines::new(&mut stream, MAX_REQUEST_BYTES);
     let Some(line) = timeout(Duration::from_secs(10), lines.next()).await?? else { return Ok(()) };
-    let result = match serde_json::from_slice(line.bytes) {
+    let request = serde_json::from_slice(line.bytes);
+    let depth = if matches!(request, Ok(Request::Status)) { Depth::Group } else { Depth::Counts };
+    let result = match request {
         _ if line.cut => Err(Error::invalid("the command is longer than 16 KiB")),
         Ok(request) => carry_out(request, &operator, ending).await,
         Err(error) => Err(Error::invalid(format!("the instance does not know this command: {error}"))),
     };
     let reply = Reply {
-        exit_code: result.as_ref().map_or_else(Error::exit_code, |()| 0),
+        exit_code: result.as_ref().map_or_else(Error::exit_code, |_| 0),
+        is_found: result == Ok(true),
         error: result.err().map(|error| error.to_string()),
-        status: Some(status::gather(&operator).await),
+        status: operator.status(depth).await,
     };
     stream.write_all(&[serde_json::to_vec(&reply)?, b"\n".into()].concat()).await
 }
 
-async fn carry_out(request: Request, operator: &Operator, mut ending: Ending) -> Result<()> {
-    match request {
+async fn carry_out(request: Request, operator: &Operator, mut ending: Ending) -> Result<bool> {
+    let done = match request {
         Request::Stop { force } => {
             info!("got the stop command");
             operator.lifecycle.apply(if force { Event::Force } else { Event::Stop });
@@ -150,6 +158,8 @@ async fn carry_out(request: Request, operator: &Operator, mut ending: Ending) ->
         Request::Reload => operator.reload().await,
         Request::Pause { name, reason } => operator.pause(name.as_deref(), reason).await,
         Request::Resume { name } => operator.resume(name.as_deref()).await,
+        Request::Skip { name, id, dry_run } => return operator.skip(&name, &id, dry_run).await,
         Request::Status => Ok(()),
-    }
+    };
+    done.map(|()| false)
 }

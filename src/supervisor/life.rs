@@ -9,6 +9,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tracing::{error, info};
 
+use super::onlookers::Onlookers;
 use super::operator::Operator;
 use super::roster::Roster;
 use super::systemd::Systemd;
@@ -58,6 +59,7 @@ pub(super) async fn live(plan: Plan, mut parts: Parts) -> Result<Ended> {
     let roster = Arc::new(Roster::new(plan, &parts, place, &lifecycle, &resources, &drains));
     let (reload, reloads) = mpsc::unbounded_channel();
     let operator = Arc::new(Operator::new(&lifecycle, &roster, &resources, reload)?);
+    let onlookers = Onlookers::start(&operator, &drains).await?;
     let (result, results) = watch::channel(None);
     let socket = socket.serve(operator.clone(), results);
     let systemd = Systemd::new(parts.owns_process, &lifecycle);
@@ -86,6 +88,8 @@ pub(super) async fn live(plan: Plan, mut parts: Parts) -> Result<Ended> {
     let still_used = roster.close().await;
     let handler_still_runs = still_used.is_some();
     resources.stop(still_used.unwrap_or_default()).await;
+
+    onlookers.finish().await;
 
     let ended = lifecycle.result();
     info!(

@@ -2,10 +2,11 @@
 
 pub(crate) mod control;
 mod life;
+mod onlookers;
 mod operator;
+mod report;
 mod roster;
 mod signals;
-pub(crate) mod status;
 mod systemd;
 mod value;
 

@@ -15,12 +15,15 @@ use crate::config::suggest;
 use crate::error::{Context, Error, Result};
 use crate::hold::{Cause, Hold, Scope, Unit};
 use crate::lifecycle::{Lifecycle, Machine};
+use crate::pace::Troubles;
 use crate::resource::Resources;
 
 pub(super) struct Operator {
     pub lifecycle: Lifecycle,
     pub roster: Arc<Roster>,
     pub resources: Arc<Resources>,
+    /// Those of Nacos and of the alerts.
+    pub troubles: Arc<Troubles>,
     reload: mpsc::UnboundedSender<Reload>,
     pauses_file: PathBuf,
 }
@@ -52,6 +55,7 @@ impl Operator {
             lifecycle: lifecycle.clone(),
             roster: roster.clone(),
             resources: resources.clone(),
+            troubles: Arc::default(),
             reload,
             pauses_file,
         };
@@ -170,6 +174,13 @@ impl Operator {
             }
         }
         Ok(())
+    }
+
+    /// Says whether this instance has the message.
+    pub async fn skip(&self, name: &str, id: &str, is_dry: bool) -> Result<bool> {
+        self.scope(Some(name))?;
+        let Some(consumer) = self.roster.consumer(name) else { return Ok(false) };
+        Ok(consumer.skip(id, is_dry).await)
     }
 
     pub async fn reload(&self) -> Result<()> {

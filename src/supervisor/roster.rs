@@ -74,6 +74,10 @@ impl Roster {
         lock(&self.consumers).get(name).cloned()
     }
 
+    pub fn sample(&self) {
+        lock(&self.consumers).values().for_each(Consumer::sample);
+    }
+
     pub fn outboxes(&self) -> Vec<Arc<Outbox>> {
         lock(&self.backends).outboxes.values().cloned().collect()
     }
@@ -94,6 +98,9 @@ impl Roster {
         for (key, same) in [
             ("brokers", plan.file.brokers == old.file.brokers),
             ("resources", plan.file.resources == old.file.resources && plan.order == old.order),
+            ("nacos", plan.file.nacos == old.file.nacos),
+            ("alerts", plan.file.alerts == old.file.alerts),
+            ("metrics", plan.file.metrics == old.file.metrics),
             ("signals", plan.signals == old.signals),
             ("state_dir", plan.file.state_dir == old.file.state_dir),
         ] {
@@ -139,9 +146,7 @@ impl Roster {
     /// Safe to cancel: a set-up that is dropped closes its handler.
     async fn prepare(&self, plan: &Plan) -> Result<Vec<Prepared>> {
         let (mut backends, mut setups) = (lock(&self.backends).clone(), Vec::new());
-        for (name, _) in plan.file.brokers.iter().filter(|(_, broker)| broker.outbox.is_some()) {
-            backends.broker(&plan.file, name).await?;
-        }
+        backends.open_outboxes(&plan.file).await?;
         let of = |name: &str, error: Error| error.within(format_args!("consumer {name}"));
         for name in plan.file.consumers.keys() {
             setups.push((
@@ -189,8 +194,19 @@ impl Roster {
             let (resources, needs) = (resources.clone(), needs.clone());
             async move { resources.checkup(&needs).await }.boxed()
         });
-        let kind = file.kind_of(&config.broker);
-        Ok(Setup { config, broker, kind, stores, handler, checkup, closed, _in_use: unused.drop_guard() })
+        let (kind, desk) =
+            (file.kind_of(&config.broker), Arc::new(broker.clone().desk(config.clone()).into()));
+        Ok(Setup {
+            config,
+            broker,
+            desk,
+            kind,
+            stores,
+            handler,
+            checkup,
+            closed,
+            _in_use: unused.drop_guard(),
+        })
     }
 
     fn install(&self, Prepared { name, setup, reachable }: Prepared) {
@@ -201,8 +217,7 @@ impl Roster {
         match lock(&self.consumers).entry(name) {
             indexmap::map::Entry::Occupied(running) => running.get().replace(setup),
             indexmap::map::Entry::Vacant(place) => {
-                let (consumer, task) =
-                    Consumer::new(unit, setup, self.lifecycle.clone(), self.plan().file.state_dir.clone());
+                let (consumer, task) = Consumer::new(unit, setup, self.lifecycle.clone(), &self.plan().file);
                 self.drains.spawn(task);
                 place.insert(consumer);
             }

@@ -149,6 +149,14 @@ fn ours(properties: &BasicProperties, name: &str) -> Option<String> {
     header(properties.headers().as_ref()?.inner().get(name)?)
 }
 
+/// When and why the original of this copy failed.
+pub(super) fn failure(properties: &BasicProperties) -> (Option<SystemTime>, Option<String>) {
+    (
+        ours(properties, FAILED_AT).and_then(|millis| millis.parse().ok()).map(from_epoch_millis),
+        ours(properties, ERROR),
+    )
+}
+
 /// A message whose producer gave it no id has an empty one.
 pub(super) fn open(queue: &str, properties: &BasicProperties, body: Vec<u8>) -> Message {
     let seconds =

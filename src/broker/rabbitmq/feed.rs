@@ -13,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
 use super::RabbitMq;
-use crate::broker::{Farewell, Feed, FeedStatus, QueueStatus, Settlement, Subscription, Ticket};
+use crate::broker::{Blocker, Farewell, Feed, FeedStatus, QueueStatus, Settlement, Subscription, Ticket};
 use crate::config::SETTLE_WAIT;
 use crate::message::Message;
 use crate::pace::{Troubles, lock};
@@ -43,6 +43,7 @@ pub(super) struct State {
     pub unconfirmed: usize,
     /// When an ordered queue's message may run again.
     pub retry_at: Option<Instant>,
+    pub blocker: Option<Blocker>,
     pub leaving: bool,
     pub is_standing_by: bool,
 }
@@ -51,6 +52,16 @@ pub(super) struct Held {
     pub tag: u64,
     pub properties: BasicProperties,
     pub message: Message,
+}
+
+impl State {
+    fn take(&mut self) -> Option<(Ticket, Message)> {
+        let held = self.waiting.pop_front()?;
+        let taken = (Ticket { queue: self.session, offset: held.tag as i64 }, held.message.clone());
+        self.running.insert(held.tag, held);
+        self.retry_at = None;
+        Some(taken)
+    }
 }
 
 impl RabbitFeed {
@@ -75,10 +86,13 @@ impl Feed for RabbitFeed {
         if state.leaving || (self.subscription.config.ordered && is_blocked) {
             return None;
         }
-        let held = state.waiting.pop_front()?;
-        let taken = (Ticket { queue: state.session, offset: held.tag as i64 }, held.message.clone());
-        state.running.insert(held.tag, held);
-        Some(taken)
+        state.take()
+    }
+
+    fn take_blocker(&self, id: &str) -> Option<(Ticket, Message)> {
+        let mut state = lock(&self.state);
+        state.waiting.front().filter(|held| state.blocker.is_some() && held.message.id() == id)?;
+        state.take()
     }
 
     fn arrivals(&self) -> &Notify {
@@ -99,14 +113,15 @@ impl Feed for RabbitFeed {
                 state.waiting.push_front(held);
                 self.arrivals.notify_one();
             }
-            Settlement::Retry { delay, .. } if self.subscription.config.ordered => {
-                held.message.attempt = held.message.attempt.saturating_add(1);
-                state.retry_at = Some(Instant::now() + delay);
+            Settlement::Retry { delay, error } if self.subscription.config.ordered => {
+                let blocker =
+                    state.blocker.insert(Blocker::new(&mut held.message, &error, Instant::now() + delay));
+                state.retry_at = Some(blocker.retry_at);
                 state.waiting.push_front(held);
             }
             _ => {
                 state.settled.push((held, settlement));
-                state.unconfirmed += 1;
+                (state.unconfirmed, state.blocker) = (state.unconfirmed + 1, None);
             }
         }
         self.work.notify_one();
@@ -136,23 +151,28 @@ impl Feed for RabbitFeed {
     fn status(&self) -> BoxFuture<'_, FeedStatus> {
         async {
             let name = self.subscription.config.topic.clone();
-            let (channel, held, state) = {
+            let (channel, held, queue) = {
                 let state = lock(&self.state);
-                let words = match state.retry_at {
+                let words = match state.channel {
                     _ if state.leaving => "handing over",
-                    _ if state.is_standing_by => "consumed by another member",
-                    _ if state.channel.is_none() => "connecting",
-                    Some(_) => "waiting to retry",
-                    None => "consuming",
+                    None => "connecting",
+                    Some(_) => "consuming",
                 };
-                (state.channel.clone(), state.waiting.len() + state.running.len(), words.into())
+                let (head, is_ours) = (
+                    state.blocker.as_ref().map(|blocker| blocker.head(Instant::now())),
+                    !state.is_standing_by,
+                );
+                let owner = state.is_standing_by.then(|| "another member".into());
+                let queue =
+                    QueueStatus { name: name.clone(), state: words.into(), is_ours, owner, head, lag: None };
+                (state.channel.clone(), state.waiting.len() + state.running.len(), queue)
             };
             let lag = match channel {
                 Some(channel) => super::session::look(&channel, &name).await.ok(),
                 None => None,
             };
             let lag = lag.map(|queue| u64::from(queue.message_count()) + held as u64);
-            FeedStatus { queues: vec![QueueStatus { name, state, lag }], troubles: self.troubles.list() }
+            FeedStatus { queues: vec![QueueStatus { lag, ..queue }], troubles: self.troubles.list() }
         }
         .boxed()
     }

@@ -60,6 +60,10 @@ impl Dialer {
         Ok(Self { server, uri, authorities, identity, declare })
     }
 
+    pub fn is_classic(&self, queue: &str) -> bool {
+        self.declare.queues.get(queue).is_some_and(|queue| queue.kind == Default::default())
+    }
+
     /// `name` shows in the broker's list of connections.
     pub async fn connect(&self, name: &str) -> Result<Connection> {
         let identity = self.identity.clone().map(|[pem, key]| OwnedIdentity::PKCS8 { pem, key });

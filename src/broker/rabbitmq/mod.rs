@@ -1,5 +1,6 @@
 //! RabbitMQ, through lapin. A retry or a dead letter is a confirmed copy in a queue beside the original's.
 
+mod desk;
 mod envelope;
 mod feed;
 mod link;
@@ -11,6 +12,7 @@ use std::sync::Arc;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 
+use super::desk::Desk;
 use super::{Broker, Feed, Subscription};
 use crate::config::{self, Kind};
 use crate::error::{Error, Result};
@@ -35,6 +37,10 @@ impl RabbitMq {
 impl Broker for RabbitMq {
     fn subscribe(self: Arc<Self>, subscription: Subscription) -> Arc<dyn Feed> {
         feed::RabbitFeed::start(self, subscription)
+    }
+
+    fn desk(self: Arc<Self>, config: config::Consumer) -> Box<dyn Desk> {
+        Box::new(desk::RabbitDesk::new(self, config))
     }
 
     fn check(&self, message: &Outgoing) -> Result<()> {

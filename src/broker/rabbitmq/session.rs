@@ -21,7 +21,7 @@ const SUBJECT: &str = "consuming";
 const COPYING: &str = "storing a retry or a dead letter";
 const TAG: &str = "mqrun";
 /// Acks have no answer, and closing a channel drops those that it has not yet passed to a quorum queue.
-const LINGER: Duration = Duration::from_millis(50);
+pub(super) const LINGER: Duration = Duration::from_millis(50);
 const STANDBY_LOOK: Duration = Duration::from_millis(50);
 const AFTER_FAULT: Duration = Duration::from_millis(500);
 
@@ -54,6 +54,7 @@ impl RabbitFeed {
                 state.orphans += state.running.drain().count();
                 (state.session, state.channel, state.retry_at) = (state.session + 1, None, None);
                 state.unconfirmed *= usize::from(state.leaving);
+                state.blocker = None;
                 state.waiting.clear();
                 state.settled.clear();
             }

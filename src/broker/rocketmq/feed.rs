@@ -42,7 +42,7 @@ impl RocketFeed {
                 Some(feed) => span.in_scope(|| feed.listen(request)),
                 None => Command::new(status::NOT_SUPPORTED),
             };
-            let group = Group::new(broker, subscription, Arc::new(listener));
+            let group = Group::new(broker, subscription, Some(Arc::new(listener)));
             let Subscription { member, config, previous, .. } = &group.subscription;
             let member = Member::new(
                 member.clone(),
@@ -210,6 +210,14 @@ impl Feed for RocketFeed {
             self.stir.notify_one();
         }
         Some((ticket, message))
+    }
+
+    fn take_blocker(&self, id: &str) -> Option<(Ticket, Message)> {
+        lock(&self.member).take_blocker(id)
+    }
+
+    fn takeovers(&self) -> u64 {
+        lock(&self.member).takeovers()
     }
 
     fn arrivals(&self) -> &Notify {

@@ -13,7 +13,7 @@ use super::offsets::founding_lock;
 use super::wire::{Command, Lane, Listener, code, frames, status};
 use super::{RocketMq, java_hash, send};
 use crate::broker::Subscription;
-use crate::config::{StartFrom, Tags};
+use crate::config::{self, StartFrom, Tags};
 use crate::message::{Message, epoch_millis, printable};
 
 /// How long the broker may hold a pull. It looks at held ones only every 5 s, hence the wider timeout.
@@ -63,11 +63,11 @@ struct GroupSettings {
 }
 
 impl Group {
-    pub fn new(broker: Arc<RocketMq>, subscription: Subscription, listener: Listener) -> Self {
+    pub fn new(broker: Arc<RocketMq>, subscription: Subscription, listener: Option<Listener>) -> Self {
         let name = broker.full_name(&subscription.config.group);
         Self {
             topics: [broker.full_name(&subscription.config.topic).into(), format!("%RETRY%{name}").into()],
-            control: Lane::new(&broker.config, CONTROL_TIMEOUT, Some(listener)),
+            control: Lane::new(&broker.config, CONTROL_TIMEOUT, listener),
             pulls: Lane::new(&broker.config, PULL_TIMEOUT, None),
             began: epoch_millis(SystemTime::now()),
             said_unchecked: AtomicBool::new(false),
@@ -75,6 +75,15 @@ impl Group {
             subscription,
             name,
         }
+    }
+
+    /// For looking on, without joining.
+    pub fn apart(broker: Arc<RocketMq>, config: config::Consumer) -> Self {
+        Self::new(
+            broker,
+            Subscription { config, member: crate::identity::member_id(), previous: Vec::new() },
+            None,
+        )
     }
 
     pub fn command(&self, code: i32) -> Command {
@@ -93,7 +102,7 @@ impl Group {
         let member = &self.subscription.member;
         match request {
             Request::Join { first } => self.join(to, *first).await?,
-            Request::Members => return self.members(to).await,
+            Request::Members => return self.members(to).await.map(Reply::Members),
             Request::Leave => {
                 drop(self.insist(to, self.command(code::UNREGISTER).with("clientID", member)).await?)
             }
@@ -233,16 +242,18 @@ impl Group {
         Err(Fault::refused(format_args!("group {group} has retryQueueNums {count}, so {why}")))
     }
 
-    async fn members(&self, to: &Master) -> Answer {
+    pub async fn members(&self, to: &Master) -> Answer<Vec<String>> {
         #[derive(Deserialize)]
         #[serde(rename_all = "camelCase")]
         struct Members {
             consumer_id_list: Vec<String>,
         }
 
-        Ok(Reply::Members(
-            self.insist(to, self.command(code::MEMBERS)).await?.json::<Members>()?.consumer_id_list,
-        ))
+        let response = self.control.ask(to, self.command(code::MEMBERS)).await?;
+        if response.remark().starts_with("no consumer for this group") {
+            return Ok(Vec::new());
+        }
+        Ok(response.success()?.json::<Members>()?.consumer_id_list)
     }
 
     fn claim(&self, code: i32, member: &str, queues: &[QueueId]) -> Command {
@@ -313,7 +324,7 @@ impl Group {
         Ok(Reply::Pulled { entries, next, end: response.field("maxOffset")? })
     }
 
-    async fn send_back(&self, to: &Master, entry: &Entry, level: i32) -> Answer<()> {
+    pub async fn send_back(&self, to: &Master, entry: &Entry, level: i32) -> Answer<()> {
         let command = Command::new(code::SEND_BACK)
             .with("group", &self.name)
             .with("offset", entry.position)
@@ -340,7 +351,7 @@ impl Group {
             return Ok(());
         }
         let queue = QueueId { topic: self.topics[1].clone(), broker: to.name.clone(), number: 0 };
-        let command = send::single(&message.content, Some(("RETRY_TOPIC", self.topics[0].to_string())))?;
+        let command = send::single(&message.content, &[("RETRY_TOPIC", self.topics[0].to_string())])?;
         // Sent to the retry topic with its retries spent, it goes to the dead letters.
         let command = send::addressed(command, &queue, &message.content).with("j", 1).with("l", 0);
         self.insist(to, command).await?;

@@ -2,6 +2,8 @@
 //!
 //! `member` decides, `group` turns its calls into requests on the `wire`, and `feed` drives the two.
 
+mod dead;
+mod desk;
 mod feed;
 mod group;
 mod member;
@@ -14,10 +16,14 @@ use std::sync::Arc;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 
+use super::desk::Desk;
 use super::{Broker, Feed, Subscription};
 use crate::config;
 use crate::error::{Error, Result};
 use crate::message::Outgoing;
+
+/// Every broker has this group, for tools that only look.
+const TOOLS_GROUP: &str = "TOOLS_CONSUMER";
 
 pub(crate) struct RocketMq {
     config: Arc<config::Broker>,
@@ -41,6 +47,9 @@ impl RocketMq {
 
     /// A topic or a group as the broker knows it.
     fn full_name(&self, name: &str) -> String {
+        if name == TOOLS_GROUP {
+            return name.into();
+        }
         let kind = ["%RETRY%", "%DLQ%"].into_iter().find(|kind| name.starts_with(kind)).unwrap_or_default();
         let bare = &name[kind.len()..];
         format!("{kind}{}{}", self.prefix, bare.strip_prefix(&self.prefix).unwrap_or(bare))
@@ -50,6 +59,10 @@ impl RocketMq {
 impl Broker for RocketMq {
     fn subscribe(self: Arc<Self>, subscription: Subscription) -> Arc<dyn Feed> {
         feed::RocketFeed::start(self, subscription)
+    }
+
+    fn desk(self: Arc<Self>, config: config::Consumer) -> Box<dyn Desk> {
+        Box::new(desk::RocketDesk::new(self, config))
     }
 
     fn check(&self, message: &Outgoing) -> Result<()> {

@@ -76,7 +76,8 @@ impl Sender {
         // Apart by whether they have a key, since only those without may go elsewhere.
         let mut queues: BTreeMap<(usize, bool), Vec<&Outgoing>> = BTreeMap::new();
         for message in messages {
-            let key = message.content.keys.first();
+            // Only a relay sets a routing key here.
+            let key = message.routing_key.as_ref().or(message.content.keys.first());
             let number = key.map_or_else(
                 || self.turn.fetch_add(1, Relaxed),
                 |key| java_hash(key).unsigned_abs() as usize,
@@ -176,7 +177,7 @@ impl Sender {
                 .with("m", true)
                 .with_body(batch)
         } else {
-            single(content, self.delay(to, queue, messages[0].delay).await?)?
+            single(content, self.delay(to, queue, messages[0].delay).await?.as_slice())?
         };
         let command = addressed(command, queue, content);
         let response = self.lane.ask(to, command).await?;
@@ -219,8 +220,8 @@ impl Sender {
     }
 }
 
-/// The request that sends one message, with one `more` of the broker's own properties.
-pub(super) fn single(content: &Content, more: Option<(&str, String)>) -> Answer<Command> {
+/// The request that sends one message, with `more` of the broker's own properties.
+pub(super) fn single(content: &Content, more: &[(&str, String)]) -> Answer<Command> {
     let (body, flags) = match PLAIN_SIZES.contains(&content.body.len()) {
         true => (content.body.clone(), 0),
         false => frames::compress(&content.body).map_err(Fault::refused)?,

@@ -203,12 +203,12 @@ impl Feed for SqlFeed {
 
     fn status(&self) -> BoxFuture<'_, FeedStatus> {
         async {
-            let config = &self.subscription.config;
-            let mut troubles = self.troubles.list();
-            let lag = store::lag(&self.broker.database, config)
+            let (config, mut troubles) = (&self.subscription.config, self.troubles.list());
+            let queue = super::desk::status(&self.broker.database, config)
                 .await
                 .map_err(|error| troubles.push(format!("counting: {error}")));
-            let queue = QueueStatus { name: config.topic.clone(), state: "consuming".into(), lag: lag.ok() };
+            let (name, state) = (config.topic.clone(), "consuming".into());
+            let queue = QueueStatus { name, state, is_ours: true, ..queue.unwrap_or_default() };
             FeedStatus { queues: vec![queue], troubles }
         }
         .boxed()

@@ -1,5 +1,6 @@
 //! A work queue in one table, with leases. On SQLite in the state folder, it is the `local` broker.
 
+mod desk;
 mod feed;
 mod store;
 
@@ -9,8 +10,9 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use tokio::sync::Notify;
 
+use super::desk::Desk;
 use super::{Broker, Feed, Subscription};
-use crate::config::Kind;
+use crate::config::{self, Kind};
 use crate::database::Database;
 use crate::error::Result;
 use crate::message::Outgoing;
@@ -30,6 +32,10 @@ impl Sql {
 impl Broker for Sql {
     fn subscribe(self: Arc<Self>, subscription: Subscription) -> Arc<dyn Feed> {
         feed::SqlFeed::start(self, subscription)
+    }
+
+    fn desk(self: Arc<Self>, config: config::Consumer) -> Box<dyn Desk> {
+        Box::new(desk::SqlDesk::new(self.database.clone(), config))
     }
 
     fn check(&self, message: &Outgoing) -> Result<()> {

@@ -4,14 +4,17 @@ use std::time::Duration;
 
 use crate::broker::Settlement;
 use crate::config;
-use crate::database::row::{
-    CONTENT_IN, ROWS_AT_ONCE, bind_content, brief, content_out, fitting, millis, portions,
-};
+use crate::database::row::{CONTENT_IN, ROWS_AT_ONCE, bind_content, brief, content_out, millis, portions};
 use crate::database::{Database, Row, Session, Statement, sql};
 use crate::error::Result;
 use crate::message::{Message, Outgoing};
+use crate::pace::fitting;
 
 pub(super) const LEASE: Duration = Duration::from_secs(30);
+
+const DUE: &str = " AND dead = 0 AND due_at <= {now}";
+/// A row that was sent with a delay joins the order when it is due.
+pub(super) const IN_ORDER: &str = " AND dead = 0 AND (failures > 0 OR due_at <= {now})";
 
 /// One member's changes, which reach the disk together.
 pub(super) struct Batch<'a> {
@@ -49,11 +52,12 @@ fn next_up(config: &config::Consumer, most: usize) -> Statement {
     let wait = "CASE WHEN due_at > leased_until THEN due_at ELSE leased_until END - {now}";
     let select = select(&format!("seq, length(body), CAST({wait} AS {{integer}})"), config);
     if config.ordered {
-        // Only the first may run. One sent with a delay joins the order when it is due.
-        select.push(" AND dead = 0 AND (failures > 0 OR due_at <= {now}) ORDER BY seq LIMIT 1")
+        select.push(IN_ORDER).push(" ORDER BY seq LIMIT 1")
     } else {
-        let due = " AND dead = 0 AND due_at <= {now} AND leased_until <= {now} ORDER BY due_at, seq LIMIT ?";
-        select.push(due).bind(most.min(ROWS_AT_ONCE) as i64)
+        select
+            .push(DUE)
+            .push(" AND leased_until <= {now} ORDER BY due_at, seq LIMIT ?")
+            .bind(most.min(ROWS_AT_ONCE) as i64)
     }
 }
 
@@ -73,7 +77,8 @@ pub(super) async fn has_work(database: &Database, config: &config::Consumer) -> 
 }
 
 pub(super) async fn lag(database: &Database, config: &config::Consumer) -> Result<u64> {
-    let rows = database.rows(select("count(*)", config).push(" AND dead = 0")).await?;
+    let rows =
+        database.rows(select("count(*)", config).push(if config.ordered { IN_ORDER } else { DUE })).await?;
     rows.first().map_or(Ok(0), |row| row.number(0).map(i64::unsigned_abs))
 }
 

@@ -1,13 +1,10 @@
 //! The JSON lines that pass between mqrun and a worker.
 
-use std::collections::BTreeMap;
-
-use base64::Engine;
 use serde::Serialize;
 use serde_json::Value;
 
 use crate::config::Span;
-use crate::message::{Message, Outcome};
+use crate::message::{Fields, Message, Outcome};
 
 pub(super) const READY_LINE: &str = r#"{"ready": true}"#;
 pub(super) const MAX_LINE_BYTES: usize = 1 << 20;
@@ -15,17 +12,8 @@ pub(super) const MAX_LINE_BYTES: usize = 1 << 20;
 #[derive(Serialize)]
 struct Delivery<'a> {
     delivery: u64,
-    id: &'a str,
-    topic: &'a str,
-    tag: Option<&'a str>,
-    keys: &'a [String],
-    attempt: u32,
-    sent_at: String,
-    properties: &'a BTreeMap<String, String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    body: Option<&'a str>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    body_base64: Option<String>,
+    #[serde(flatten)]
+    fields: Fields<'a>,
 }
 
 pub(super) fn write_delivery(
@@ -33,20 +21,7 @@ pub(super) fn write_delivery(
     delivery: u64,
     message: &Message,
 ) -> std::io::Result<()> {
-    let body = str::from_utf8(message.body()).ok();
-    let line = Delivery {
-        delivery,
-        id: message.id(),
-        topic: message.topic(),
-        tag: message.tag(),
-        keys: &message.content.keys,
-        attempt: message.attempt(),
-        sent_at: crate::handler::sent_at(message),
-        properties: &message.content.properties,
-        body,
-        body_base64: body.is_none().then(|| base64::prelude::BASE64_STANDARD.encode(message.body())),
-    };
-    serde_json::to_writer(&mut *out, &line)?;
+    serde_json::to_writer(&mut *out, &Delivery { delivery, fields: message.fields() })?;
     out.write_all(b"\n")
 }
 

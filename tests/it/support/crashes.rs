@@ -154,3 +154,58 @@ pub fn rabbitmq_rolls(kind: &str, rolls: usize) -> (usize, Tally) {
     let sent = group.finish(load);
     (sent, site.ledger().tally(sent))
 }
+
+/// A backlog of 256-byte messages with 997 keys, on two queues.
+pub fn narrow_backlog(version: Version, count: usize) -> Site {
+    let site = Site::on(&Cluster::shared(version), 2).with("", "ordered: true, concurrency: 32");
+    let message = |number: usize| {
+        Outgoing::new(&site.topic, format!("{:256}", format!("k{}-{number}", number % 997)))
+            .key(format!("k{}", number % 997))
+    };
+    block_on(async {
+        let producer = Producer::from_file(site.path("mqrun.yaml"), None).await.unwrap();
+        for first in (0..count).step_by(10_000) {
+            producer
+                .send_all(&(first..count.min(first + 10_000)).map(message).collect::<Vec<_>>())
+                .await
+                .unwrap();
+        }
+        producer.close().await;
+    });
+    until("the broker to index them", || site.status()["consumers"][0]["lag"] == count);
+    site
+}
+
+pub fn spawn_relay(site: &Site) -> Process {
+    Process::spawn(site.command(program()).args([
+        "relay",
+        "orders",
+        "--to",
+        &format!("{}-wide", site.topic),
+        "--queues",
+        "32",
+    ]))
+}
+
+/// Relays to 32 queues, with two stops on the way, and checks what is there.
+pub fn relay(version: Version, count: usize) {
+    let (mut site, broker) = (narrow_backlog(version, count), Cluster::shared(version).brokers.remove(0));
+    let wide = format!("{}-wide", site.topic);
+    for _ in 0..2 {
+        let (before, mut relay) = (broker.end(&wide, 0), spawn_relay(&site));
+        until("some to be moved", || broker.end(&wide, 0) > before + count as u64 / 32 / 20);
+        relay.stop();
+        relay.logs("run this again to go on");
+    }
+    let mut relay = spawn_relay(&site);
+    within(std::time::Duration::from_secs(600), "the relay", || !relay.is_running());
+    assert_eq!(relay.logs("none is left").wait(), 0);
+    site.topic = wide;
+    site.configure("", "ordered: true, concurrency: 32");
+    let mut app = Process::spawn(site.command(example("member")).arg("mqrun.yaml"));
+    site.done(count);
+    until("the queues to be empty", || site.status()["consumers"][0]["lag"] == 0);
+    app.stop();
+    site.assert_exactly_once(count);
+    assert_eq!(site.ledger().out_of_order(), 0);
+}

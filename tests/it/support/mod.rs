@@ -11,6 +11,7 @@ mod remoting;
 mod server;
 mod service;
 mod site;
+pub mod web;
 
 use std::net::TcpListener;
 use std::sync::atomic::{AtomicU16, Ordering};
@@ -25,6 +26,7 @@ pub use remoting::Broker;
 pub use server::{Cluster, Server, Version, launcher};
 pub use service::{Kind, PASSWORD, Place, Rabbit, block_on, run_sql};
 pub use site::{Site, example, program};
+pub use web::{Nacos, alert, http};
 
 pub const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 /// Only a failure waits this long.

@@ -150,7 +150,15 @@ impl Site {
     pub fn command(&self, program: impl AsRef<Path>) -> Command {
         let mut command = Command::new(program.as_ref());
         command.current_dir(&self.folder).env("PYTHONDONTWRITEBYTECODE", "1");
-        for variable in ["MQRUN_CONFIG", "MQRUN_STATE_DIR", "MQRUN_LOG", "STATE_DIRECTORY", "NOTIFY_SOCKET"] {
+        for variable in [
+            "MQRUN_CONFIG",
+            "MQRUN_STATE_DIR",
+            "MQRUN_LOG",
+            "STATE_DIRECTORY",
+            "NOTIFY_SOCKET",
+            "http_proxy",
+            "HTTP_PROXY",
+        ] {
             command.env_remove(variable);
         }
         command
@@ -238,7 +246,11 @@ impl Site {
 
     /// Every delivery to the worker, with all its fields.
     pub fn seen(&self) -> Vec<Value> {
-        self.read("seen")
+        self.json_lines("seen")
+    }
+
+    pub fn json_lines(&self, file: &str) -> Vec<Value> {
+        self.read(file)
             .split_inclusive('\n')
             .filter(|line| line.ends_with('\n'))
             .map(|line| serde_json::from_str(line).unwrap())

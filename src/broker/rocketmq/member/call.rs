@@ -104,6 +104,8 @@ pub(crate) struct Entry {
     pub position: i64,
     /// Milliseconds since 1970, by the broker's clock.
     pub stored_at: i64,
+    /// Set on a replay's marker among the dead letters.
+    pub replay_of: Option<i64>,
     pub message: Message,
 }
 
@@ -154,6 +156,12 @@ impl Fault {
 
     pub fn refused(text: impl fmt::Display) -> Self {
         Self { kind: FaultKind::Refused, text: text.to_string() }
+    }
+}
+
+impl From<Fault> for crate::error::Error {
+    fn from(fault: Fault) -> Self {
+        Self::failed(crate::message::printable(&fault.text))
     }
 }
 

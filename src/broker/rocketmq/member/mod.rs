@@ -24,6 +24,7 @@ use crate::pace::backoff;
 use call::{Answer, Call, Clock, FaultKind, QueueId, Reply, Request, Share};
 use link::Link;
 use queue::Queue;
+pub(super) use share_out::block;
 pub(super) use window::delay_level;
 
 const ROUTE_EVERY: Duration = Duration::from_secs(10);
@@ -111,6 +112,16 @@ impl Member {
         let queue = &mut self.queues[place];
         let (offset, message) = queue.window.take()?;
         Some((Ticket { queue: place, offset }, message, queue.is_hungry(self.room)))
+    }
+
+    pub fn take_blocker(&mut self, id: &str) -> Option<(Ticket, Message)> {
+        let place =
+            self.queues.iter().position(|queue| queue.is_wanted() && queue.window.waits_to_retry(id))?;
+        self.queues[place].window.take().map(|(offset, message)| (Ticket { queue: place, offset }, message))
+    }
+
+    pub fn takeovers(&self) -> u64 {
+        self.queues.iter().map(|queue| queue.takeovers).sum()
     }
 
     pub fn can_take(&self, now: Instant) -> bool {
@@ -260,7 +271,7 @@ impl Member {
         for topic in &self.topics {
             let mut all: Vec<QueueId> =
                 topic.shares.iter().flat_map(|share| share.queues(&topic.name)).collect();
-            mine.extend(all.drain(share_out::block(all.len(), self.members.len(), index)));
+            mine.extend(all.drain(block(all.len(), self.members.len(), index)));
         }
         if self.queues.iter().any(|queue| queue.is_wanted() != mine.contains(&queue.id)) {
             let of_topic = mine.iter().filter(|id| id.topic == self.topics[0].name).count();

@@ -43,6 +43,7 @@ pub(super) struct Queue {
     pub is_owed: bool,
     /// Whether handled messages were given up with their offset unstored.
     pub left_unsettled: bool,
+    pub takeovers: u64,
     tags: Tags,
     /// Whether the group takes it from its lowest offset when none is stored.
     is_from_first: bool,
@@ -76,6 +77,7 @@ impl Queue {
             epoch: 0,
             is_owed,
             left_unsettled: false,
+            takeovers: 0,
             // A retry must run even if the tags have changed since.
             tags: if is_retry { Tags::default() } else { config.tags.clone() },
             is_from_first: is_retry || config.start_from == StartFrom::First,
@@ -322,7 +324,9 @@ impl Queue {
                 }
             }
             _ if epoch != self.epoch => {}
-            (Ask::Pull { wait: false, .. }, Ok(_)) if self.step == Step::Flow => self.asking = false,
+            (Ask::Pull { wait: false, .. }, Ok(Reply::Pulled { end, .. })) if self.step == Step::Flow => {
+                (self.asking, self.end) = (false, Some(end));
+            }
             (_, Ok(reply)) => {
                 self.asking = false;
                 self.learn(reply, now);
@@ -364,7 +368,7 @@ impl Queue {
             (None, Some(offset)) => {
                 debug!("took {} at offset {offset}", self.id);
                 self.start_at(offset);
-                (self.step, self.must_commit) = (Step::Flow, false);
+                (self.step, self.must_commit, self.takeovers) = (Step::Flow, false, self.takeovers + 1);
             }
         }
     }
@@ -438,9 +442,6 @@ impl Queue {
             _ if !self.wanted => "handing over".into(),
             Some(since) => format!("locked by another member for {} s", (now - since).as_secs()),
             None if self.step != Step::Flow || !self.claim.is_trusted(now) => "taking".into(),
-            None if self.window.retry_at.is_some() => {
-                format!("waiting to retry offset {}", self.window.safe())
-            }
             None => "consuming".into(),
         };
         let unsettled = (self.window.held().0 + self.window.running()) as u64;
@@ -448,6 +449,7 @@ impl Queue {
             .end
             .filter(|_| self.trail.is_some())
             .map(|end| end.saturating_sub(self.window.cursor).max(0) as u64 + unsettled);
-        QueueStatus { name: self.id.to_string(), state, lag }
+        let head = self.window.blocker.as_ref().map(|blocker| blocker.head(now));
+        QueueStatus { name: self.id.to_string(), is_ours: true, state, owner: None, lag, head }
     }
 }

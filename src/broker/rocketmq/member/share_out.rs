@@ -4,7 +4,7 @@ use std::ops::Range;
 
 /// The Java client's default, so that a group can migrate one instance at a time: members in order
 /// take contiguous blocks, and the first ones take one more.
-pub(super) fn block(queues: usize, members: usize, index: usize) -> Range<usize> {
+pub(crate) fn block(queues: usize, members: usize, index: usize) -> Range<usize> {
     let start = |index: usize| index * (queues / members) + index.min(queues % members);
     start(index)..start(index + 1)
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use super::call::{Ask, Entry};
-use crate::broker::Settlement;
+use crate::broker::{Blocker, Settlement};
 use crate::config::DELAY_LEVELS;
 use crate::message::{Content, Message};
 
@@ -20,6 +20,7 @@ pub(super) struct Window {
     pub cursor: i64,
     /// When an ordered queue's first message may run again.
     pub retry_at: Option<Instant>,
+    pub blocker: Option<Blocker>,
     /// By offset, so that what has started is always a prefix.
     waiting: VecDeque<Entry>,
     running: BTreeMap<i64, Entry>,
@@ -85,6 +86,10 @@ impl Window {
         !self.waiting.is_empty() && self.orphans == 0 && (!self.ordered || is_clear())
     }
 
+    pub fn waits_to_retry(&self, id: &str) -> bool {
+        self.retry_at.is_some() && self.waiting.front().is_some_and(|entry| entry.message.id() == id)
+    }
+
     pub fn take(&mut self) -> Option<(i64, Message)> {
         let entry = self.waiting.pop_front()?;
         self.bytes -= entry.message.body().len();
@@ -101,16 +106,16 @@ impl Window {
         };
         match settlement {
             Settlement::GiveBack => return self.put_back(entry),
-            Settlement::Retry { delay, .. } if self.ordered => {
-                entry.message.attempt = entry.message.attempt.saturating_add(1);
-                self.retry_at = Some(now + *delay);
+            Settlement::Retry { delay, error } if self.ordered => {
+                self.retry_at =
+                    Some(self.blocker.insert(Blocker::new(&mut entry.message, error, now + *delay)).retry_at);
                 return self.put_back(entry);
             }
             Settlement::Retry { delay, .. } => self.send_back(entry, delay_level(*delay)),
             Settlement::Dead { .. } => self.send_back(entry, DEAD_LEVEL),
             Settlement::Ack => {}
         }
-        self.done_to = self.done_to.max(offset + 1);
+        (self.done_to, self.blocker) = (self.done_to.max(offset + 1), None);
     }
 
     fn put_back(&mut self, entry: Entry) {
@@ -190,7 +195,10 @@ mod tests {
         let (mut window, now) = (Window::new(false), Instant::now());
         for offset in 0..2 {
             let message = Message::new(Content::unreadable("id", ""), 1);
-            window.send_back(Entry { offset, position: offset * 100, stored_at: 0, message }, 3);
+            window.send_back(
+                Entry { offset, position: offset * 100, stored_at: 0, replay_of: None, message },
+                3,
+            );
             window.returned(offset, true, now + COPY_AT_RISK * offset as u32);
         }
         window.trust_copies(now + COPY_AT_RISK * 2);

@@ -10,6 +10,8 @@ use rocketmq_protocol::protocol::body::message_codec::{DecodedMessageFrame, deco
 use crate::broker::rocketmq::member::call::{Answer, Entry, Fault};
 use crate::message::{Content, MAX_BODY, Message, from_epoch_millis};
 
+/// On a replay's marker, the offset of the dead letter that it is a copy of.
+pub(crate) const REPLAY_OF: &str = "__MQRUN_REPLAY_OF";
 const COMPRESSED: i32 = 1;
 /// A whole batch under one offset, in topics with `queue.type=BatchCQ`.
 const INNER_BATCH: i32 = 1 << 7;
@@ -68,19 +70,19 @@ pub(crate) fn decode(
         if !(FIXED_BYTES..=frames.len()).contains(&size) || !(from..i64::MAX).contains(&offset) {
             break;
         }
-        let (stored_at, message) = match decode_message_frame(&mut frames.split_to(size)) {
+        let (stored_at, replay_of, message) = match decode_message_frame(&mut frames.split_to(size)) {
             Ok(frame) if frame.sys_flag & INNER_BATCH != 0 => {
                 return Err(Fault::refused("mqrun cannot read topics of the type BatchCQ"));
             }
-            Ok(frame) => (frame.store_timestamp, message(frame, prefix)),
+            Ok(frame) => (frame.store_timestamp, replay_of(&frame), message(frame, prefix)),
             Err(error) => {
                 let content =
                     Content::unreadable(format!("at-position-{position}"), crate::error::causes(&error));
-                (i64::MAX, Message::new(content, 1))
+                (i64::MAX, None, Message::new(content, 1))
             }
         };
         (bytes, from) = (bytes + message.body().len(), offset + 1);
-        entries.push(Entry { offset, position, stored_at, message });
+        entries.push(Entry { offset, position, stored_at, replay_of, message });
     }
     if entries.is_empty() {
         return Err(Fault::refused(format_args!("what it sent for offset {from} is not a message")));
@@ -88,12 +90,17 @@ pub(crate) fn decode(
     Ok((entries, frames.is_empty()))
 }
 
+fn replay_of(frame: &DecodedMessageFrame) -> Option<i64> {
+    (frame.reconsume_times < 0).then(|| frame.properties.get(REPLAY_OF)?.as_str().parse().ok())?
+}
+
 fn message(frame: DecodedMessageFrame, prefix: &str) -> Message {
     let property = |name: &str| frame.properties.get(name).map(|value| value.as_str());
     let id = property("UNIQ_KEY")
         .or_else(|| property("ORIGIN_MESSAGE_ID"))
         .map_or_else(|| place_id(&frame), Into::into);
-    let topic = Some(frame.topic.as_str()).filter(|topic| !topic.starts_with("%RETRY%"));
+    let topic = Some(frame.topic.as_str())
+        .filter(|topic| !topic.starts_with("%RETRY%") && !topic.starts_with("%DLQ%"));
     let topic = topic.or_else(|| property("RETRY_TOPIC")).unwrap_or(frame.topic.as_str());
     let topic = topic.strip_prefix(prefix).unwrap_or(topic).into();
     let mut content = Content::new(id, topic, Bytes::new(), from_epoch_millis(frame.born_timestamp));
@@ -147,7 +154,7 @@ pub(crate) fn compress(body: &Bytes) -> std::io::Result<(Bytes, i32)> {
     })
 }
 
-pub(crate) fn properties(content: &Content, more: Option<(&str, String)>) -> String {
+pub(crate) fn properties(content: &Content, more: &[(&str, String)]) -> String {
     let keys = content.keys.join(" ");
     let mut all: BTreeMap<&str, &str> =
         content.properties.iter().map(|(name, value)| (name.as_str(), value.as_str())).collect();
@@ -156,7 +163,7 @@ pub(crate) fn properties(content: &Content, more: Option<(&str, String)>) -> Str
         ("KEYS", &keys),
         ("TAGS", content.tag.as_deref().unwrap_or_default()),
     ]);
-    all.extend(more.as_ref().map(|(name, value)| (*name, value.as_str())));
+    all.extend(more.iter().map(|(name, value)| (*name, value.as_str())));
     all.into_iter()
         .filter(|(_, value)| !value.is_empty())
         .flat_map(|(name, value)| [name, "\u{1}", value, "\u{2}"])
@@ -165,7 +172,7 @@ pub(crate) fn properties(content: &Content, more: Option<(&str, String)>) -> Str
 
 /// Adds a message to the body of a batch.
 pub(crate) fn append(batch: &mut Vec<u8>, content: &Content) {
-    let properties = properties(content, None);
+    let properties = properties(content, &[]);
     batch.put_u32((22 + content.body.len() + properties.len()) as u32);
     // The magic number, the checksum and the flag.
     batch.put_bytes(0, 12);

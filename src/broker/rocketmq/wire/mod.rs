@@ -19,6 +19,7 @@ pub(super) mod code {
     pub const PULL: i32 = 11;
     pub const READ_OFFSET: i32 = 14;
     pub const COMMIT: i32 = 15;
+    pub const SET_TOPIC: i32 = 17;
     pub const OFFSET_AT_TIME: i32 = 29;
     pub const MAX_OFFSET: i32 = 30;
     pub const MIN_OFFSET: i32 = 31;

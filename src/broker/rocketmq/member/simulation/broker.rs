@@ -95,6 +95,7 @@ impl Broker {
                 offset,
                 position: copy.position,
                 stored_at: 0,
+                replay_of: None,
                 message: Message::new(content, copy.attempt),
             }
         };

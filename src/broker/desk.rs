@@ -1,0 +1,71 @@
+//! What an operator can see of a subscription and do to it, without being a member.
+
+use std::time::SystemTime;
+
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use serde::Serialize;
+
+use super::QueueStatus;
+use crate::config::StartFrom;
+use crate::error::{Error, Result};
+use crate::message::Message;
+
+pub(crate) type Task<'a, T> = BoxFuture<'a, Result<T>>;
+
+/// Only `survey` leaves nothing for `close` to undo.
+pub(crate) trait Desk: Send {
+    /// Every queue, with its owner and lag.
+    fn survey(&mut self) -> Task<'_, Vec<QueueStatus>>;
+
+    /// Up to `most` of each queue's next messages.
+    fn peek(&mut self, most: usize) -> Task<'_, Vec<Found>>;
+
+    /// Dead-letters a message that no member has. None if there is no such message.
+    fn skip<'a>(&'a mut self, id: &'a str, is_dry: bool) -> Task<'a, Option<Found>>;
+
+    fn seek(&mut self, _to: StartFrom, _is_dry: bool) -> Task<'_, Vec<Move>> {
+        refuse(
+            "this broker is a work queue, which forgets a message once it is done, so there is nowhere to seek to",
+        )
+    }
+
+    /// The next of the dead letters that were there at the first call and are not yet replayed, or
+    /// none at the end.
+    fn dead(&mut self, will_replay: bool) -> Task<'_, Vec<Found>>;
+
+    /// Gives some of those that `dead` last gave to this group again, as first attempts.
+    fn replay<'a>(&'a mut self, letters: &'a [Found]) -> Task<'a, ()>;
+
+    /// Makes a topic of at least this many queues beside this one, and says how many it has.
+    fn widen<'a>(&'a mut self, _topic: &'a str, _queues: u16, _is_dry: bool) -> Task<'a, u32> {
+        refuse("only on RocketMQ do queues limit the members; here, raise `concurrency` or add members")
+    }
+
+    fn close(&mut self) -> Task<'_, ()> {
+        std::future::ready(Ok(())).boxed()
+    }
+}
+
+fn refuse<T: Send + 'static>(why: &str) -> Task<'static, T> {
+    std::future::ready(Err(Error::invalid(why))).boxed()
+}
+
+#[derive(Clone)]
+pub(crate) struct Found {
+    pub queue: String,
+    /// An offset, a row or a delivery's tag.
+    pub place: i64,
+    pub message: Message,
+    pub died_at: Option<SystemTime>,
+    pub error: Option<String>,
+}
+
+#[derive(Serialize)]
+pub(crate) struct Move {
+    pub queue: String,
+    pub from: Option<i64>,
+    pub to: i64,
+}
+
+pub(crate) const SKIPPED: &str = "skipped by an operator";

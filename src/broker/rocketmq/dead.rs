@@ -1,0 +1,149 @@
+//! Reads and replays a group's dead letters.
+//!
+//! Only a send-back reaches one group alone, and it adds one to the attempts of what it copies. So a
+//! replay writes a marker, which is a copy with -1 retries, to the dead-letter topic and sends that
+//! back. Markers also record which letters were replayed, and the tools' group's offset on that
+//! topic which markers were sent back. Users keep both across releases.
+
+use std::collections::HashSet;
+
+use futures_util::future::try_join_all;
+
+use super::desk::{Placed, found, page, queues};
+use super::group::Group;
+use super::member::call::Entry;
+use super::send;
+use super::wire::frames::REPLAY_OF;
+use crate::broker::desk::Found;
+use crate::config::StartFrom;
+use crate::error::{Error, Result};
+use crate::message::from_epoch_millis;
+
+/// The consumer's group, and the tools'.
+type Groups<'a> = [&'a Group; 2];
+
+#[derive(Default)]
+pub(super) struct Graveyard {
+    /// Those not yet begun. None before the first call.
+    queues: Option<Vec<Placed>>,
+    open: Option<Plot>,
+}
+
+/// One broker's dead letters.
+struct Plot {
+    placed: Placed,
+    replayed: HashSet<i64>,
+    cursor: i64,
+    end: i64,
+}
+
+impl Graveyard {
+    /// For a replay, it adds to `locked` what it locks.
+    pub async fn next(
+        &mut self,
+        groups: Groups<'_>,
+        mut locked: Option<&mut Vec<Placed>>,
+    ) -> Result<Vec<Found>> {
+        let [group, reader] = groups;
+        if self.queues.is_none() {
+            self.queues =
+                Some(queues(group, &format!("%DLQ%{}", group.name).into()).await?.unwrap_or_default());
+        }
+        loop {
+            let Some(plot) = self.open.as_mut().filter(|plot| plot.cursor < plot.end) else {
+                let Some(placed) = self.queues.as_mut().and_then(Vec::pop) else { return Ok(Vec::new()) };
+                locked.iter_mut().for_each(|locked| locked.push(placed.clone()));
+                self.open = Some(Plot::open(groups, placed, locked.is_some()).await?);
+                continue;
+            };
+            let (entries, next) = page(reader, &plot.placed, plot.cursor).await?;
+            plot.cursor = if entries.is_empty() { plot.end } else { next };
+            // Other clients' groups can have several topics.
+            let is_open = |entry: &&Entry| {
+                (entry.offset < plot.end
+                    && entry.replay_of.is_none()
+                    && !plot.replayed.contains(&entry.offset))
+                    && ["", &group.subscription.config.topic].contains(&entry.message.topic())
+            };
+            let letter = |entry: &Entry| {
+                let mut letter = Found {
+                    died_at: Some(from_epoch_millis(entry.stored_at)),
+                    ..found(&plot.placed.1, entry)
+                };
+                letter.message.attempt = (letter.message.attempt - 1).max(1);
+                letter
+            };
+            let letters: Vec<Found> = entries.iter().filter(is_open).map(letter).collect();
+            if !letters.is_empty() {
+                return Ok(letters);
+            }
+        }
+    }
+
+    pub async fn replay(&self, [group, reader]: Groups<'_>, letters: &[Found]) -> Result<()> {
+        let Some(Plot { placed: placed @ (to, queue), .. }) = &self.open else { return Ok(()) };
+        lock(group, placed).await?;
+        let mut end = 0;
+        for Found { message, place, .. } in letters {
+            let more = [("RETRY_TOPIC", group.topics[0].to_string()), (REPLAY_OF, place.to_string())];
+            let marker = send::addressed(send::single(&message.content, &more)?, queue, &message.content)
+                .with("j", -1);
+            let stored = group.insist(to, marker).await?;
+            // The id that the broker gives ends in the message's position.
+            let id: String = stored.field("msgId")?;
+            let position =
+                id.get(id.len().saturating_sub(16)..).and_then(|hex| i64::from_str_radix(hex, 16).ok());
+            let position =
+                position.ok_or_else(|| Error::failed("the broker did not say where it stored the copy"))?;
+            let entry = Entry {
+                offset: stored.field("queueOffset")?,
+                position,
+                stored_at: 0,
+                replay_of: None,
+                message: message.clone(),
+            };
+            group.send_back(to, &entry, 1).await?;
+            end = entry.offset + 1;
+        }
+        Ok(reader.commit(to, queue, end).await?)
+    }
+}
+
+async fn lock(group: &Group, (to, queue): &Placed) -> Result<()> {
+    match group.lock(to, std::slice::from_ref(queue)).await?.is_empty() {
+        true => Err(Error::failed("another replay is running; if that one was killed, wait a minute")),
+        false => Ok(()),
+    }
+}
+
+impl Plot {
+    /// Reads the markers. A replay first finishes one that was killed.
+    async fn open([group, reader]: Groups<'_>, placed: Placed, will_replay: bool) -> Result<Self> {
+        let (to, queue) = &placed;
+        if will_replay {
+            lock(group, &placed).await?;
+        }
+        let (sent_to, end) =
+            (reader.read(to, queue).await?.unwrap_or(0), reader.locate(to, queue, StartFrom::Last).await?);
+        let (mut replayed, mut offset) = (HashSet::new(), 0);
+        // The broker indexes a message a moment after it has confirmed it.
+        while offset < end.max(sent_to) {
+            let (entries, next) = page(reader, &placed, offset).await?;
+            let markers = || {
+                entries
+                    .iter()
+                    .filter(|entry| entry.replay_of.is_some() && (will_replay || entry.offset < sent_to))
+            };
+            replayed.extend(markers().filter_map(|marker| marker.replay_of));
+            let unsent: Vec<_> = markers()
+                .filter(|marker| marker.offset >= sent_to)
+                .map(|marker| group.send_back(to, marker, 1))
+                .collect();
+            if !try_join_all(unsent).await?.is_empty() {
+                reader.commit(to, queue, next).await?;
+            }
+            offset = if entries.is_empty() { i64::MAX } else { next };
+        }
+        Ok(Self { placed, replayed, cursor: 0, end })
+    }
+}

@@ -1,0 +1,309 @@
+//! An operator's view of a group. It changes offsets only under the queues' locks, with no member about.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
+
+use super::RocketMq;
+use super::dead::Graveyard;
+use super::group::Group;
+use super::member::block;
+use super::member::call::{Entry, Master, QueueId, Reply};
+use super::wire::{Command, code};
+use crate::broker::QueueStatus;
+use crate::broker::desk::{Desk, Found, Move, Task};
+use crate::config::{self, StartFrom};
+use crate::error::{Error, Result};
+
+const AT_ONCE: usize = 32;
+const PAGE: (usize, usize) = (32, 4 << 20);
+
+pub(super) type Placed = (Master, QueueId);
+
+pub(super) struct RocketDesk {
+    group: Group,
+    /// The same topic in the tools' group: a pull in the consumer's own could swallow an offset reset.
+    reader: Group,
+    graveyard: Graveyard,
+    locked: Vec<Placed>,
+}
+
+/// None if there is no such topic.
+pub(super) async fn queues(group: &Group, topic: &Arc<str>) -> Result<Option<Vec<Placed>>> {
+    let Some(shares) = group.broker.name_servers.route(topic).await? else { return Ok(None) };
+    let mut all = Vec::new();
+    for share in shares {
+        let master =
+            share.master().ok_or_else(|| Error::failed(format!("broker {} has no master", share.broker)))?;
+        if share.readable == 0 {
+            return Err(Error::failed(format!("broker {} does not permit reading {topic}", share.broker)));
+        }
+        all.extend(share.queues(topic).map(|queue| (master.clone(), queue)));
+    }
+    Ok(Some(all))
+}
+
+/// The entries from `offset` on, as many as one pull gives, and the offset after them. None at the end.
+pub(super) async fn page(reader: &Group, (to, queue): &Placed, mut offset: i64) -> Result<(Vec<Entry>, i64)> {
+    loop {
+        match reader.pull(to, queue, offset, PAGE, false).await? {
+            Reply::Pulled { entries, next, .. } if !entries.is_empty() || next <= offset => {
+                return Ok((entries, next));
+            }
+            Reply::Pulled { next, .. } | Reply::Outside(next) if next > offset => offset = next,
+            _ => return Ok((Vec::new(), offset)),
+        }
+    }
+}
+
+pub(super) fn found(queue: &QueueId, entry: &Entry) -> Found {
+    Found {
+        queue: queue.to_string(),
+        place: entry.offset,
+        message: entry.message.clone(),
+        died_at: None,
+        error: None,
+    }
+}
+
+impl RocketDesk {
+    pub fn new(broker: Arc<RocketMq>, config: config::Consumer) -> Self {
+        let reader = Group::apart(
+            broker.clone(),
+            config::Consumer { group: super::TOOLS_GROUP.into(), ..config.clone() },
+        );
+        Self {
+            group: Group::apart(broker, config),
+            reader,
+            graveyard: Graveyard::default(),
+            locked: Vec::new(),
+        }
+    }
+
+    /// The topic's queues, and the retry topic's.
+    async fn queues(&self) -> Result<[Vec<Placed>; 2]> {
+        let [topic, retries] = &self.group.topics;
+        let missing = || Error::failed(format!("topic {topic} does not exist, or none of its brokers is up"));
+        Ok([
+            queues(&self.group, topic).await?.ok_or_else(missing)?,
+            queues(&self.group, retries).await?.unwrap_or_default(),
+        ])
+    }
+
+    async fn members(&self, queues: &[Placed]) -> Result<Vec<String>> {
+        let Some((to, _)) = queues.first() else { return Ok(Vec::new()) };
+        let mut members = self.group.members(to).await?;
+        members.sort();
+        members.dedup();
+        Ok(members)
+    }
+
+    /// Where the group would go on from.
+    async fn position(&self, (to, queue): &Placed) -> Result<i64> {
+        let start = if queue.topic == self.group.topics[0] {
+            self.group.subscription.config.start_from
+        } else {
+            StartFrom::First
+        };
+        Ok(match self.group.read(to, queue).await? {
+            Some(offset) => offset,
+            None => self.reader.locate(to, queue, start).await?,
+        })
+    }
+
+    async fn status(&self, placed: &Placed, owner: Option<String>) -> Result<QueueStatus> {
+        let lag =
+            self.group.locate(&placed.0, &placed.1, StartFrom::Last).await? - self.position(placed).await?;
+        Ok(QueueStatus {
+            name: placed.1.to_string(),
+            lag: Some(lag.max(0) as u64),
+            owner,
+            ..QueueStatus::default()
+        })
+    }
+
+    async fn next(&self, placed: &Placed, most: usize) -> Result<Vec<Entry>> {
+        let (mut offset, mut all) = (self.position(placed).await?, Vec::new());
+        let is_ours = |entry: &Entry| {
+            placed.1.topic != self.group.topics[0]
+                || self.group.subscription.config.tags.admit(entry.message.tag())
+        };
+        while all.len() < most {
+            let (entries, next) = page(&self.reader, placed, offset).await?;
+            if entries.is_empty() {
+                break;
+            }
+            all.extend(entries.into_iter().filter(is_ours).take(most - all.len()));
+            offset = next;
+        }
+        Ok(all)
+    }
+
+    async fn refuse_if_consumed(&self, queues: &[Placed], advice: &str) -> Result<()> {
+        match self.members(queues).await?.first() {
+            Some(member) => {
+                Err(Error::failed(format!("the group is being consumed, by {member} for one; {advice}")))
+            }
+            None => Ok(()),
+        }
+    }
+
+    async fn lock(&mut self, placed: &Placed) -> Result<()> {
+        self.locked.push(placed.clone());
+        match self.group.lock(&placed.0, std::slice::from_ref(&placed.1)).await?.is_empty() {
+            true => Err(Error::failed(format!(
+                "{} is locked by a member; if that one has crashed, wait a minute",
+                placed.1
+            ))),
+            false => Ok(()),
+        }
+    }
+}
+
+impl Desk for RocketDesk {
+    fn survey(&mut self) -> Task<'_, Vec<QueueStatus>> {
+        async {
+            let (topics, mut statuses) = (self.queues().await?, Vec::new());
+            let members = self.members(&topics[0]).await?;
+            for queues in &topics {
+                for (index, placed) in queues.iter().enumerate() {
+                    let owner = (0..members.len())
+                        .find(|member| block(queues.len(), members.len(), *member).contains(&index));
+                    statuses.push(self.status(placed, owner.map(|member| members[member].clone())));
+                }
+            }
+            stream::iter(statuses).buffered(AT_ONCE).try_collect().await
+        }
+        .boxed()
+    }
+
+    fn peek(&mut self, most: usize) -> Task<'_, Vec<Found>> {
+        async move {
+            let mut all = Vec::new();
+            for placed in self.queues().await?.concat() {
+                all.extend(self.next(&placed, most).await?.iter().map(|entry| found(&placed.1, entry)));
+            }
+            Ok(all)
+        }
+        .boxed()
+    }
+
+    fn skip<'a>(&'a mut self, id: &'a str, is_dry: bool) -> Task<'a, Option<Found>> {
+        async move {
+            let queues = self.queues().await?.concat();
+            for placed @ (to, queue) in &queues {
+                let first = async |desk: &Self| {
+                    Ok::<_, Error>(desk.next(placed, 1).await?.pop().filter(|entry| entry.message.id() == id))
+                };
+                if first(self).await?.is_none() {
+                    continue;
+                }
+                self.refuse_if_consumed(
+                    &queues,
+                    &format!("run this where the owner of {queue} runs, which `status` shows"),
+                )
+                .await?;
+                if !is_dry {
+                    self.lock(placed).await?;
+                }
+                let Some(entry) = first(self).await? else { continue };
+                if !is_dry {
+                    self.group.send_back(to, &entry, -1).await?;
+                    self.group.commit(to, queue, entry.offset + 1).await?;
+                }
+                return Ok(Some(found(queue, &entry)));
+            }
+            Ok(None)
+        }
+        .boxed()
+    }
+
+    fn seek(&mut self, place: StartFrom, is_dry: bool) -> Task<'_, Vec<Move>> {
+        async move {
+            let ([queues, _], mut moves) = (self.queues().await?, Vec::new());
+            if !is_dry {
+                self.refuse_if_consumed(&queues, "pause or stop every member first").await?;
+            }
+            for placed @ (to, queue) in &queues {
+                if !is_dry {
+                    self.lock(placed).await?;
+                }
+                let (from, offset) =
+                    (self.group.read(to, queue).await?, self.reader.locate(to, queue, place).await?);
+                moves.push(Move { queue: queue.to_string(), from, to: offset });
+            }
+            for ((to, queue), moved) in queues.iter().zip(&moves).filter(|_| !is_dry) {
+                self.group.commit_first(to, queue, moved.to).await?;
+            }
+            Ok(moves)
+        }
+        .boxed()
+    }
+
+    fn dead(&mut self, will_replay: bool) -> Task<'_, Vec<Found>> {
+        self.graveyard.next([&self.group, &self.reader], will_replay.then_some(&mut self.locked)).boxed()
+    }
+
+    fn replay<'a>(&'a mut self, letters: &'a [Found]) -> Task<'a, ()> {
+        self.graveyard.replay([&self.group, &self.reader], letters).boxed()
+    }
+
+    fn widen<'a>(&'a mut self, topic: &'a str, wanted: u16, is_dry: bool) -> Task<'a, u32> {
+        async move {
+            let ([old, _], name) = (self.queues().await?, self.group.broker.full_name(topic).into());
+            self.refuse_if_consumed(&old, "pause or stop every member first").await?;
+            let mut masters: Vec<&Master> = old.iter().map(|(to, _)| to).collect();
+            masters.dedup();
+            let each = usize::from(wanted).div_ceil(masters.len().max(1));
+            let (total, began) = (each * masters.len(), Instant::now());
+            let count = async || Ok::<_, Error>(queues(&self.group, &name).await?.map(|all| all.len()));
+            match count().await? {
+                // Each key would move to another queue, and could overtake itself.
+                Some(has) if has != total => {
+                    return Err(Error::failed(format!(
+                        "{topic} exists with {has} queues; give that number, or another topic"
+                    )));
+                }
+                None if !is_dry => {}
+                _ => return Ok(total as u32),
+            }
+            for to in masters {
+                let create = Command::new(code::SET_TOPIC)
+                    .with("topic", &name)
+                    .with("defaultTopic", "TBW102")
+                    .with("perm", 6);
+                let create = create
+                    .with("readQueueNums", each)
+                    .with("writeQueueNums", each)
+                    .with("topicFilterType", "SINGLE_TAG");
+                let created =
+                    self.group.insist(to, create.with("topicSysFlag", 0).with("order", false)).await;
+                created.map_err(|fault| {
+                    Error::from(fault)
+                        .within(format_args!("cannot create {topic}, which `mqadmin updateTopic` can"))
+                })?;
+            }
+            while count().await? != Some(total) {
+                if began.elapsed() > Duration::from_secs(40) {
+                    return Err(Error::failed(format!(
+                        "{topic} was created, but the name servers do not have it yet"
+                    )));
+                }
+                tokio::time::sleep(Duration::from_millis(50)).await;
+            }
+            Ok(total as u32)
+        }
+        .boxed()
+    }
+
+    fn close(&mut self) -> Task<'_, ()> {
+        async {
+            for (to, queue) in std::mem::take(&mut self.locked) {
+                self.group.unlock(&to, &self.group.subscription.member, &[queue]).await?;
+            }
+            Ok(())
+        }
+        .boxed()
+    }
+}

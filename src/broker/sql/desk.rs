@@ -1,0 +1,112 @@
+//! An operator's statements on the queue's table.
+
+use std::sync::Arc;
+
+use futures_util::FutureExt;
+
+use super::store::{self, message, message_columns, select};
+use crate::broker::desk::{Desk, Found, SKIPPED, Task};
+use crate::broker::{Head, QueueStatus};
+use crate::config;
+use crate::database::{Database, Row, Statement, sql};
+use crate::error::{Error, Result};
+use crate::message::from_epoch_millis;
+
+/// Few, as each holds its body.
+const PAGE: usize = 64;
+
+pub(super) struct SqlDesk {
+    database: Arc<Database>,
+    config: config::Consumer,
+    /// The last dead row that was given.
+    cursor: i64,
+}
+
+impl SqlDesk {
+    pub fn new(database: Arc<Database>, config: config::Consumer) -> Self {
+        Self { database, config, cursor: i64::MIN }
+    }
+
+    fn select(&self) -> Statement {
+        let columns = message_columns(self.database.dialect);
+        select(&format!("{columns}, CAST(due_at AS {{integer}}), last_error, dead"), &self.config)
+    }
+
+    async fn find(&self, select: Statement) -> Result<Vec<Found>> {
+        let found = |row: &Row| {
+            let ((place, mut message), is_dead) = (message(row)?, row.number(11)? != 0);
+            // A dead letter shows the attempt on which it died.
+            message.attempt = (message.attempt - u32::from(is_dead)).max(1);
+            let died_at = is_dead.then_some(from_epoch_millis(row.number(9)?));
+            Ok(Found { queue: self.config.topic.clone(), place, message, died_at, error: row.text(10)? })
+        };
+        self.database.rows(select).await?.iter().map(found).collect()
+    }
+}
+
+pub(super) async fn status(database: &Database, config: &config::Consumer) -> Result<QueueStatus> {
+    let lag = Some(store::lag(database, config).await?);
+    let mut queue = QueueStatus { name: config.topic.clone(), lag, ..QueueStatus::default() };
+    if config.ordered {
+        let first =
+            select("id, CAST(failures AS {integer}), last_error, CAST(due_at - {now} AS {integer})", config);
+        let rows = database.rows(first.push(store::IN_ORDER).push(" ORDER BY seq LIMIT 1")).await?;
+        if let Some(row) = rows.first()
+            && let failures @ 1.. = row.number(1)?
+        {
+            let (id, error) = (row.text(0)?.unwrap_or_default(), row.text(2)?.unwrap_or_default());
+            let attempt = u32::try_from(failures + 1).unwrap_or(u32::MAX);
+            queue.head =
+                Some(Head { id, attempt, error, next_try_seconds: row.number(3)?.max(0) as f64 / 1000.0 });
+        }
+    }
+    Ok(queue)
+}
+
+impl Desk for SqlDesk {
+    fn survey(&mut self) -> Task<'_, Vec<QueueStatus>> {
+        async { Ok(vec![status(&self.database, &self.config).await?]) }.boxed()
+    }
+
+    fn peek(&mut self, most: usize) -> Task<'_, Vec<Found>> {
+        let order = if self.config.ordered { "seq" } else { "due_at, seq" };
+        self.find(self.select().push(&format!(" AND dead = 0 ORDER BY {order} LIMIT {most}"))).boxed()
+    }
+
+    fn skip<'a>(&'a mut self, id: &'a str, is_dry: bool) -> Task<'a, Option<Found>> {
+        async move {
+            let found = self.find(self.select().push(" AND dead = 0 AND id = ? ORDER BY seq LIMIT 1").bind(id)).await?.pop();
+            if let Some(Found { place, .. }) = found.as_ref().filter(|_| !is_dry) {
+                let bury = sql("UPDATE mqrun_messages SET dead = 1, due_at = {now}, last_error = ? WHERE seq = ? AND leased_until <= {now}");
+                if self.database.run(bury.bind(SKIPPED).bind(place)).await? == 0 {
+                    return Err(Error::failed("a member has it now; run this where that member runs, or try again"));
+                }
+            }
+            Ok(found)
+        }
+        .boxed()
+    }
+
+    fn dead(&mut self, _: bool) -> Task<'_, Vec<Found>> {
+        async {
+            let page = self
+                .select()
+                .push(&format!(" AND dead = 1 AND seq > ? ORDER BY seq LIMIT {PAGE}"))
+                .bind(self.cursor);
+            let letters = self.find(page).await?;
+            self.cursor = letters.last().map_or(self.cursor, |last| last.place);
+            Ok(letters)
+        }
+        .boxed()
+    }
+
+    fn replay<'a>(&'a mut self, letters: &'a [Found]) -> Task<'a, ()> {
+        let revive = sql(
+            "UPDATE mqrun_messages SET dead = 0, failures = 0, due_at = {now}, last_error = NULL WHERE dead = 1 AND seq IN ",
+        );
+        self.database
+            .run(revive.list(letters.iter().map(|letter| letter.place)))
+            .map(|done| done.map(drop))
+            .boxed()
+    }
+}

@@ -1,0 +1,119 @@
+//! `mqrun dead list` and `dead replay`.
+
+use std::num::NonZeroU32;
+use std::time::Duration;
+
+use serde_json::json;
+use tokio::time::{Instant, sleep_until};
+use tracing::warn;
+
+use super::desk::{Bench, Target, moment, stop_signals};
+use super::say;
+use crate::broker::desk::Found;
+use crate::config::{Source, StartFrom};
+use crate::error::{Error, Result};
+use crate::message::printable;
+
+#[derive(clap::Subcommand)]
+pub(super) enum Command {
+    /// Show those that are not yet replayed
+    List(Choice),
+    /// Give them to this consumer's group again, with a fresh set of retries
+    Replay(Replay),
+}
+
+#[derive(clap::Args)]
+pub(super) struct Choice {
+    #[command(flatten)]
+    target: Target,
+    /// Only this message; it may be given several times
+    #[arg(long)]
+    id: Vec<String>,
+    /// Only those that died since then: a time with its zone, or how long ago (`2h`)
+    #[arg(long, value_name = "TIME", value_parser = moment)]
+    since: Option<StartFrom>,
+}
+
+#[derive(clap::Args)]
+pub(super) struct Replay {
+    #[command(flatten)]
+    choice: Choice,
+    /// At most this many a second
+    #[arg(long)]
+    rate: Option<NonZeroU32>,
+    /// Change nothing
+    #[arg(long)]
+    dry_run: bool,
+}
+
+impl Choice {
+    fn admits(&self, letter: &Found) -> bool {
+        let is_recent = match self.since {
+            Some(StartFrom::Time(since)) => letter.died_at.is_none_or(|at| at >= since),
+            Some(StartFrom::Last) => false,
+            Some(StartFrom::First) | None => true,
+        };
+        is_recent && (self.id.is_empty() || self.id.iter().any(|id| id == letter.message.id()))
+    }
+}
+
+pub(super) fn run(source: &Source, command: &Command) -> Result<()> {
+    match command {
+        Command::List(choice) => {
+            let count = choice.target.at_desk(source, async |bench| list(bench, choice).await)?;
+            if choice.target.json { Ok(()) } else { say(format_args!("{count} dead")) }
+        }
+        Command::Replay(options @ Replay { choice, dry_run, .. }) => {
+            let mut count = 0;
+            let ended = choice.target.at_desk(source, async |bench| match dry_run {
+                true => list(bench, choice).await.map(|listed| count = listed),
+                false => replay(bench, options, &mut count).await,
+            });
+            ended.map_err(|error| error.within(format_args!("{count} replayed")))?;
+            let verb = if *dry_run { "would replay" } else { "replayed" };
+            choice
+                .target
+                .sum_up(format_args!("{verb} {count}"), json!({"replayed": count, "dry_run": dry_run}))
+        }
+    }
+}
+
+async fn list(bench: &mut Bench, choice: &Choice) -> Result<usize> {
+    let mut count = 0;
+    while let letters @ [_, ..] = &bench.desk.dead(false).await?[..] {
+        for letter in letters.iter().filter(|letter| choice.admits(letter)) {
+            choice.target.show(letter)?;
+            count += 1;
+        }
+    }
+    Ok(count)
+}
+
+async fn replay(bench: &mut Bench, options: &Replay, count: &mut usize) -> Result<()> {
+    let (stop, mut due) = (stop_signals()?, Instant::now());
+    let step = options.rate.map_or(usize::MAX, |rate| rate.get().div_ceil(20) as usize);
+    let is_whole = |letter: &Found| {
+        let defect = letter.message.content.defect.as_ref();
+        defect
+            .inspect(|why| warn!("left {}, which cannot be decoded: {why}", printable(letter.message.id())))
+            .is_none()
+    };
+    loop {
+        let mut letters = bench.desk.dead(true).await?;
+        if letters.is_empty() {
+            return Ok(());
+        }
+        letters.retain(|letter| options.choice.admits(letter) && is_whole(letter));
+        for some in letters.chunks(step) {
+            if stop.run_until_cancelled(sleep_until(due)).await.is_none() {
+                return Err(Error::failed("stopped by a signal; run it again for the rest"));
+            }
+            let pause = options
+                .rate
+                .map_or(Duration::ZERO, |rate| Duration::from_secs(some.len() as u64) / rate.get());
+            due = due.max(Instant::now()) + pause;
+            bench.desk.replay(some).await?;
+            *count += some.len();
+        }
+    }
+}

@@ -1,0 +1,106 @@
+//! What the commands that look at or mend a consumer's queues share.
+
+use std::sync::Arc;
+
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
+
+use super::{block_on, say};
+use crate::backends::Backends;
+use crate::broker::Broker;
+use crate::broker::desk::{Desk, Found};
+use crate::config::{self, File, Source};
+use crate::error::{Context, Result};
+use crate::message::{printable, rfc3339};
+
+#[derive(clap::Args)]
+pub(super) struct Target {
+    /// The consumer's name in the file
+    pub consumer: String,
+    /// Print JSON, one value on each line
+    #[arg(long)]
+    pub json: bool,
+}
+
+pub(super) struct Bench {
+    pub file: File,
+    pub config: config::Consumer,
+    /// Without its outbox.
+    pub broker: Arc<dyn Broker>,
+    pub desk: Box<dyn Desk>,
+}
+
+impl Target {
+    /// Undoes the desk's locks however `work` ends.
+    pub fn at_desk<T>(&self, source: &Source, work: impl AsyncFnOnce(&mut Bench) -> Result<T>) -> Result<T> {
+        let file = source.load_queues()?;
+        let (config, _flush) = (file.consumer(&self.consumer)?, super::log::warnings()?);
+        block_on(async {
+            let mut backends = Backends::default();
+            let broker = backends.bare_broker(&file, &config.broker).await?;
+            let mut bench = Bench { desk: broker.clone().desk(config.clone()), file, config, broker };
+            let done = work(&mut bench).await;
+            let closed = bench.desk.close().await;
+            tokio::join!(bench.broker.close(), backends.close());
+            done.and_then(|done| closed.map(|()| done))
+        })
+    }
+
+    pub fn show(&self, Found { queue, place, message, died_at, error }: &Found) -> Result<()> {
+        let error = message.content.defect.as_ref().or(error.as_ref());
+        if self.json {
+            let mut fields = serde_json::json!({"queue": queue, "place": place, "died_at": died_at.map(rfc3339), "error": error});
+            if let (Some(all), serde_json::Value::Object(more)) =
+                (fields.as_object_mut(), serde_json::json!(message.fields()))
+            {
+                all.extend(more);
+            }
+            return say(fields);
+        }
+        let when = died_at.map_or_else(
+            || format!("sent {}", rfc3339(message.sent_at())),
+            |at| format!("died {}", rfc3339(at)),
+        );
+        let labels = message
+            .tag()
+            .map(|tag| format!(", tag {tag}"))
+            .into_iter()
+            .chain(message.keys().map(|key| format!(", key {key}")));
+        let head = format!(
+            "{} in {queue}: attempt {}, {when}{}",
+            message.id(),
+            message.attempt(),
+            labels.collect::<String>()
+        );
+        let lines = [
+            Some(head),
+            error.map(|error| format!("  error: {error}")),
+            Some(format!("  body: {}", message.excerpt())),
+        ];
+        lines.iter().flatten().try_for_each(|line| say(printable(line)))
+    }
+
+    /// Ends a command's output with `text`, or with `fields` as JSON.
+    pub fn sum_up(&self, text: impl std::fmt::Display, fields: serde_json::Value) -> Result<()> {
+        if self.json { say(fields) } else { say(printable(&text.to_string())) }
+    }
+}
+
+/// Cancelled by a stop signal, so that a long command can end between two steps.
+pub(super) fn stop_signals() -> Result<CancellationToken> {
+    let stop = CancellationToken::new();
+    for kind in
+        [SignalKind::user_defined2(), SignalKind::terminate(), SignalKind::interrupt(), SignalKind::hangup()]
+    {
+        let (mut signals, stop) = (signal(kind).context("cannot catch signals")?, stop.clone());
+        tokio::spawn(async move { signals.recv().await.map(|()| stop.cancel()) });
+    }
+    Ok(stop)
+}
+
+/// `first`, `last`, a time with its zone, or how long ago.
+pub(super) fn moment(text: &str) -> Result<config::StartFrom, String> {
+    let ago = text.trim().trim_end_matches("ago").trim().parse::<config::Span>();
+    let ago = ago.map(|ago| config::StartFrom::Time(std::time::SystemTime::now() - ago.0));
+    text.trim().parse().or_else(|why| ago.map_err(|_| format!("{why}, or how long ago, such as `2h`")))
+}

@@ -1,0 +1,79 @@
+//! `mqrun peek`, `skip` and `seek`.
+
+use serde_json::json;
+
+use super::control::{self, Asked};
+use super::desk::{Target, moment};
+use super::say;
+use crate::config::{Source, StartFrom};
+use crate::error::{Error, Result};
+use crate::supervisor::control::Request;
+
+#[derive(clap::Args)]
+pub(super) struct Peek {
+    #[command(flatten)]
+    target: Target,
+    /// How many of each queue
+    #[arg(long, short = 'n', default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=1000))]
+    count: u16,
+}
+
+#[derive(clap::Args)]
+pub(super) struct Skip {
+    #[command(flatten)]
+    target: Target,
+    /// As `status` or `peek` shows it
+    #[arg(long)]
+    id: String,
+    /// Change nothing
+    #[arg(long)]
+    dry_run: bool,
+}
+
+#[derive(clap::Args)]
+pub(super) struct Seek {
+    #[command(flatten)]
+    target: Target,
+    /// A time with its zone, how long ago (`2h`), `first` or `last`
+    #[arg(long, value_name = "TIME", value_parser = moment)]
+    to: StartFrom,
+    /// Change nothing
+    #[arg(long)]
+    dry_run: bool,
+}
+
+pub(super) fn peek(source: &Source, Peek { target, count }: &Peek) -> Result<()> {
+    let next = target.at_desk(source, async |bench| bench.desk.peek((*count).into()).await)?;
+    if next.is_empty() && !target.json {
+        return say("nothing is waiting");
+    }
+    next.iter().try_for_each(|found| target.show(found))
+}
+
+pub(super) fn skip(source: &Source, Skip { target, id, dry_run }: &Skip) -> Result<()> {
+    let request = Request::Skip { name: target.consumer.clone(), id: id.clone(), dry_run: *dry_run };
+    let is_found = match control::try_ask(source, &request)? {
+        Asked::Answered(reply) if reply.is_found => true,
+        _ => target.at_desk(source, async |bench| bench.desk.skip(id, *dry_run).await)?.is_some(),
+    };
+    if !is_found {
+        return Err(Error::failed(format!(
+            "no message {id:?} is running here or is next in its queue; `status` and `peek` show those"
+        )));
+    }
+    let verb = if *dry_run { "would dead-letter" } else { "dead-lettered" };
+    target.sum_up(format_args!("{verb} {id}"), json!({"skipped": id, "dry_run": dry_run}))
+}
+
+pub(super) fn seek(source: &Source, Seek { target, to, dry_run }: &Seek) -> Result<()> {
+    let verb = if *dry_run { "would move" } else { "moved" };
+    for moved in target.at_desk(source, async |bench| bench.desk.seek(*to, *dry_run).await)? {
+        let effect = match moved.from.map(|from| moved.to - from) {
+            None => String::new(),
+            Some(ahead @ 1..) => format!(", past {ahead} messages"),
+            Some(back) => format!(", to run {} messages again", -back),
+        };
+        target.sum_up(format_args!("{verb} {} to offset {}{effect}", moved.queue, moved.to), json!(moved))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,102 @@
+//! The `nacos` section.
+
+use std::collections::BTreeMap;
+use std::str::FromStr;
+
+use serde::Deserialize;
+
+use super::values::{Url, deserialize_from_text};
+use super::wrong;
+use crate::error::Result;
+
+#[derive(Clone, PartialEq, Deserialize)]
+pub(crate) struct Nacos {
+    /// `host:port` or a URL. Several are a list, or separated by commas.
+    server: Vec<Servers>,
+    /// The service that this instance belongs to.
+    pub service: String,
+    /// This instance's address, as Nacos has it.
+    pub ip: String,
+    /// This instance's port, as Nacos has it.
+    pub port: u16,
+    /// The namespace's id. Default: public.
+    pub namespace: Option<String>,
+    /// Default: DEFAULT_GROUP.
+    group: Option<String>,
+    /// Default: DEFAULT.
+    cluster: Option<String>,
+    /// To log in with.
+    pub username: Option<String>,
+    /// To log in with.
+    pub password: Option<String>,
+    /// Whether mqrun registers the instance. Default: the application does.
+    #[serde(default)]
+    pub register: bool,
+    /// Registered with it.
+    #[serde(default)]
+    pub metadata: BTreeMap<String, String>,
+}
+
+#[derive(Clone, PartialEq)]
+struct Servers(Vec<Url>);
+
+impl FromStr for Servers {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let one = |server: &str| {
+            if server.contains("://") { server.parse() } else { format!("http://{server}").parse() }
+        };
+        text.split([',', ';']).map(str::trim).map(one).collect::<Result<_, _>>().map(Self)
+    }
+}
+
+deserialize_from_text!(Servers);
+
+impl Nacos {
+    pub fn servers(&self) -> Vec<Url> {
+        self.server.iter().flat_map(|servers| servers.0.clone()).collect()
+    }
+
+    pub fn group(&self) -> &str {
+        self.group.as_deref().unwrap_or("DEFAULT_GROUP")
+    }
+
+    pub fn cluster(&self) -> &str {
+        self.cluster.as_deref().unwrap_or("DEFAULT")
+    }
+
+    pub(super) fn check(&mut self) -> Result<()> {
+        // `${NAME:-}` leaves a setting out.
+        for setting in
+            [&mut self.namespace, &mut self.group, &mut self.cluster, &mut self.username, &mut self.password]
+        {
+            setting.take_if(|text| text.is_empty());
+        }
+        for (key, is_empty) in [
+            ("server", self.server.is_empty()),
+            ("service", self.service.is_empty()),
+            ("ip", self.ip.is_empty()),
+        ] {
+            if is_empty {
+                return wrong(format_args!("nacos.{key}"), "this is empty");
+            }
+        }
+        if self.service.contains("@@") {
+            return wrong("nacos.service", "give the group as `group`");
+        }
+        if self.username.is_some() != self.password.is_some() {
+            return wrong("nacos.username", "give both `username` and `password`, or neither");
+        }
+        if !self.register && !self.metadata.is_empty() {
+            return wrong("nacos.metadata", "this is only for `register: true`");
+        }
+        Ok(())
+    }
+}
+
+impl std::fmt::Debug for Nacos {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Nacos").field("service", &self.service).finish_non_exhaustive()
+    }
+}

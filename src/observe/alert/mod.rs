@@ -1,0 +1,99 @@
+//! Tells people when something is wrong. It looks at the status from outside, so it can hold nothing up.
+
+mod news;
+mod outlet;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
+use tracing::error;
+
+use super::{Depth, Observed};
+use crate::config::{self, ALERT_WAIT, Occasion};
+use crate::error::Result;
+use crate::pace::{Troubles, backoff};
+use news::News;
+pub(crate) use outlet::Outlet;
+
+const LOOK_EVERY: Duration = Duration::from_secs(1);
+/// Queues and outboxes cost requests, so they are looked at only once in this many times.
+const DEEP_LOOKS: usize = 3;
+
+pub(crate) struct Alerter {
+    config: config::Alert,
+    outlet: Outlet,
+    news: News,
+    troubles: Arc<Troubles>,
+}
+
+impl Alerter {
+    pub fn new(config: &config::Alert, troubles: &Arc<Troubles>) -> Result<Self> {
+        let (outlet, news) = (Outlet::new(config)?, News::new(config));
+        Ok(Self { config: config.clone(), outlet, news, troubles: troubles.clone() })
+    }
+
+    /// Once `ended` is cancelled, it tells what is left, briefly.
+    pub async fn watch(mut self, observed: Arc<dyn Observed>, ended: CancellationToken) {
+        let cut = async {
+            ended.cancelled().await;
+            sleep(ALERT_WAIT).await;
+        };
+        let subject = format!("alerting {}", self.outlet);
+        let work = async {
+            self.keep_telling(&subject, &*observed, &ended).await;
+            self.news.take_in(&observed.status(Depth::Counts).await, Depth::Counts, Instant::now());
+            self.news.end(&observed.status(Depth::Counts).await);
+            self.tell(true).await
+        };
+        tokio::select! {
+            () = cut => error!("{subject}: no answer in time for the last alert"),
+            told = work => told.unwrap_or_else(|error| error!("{subject}: {error}")),
+        }
+    }
+
+    async fn keep_telling(&mut self, subject: &str, observed: &dyn Observed, ended: &CancellationToken) {
+        let wants = |occasion| self.config.on.contains(&occasion);
+        let deepest = match (wants(Occasion::Lag), wants(Occasion::Stalled) || wants(Occasion::Outbox)) {
+            (true, _) => Depth::Group,
+            (_, true) => Depth::Own,
+            _ => Depth::Counts,
+        };
+        let (mut next_at, mut failures) = (Instant::now(), 0);
+        for look in 1.. {
+            let depth = if look % DEEP_LOOKS == 0 { deepest } else { Depth::Counts };
+            let looked = async {
+                sleep(LOOK_EVERY).await;
+                observed.status(depth).await
+            };
+            let Some(status) = ended.run_until_cancelled(looked).await else { return };
+            self.news.take_in(&status, depth, Instant::now());
+            if self.news.is_empty() || Instant::now() < next_at {
+                continue;
+            }
+            match self.tell(false).await {
+                Ok(()) => {
+                    self.troubles.clear(subject);
+                    failures = 0;
+                }
+                Err(error) => {
+                    self.troubles.report(subject, error);
+                    failures += 1;
+                }
+            }
+            let every = self.config.every.0;
+            next_at = Instant::now() + backoff(failures, every, every.max(Duration::from_secs(50)));
+        }
+    }
+
+    /// What is not delivered stays for the next time.
+    async fn tell(&mut self, is_last: bool) -> Result<()> {
+        let notes = self.news.next(self.outlet.room(), is_last);
+        if !notes.is_empty() {
+            self.outlet.send(&notes).await?;
+            self.news.told(notes.len());
+        }
+        Ok(())
+    }
+}

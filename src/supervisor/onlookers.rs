@@ -1,0 +1,50 @@
+//! Starts what stands beside an instance and watches: Nacos, the metrics port and the alerts.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+use tracing::Instrument;
+
+use super::operator::Operator;
+use crate::error::Result;
+use crate::nacos::Follower;
+use crate::observe::alert::Alerter;
+use crate::observe::server::Server;
+
+pub(super) struct Onlookers {
+    alerters: TaskTracker,
+    ended: CancellationToken,
+}
+
+impl Onlookers {
+    pub async fn start(operator: &Arc<Operator>, drains: &TaskTracker) -> Result<Self> {
+        let (plan, alerters, ended) = (operator.roster.plan(), TaskTracker::new(), CancellationToken::new());
+        if let Some(metrics) = &plan.file.metrics {
+            tokio::spawn(Server::bind(&metrics.listen).await?.serve(operator.clone()));
+        }
+        if let Some(nacos) = &plan.file.nacos {
+            let follower = Follower::new(nacos, &operator.lifecycle, &operator.troubles)?;
+            drains.spawn(follower.follow().instrument(tracing::info_span!("nacos")));
+        }
+        for alert in &plan.file.alerts {
+            alerters.spawn(Alerter::new(alert, &operator.troubles)?.watch(operator.clone(), ended.clone()));
+        }
+        let roster = operator.roster.clone();
+        tokio::spawn(async move {
+            loop {
+                roster.sample();
+                tokio::time::sleep(Duration::from_secs(1)).await;
+            }
+        });
+        Ok(Self { alerters, ended })
+    }
+
+    /// Waits briefly for the last alerts.
+    pub async fn finish(self) {
+        self.ended.cancel();
+        self.alerters.close();
+        self.alerters.wait().await;
+    }
+}
