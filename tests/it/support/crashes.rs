@@ -1,4 +1,4 @@
-//! Kills in the middle of dedup and of an outbox's replay. The tests run short forms, and the benchmark long ones.
+//! Kills and stops in the middle of the work. The tests run short forms, and the benchmark long ones.
 
 use mqrun::{Outgoing, Producer};
 
@@ -176,15 +176,10 @@ pub fn narrow_backlog(version: Version, count: usize) -> Site {
     site
 }
 
-pub fn spawn_relay(site: &Site) -> Process {
-    Process::spawn(site.command(program()).args([
-        "relay",
-        "orders",
-        "--to",
-        &format!("{}-wide", site.topic),
-        "--queues",
-        "32",
-    ]))
+pub fn relay_command(site: &Site) -> std::process::Command {
+    let mut command = site.command(program());
+    command.args(["relay", "orders", "--to", &format!("{}-wide", site.topic), "--queues", "32"]);
+    command
 }
 
 /// Relays to 32 queues, with two stops on the way, and checks what is there.
@@ -192,12 +187,12 @@ pub fn relay(version: Version, count: usize) {
     let (mut site, broker) = (narrow_backlog(version, count), Cluster::shared(version).brokers.remove(0));
     let wide = format!("{}-wide", site.topic);
     for _ in 0..2 {
-        let (before, mut relay) = (broker.end(&wide, 0), spawn_relay(&site));
+        let (before, mut relay) = (broker.end(&wide, 0), Process::spawn(&mut relay_command(&site)));
         until("some to be moved", || broker.end(&wide, 0) > before + count as u64 / 32 / 20);
         relay.stop();
         relay.logs("run this again to go on");
     }
-    let mut relay = spawn_relay(&site);
+    let mut relay = Process::spawn(&mut relay_command(&site));
     within(std::time::Duration::from_secs(600), "the relay", || !relay.is_running());
     assert_eq!(relay.logs("none is left").wait(), 0);
     site.topic = wide;

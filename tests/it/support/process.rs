@@ -28,8 +28,22 @@ impl Process {
     }
 
     pub fn peak_memory_kib(&self) -> u64 {
+        self.memory_kib("VmHWM")
+    }
+
+    /// 0 once it has ended.
+    pub fn memory_kib(&self, field: &str) -> u64 {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();
-        status.split_once("VmHWM:").unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
+        status
+            .split_once(field)
+            .map_or(0, |(_, rest)| rest.split_whitespace().nth(1).unwrap().parse().unwrap())
+    }
+
+    /// Without its children's.
+    pub fn cpu_seconds(&self) -> f64 {
+        let stat = std::fs::read_to_string(format!("/proc/{}/stat", self.pid())).unwrap();
+        let ticks = stat.rsplit_once(')').unwrap().1.split_whitespace().skip(11).take(2);
+        ticks.map(|ticks| ticks.parse::<f64>().unwrap() / 100.0).sum()
     }
 
     pub fn log(&self) -> String {

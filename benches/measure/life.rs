@@ -1,40 +1,15 @@
-//! The figures in docs/measurements.md. `benches/run` builds and starts what this needs.
-
-#[path = "../tests/it/support/mod.rs"]
-mod support;
+//! Stops, pauses, hand-overs and faults.
 
 use std::time::{Duration, Instant};
 
-use support::*;
+use crate::support::*;
+use crate::{Named, spread};
 
-type Named<T> = (&'static str, fn() -> T);
-
-const BENCHMARKS: [Named<()>; 6] = [
-    ("stop", stop),
-    ("pause", pause),
-    ("memory", memory),
-    ("handover", handover),
-    ("faults", faults),
-    ("rolls", rolls),
-];
 const RUNS: usize = 21;
 const SLOW_MS: u64 = 200;
 
-fn main() {
-    let chosen: Vec<String> = std::env::args().skip(1).filter(|word| word != "--bench").collect();
-    let names = BENCHMARKS.map(|(name, _)| name);
-    assert!(chosen.iter().all(|name| names.contains(&name.as_str())), "choose from {names:?}");
-    for (name, run) in BENCHMARKS {
-        if chosen.is_empty() || chosen.iter().any(|chosen| chosen == name) {
-            println!("# {name}");
-            run();
-        }
-    }
-}
-
-fn report(what: &str, mut millis: Vec<i64>) {
-    millis.sort_unstable();
-    println!("{what}: median {} ms, {} to {}", millis[millis.len() / 2], millis[0], millis[millis.len() - 1]);
+fn report(what: &str, millis: Vec<i64>) {
+    println!("{what}: {} ms", spread(millis.into_iter().map(|millis| millis as f64), 0));
 }
 
 fn since(millis: u64) -> i64 {
@@ -57,7 +32,7 @@ fn last_end(site: &Site) -> u64 {
     site.ledger().ends.last().unwrap().1
 }
 
-fn stop() {
+pub fn stop() {
     for (broker, site, queues) in sites() {
         let idle = |_| {
             let mut app = member(&site, 0);
@@ -83,7 +58,7 @@ fn stop() {
     }
 }
 
-fn pause() {
+pub fn pause() {
     for (broker, site, _) in sites() {
         site.send_numbers(0..20_000);
         let mut app = member(&site, SLOW_MS);
@@ -103,7 +78,7 @@ fn pause() {
     }
 }
 
-fn memory() {
+pub fn memory() {
     for (backlog, is_stuck) in [(100_000, false), (1_000_000, false), (100_000, true), (1_000_000, true)] {
         let site = rocketmq(8);
         site.send(if is_stuck { "gate" } else { "first" }, &[]);
@@ -117,7 +92,7 @@ fn memory() {
     }
 }
 
-fn handover() {
+pub fn handover() {
     let site = rocketmq(256);
     let (mut group, load) = (Group::new(&site, Member::Rust, 1), Load::start(&site, 200));
     until("every queue", || site.queues_of("member1") == 256);
@@ -135,7 +110,7 @@ fn handover() {
     site.assert_exactly_once(sent);
 }
 
-fn faults() {
+pub fn faults() {
     let rows: [Named<faults::Damage>; 9] = [
         ("`kill -9` of a member that returns", faults::member_killed_and_back),
         ("`kill -9` of a member that does not", faults::member_killed_for_good),
@@ -148,13 +123,18 @@ fn faults() {
         ("connections go silent for 2 min", || faults::network(Flow::Stalled, 120)),
     ];
     println!("| fault | sent | lost | repeated | stalled |\n|---|---|---|---|---|");
-    for (fault, run) in rows {
-        let faults::Damage { sent, lost, repeated, stalled_ms } = run();
+    // They spend their time waiting, so they run side by side.
+    let start = |(fault, run)| {
+        sleep_ms(8000);
+        (fault, std::thread::spawn(run))
+    };
+    for (fault, running) in rows.map(start) {
+        let faults::Damage { sent, lost, repeated, stalled_ms } = running.join().unwrap();
         println!("| {fault} | {sent} | {lost} | {repeated} | {:.1} s |", stalled_ms as f64 / 1000.0);
     }
 }
 
-fn rolls() {
+pub fn rolls() {
     for ordered in [false, true] {
         let site = rocketmq(8).with("", &format!("concurrency: 16, ordered: {ordered}"));
         let (mut group, load, began) =
@@ -170,5 +150,47 @@ fn rolls() {
             began.elapsed(),
             ledger.tally(sent)
         );
+    }
+}
+
+pub fn nacos() {
+    report("from a change in Nacos until the queues have moved", web::nacos_cycles(20));
+}
+
+pub fn rabbitmq() {
+    for kind in ["classic", "quorum"] {
+        let (sent, tally) = crashes::rabbitmq_rolls(kind, 200);
+        println!("200 rolls on a {kind} queue: {sent} sent, {tally:?}");
+    }
+}
+
+pub fn idle() {
+    let cluster = Cluster::shared(Version::V5);
+    let site = Site::on(&cluster, 4);
+    for (broker, top) in [
+        ("RocketMQ", format!("brokers: {{main: {{rocketmq: '{}'}}}}", cluster.name_server)),
+        ("local", String::new()),
+    ] {
+        let consumer = |number| {
+            let topic = format!("{}-{number}", site.topic);
+            if !top.is_empty() {
+                cluster.set_topic(&topic, 4);
+            }
+            format!("  c{number}: {{topic: {topic}, group: {topic}, handler: {{exec: cat}}}}\n")
+        };
+        site.write(
+            "mqrun.yaml",
+            format!("{top}\nconsumers:\n{}", (0..100).map(consumer).collect::<String>()),
+        );
+        let mut app = site.start();
+        sleep_ms(15_000);
+        let before = app.cpu_seconds();
+        sleep_ms(30_000);
+        let share = (app.cpu_seconds() - before) / 30.0 * 100.0;
+        println!(
+            "100 idle consumers on {broker}: {share:.2}% of a core, {:.0} MB",
+            app.peak_memory_kib() as f64 / 1000.0
+        );
+        app.stop();
     }
 }

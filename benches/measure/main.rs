@@ -1,0 +1,55 @@
+//! The figures in docs/measurements.md. `benches/run` builds and starts what this needs.
+
+mod life;
+mod peers;
+mod soak;
+mod stores;
+#[path = "../../tests/it/support/mod.rs"]
+mod support;
+
+type Named<T> = (&'static str, fn() -> T);
+
+const BENCHMARKS: [Named<()>; 17] = [
+    ("drain", peers::drain),
+    ("http", peers::http),
+    ("drill", peers::drill),
+    ("relay", peers::relay),
+    ("idle", life::idle),
+    ("stop", life::stop),
+    ("pause", life::pause),
+    ("memory", life::memory),
+    ("handover", life::handover),
+    ("faults", life::faults),
+    ("rolls", life::rolls),
+    ("nacos", life::nacos),
+    ("rabbitmq", life::rabbitmq),
+    ("kills", stores::kills),
+    ("outbox", stores::outbox),
+    ("stores", stores::rates),
+    ("soak", soak::soak),
+];
+
+fn main() {
+    let chosen: Vec<String> = std::env::args().skip(1).filter(|word| word != "--bench").collect();
+    let names = BENCHMARKS.map(|(name, _)| name);
+    assert!(chosen.iter().all(|name| names.contains(&name.as_str())), "choose from {names:?}");
+    for (name, run) in BENCHMARKS {
+        if chosen.is_empty() || chosen.iter().any(|chosen| chosen == name) {
+            println!("# {name}");
+            run();
+        }
+    }
+}
+
+/// How often to repeat a comparison.
+fn rounds() -> usize {
+    std::env::var("ROUNDS").map_or(3, |rounds| rounds.parse().expect("ROUNDS is a number"))
+}
+
+/// The median, and in brackets the least and the most.
+fn spread(values: impl IntoIterator<Item = f64>, decimals: usize) -> String {
+    let mut values: Vec<f64> = values.into_iter().collect();
+    values.sort_by(f64::total_cmp);
+    let [median, least, most] = [values.len() / 2, 0, values.len() - 1].map(|at| values[at]);
+    format!("{median:.decimals$} ({least:.decimals$}–{most:.decimals$})")
+}

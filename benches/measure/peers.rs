@@ -1,0 +1,227 @@
+//! mqrun beside the Apache Java and Go clients, in turns on one broker.
+
+use std::collections::VecDeque;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use crate::support::*;
+use crate::{rounds, spread};
+
+const BACKLOG: usize = 2_000_000;
+const PEERS: [(&str, &str); 6] = [
+    ("Java", "default"),
+    ("Java", "tuned"),
+    ("Java", "orderly"),
+    ("Java", "pop"),
+    ("Go", "default"),
+    ("Go", "tuned"),
+];
+
+fn cluster() -> Cluster {
+    Cluster::shared(Version::V5)
+}
+
+/// With the JVM's own defaults, as its users run it.
+fn peer(site: &Site, client: &str, verb: &str) -> Command {
+    let mut command =
+        site.command(if client == "Go" { format!("{ROOT}/target/peers/go") } else { "java".into() });
+    if client == "Java" {
+        let cache = std::env::var("XDG_CACHE_HOME")
+            .unwrap_or_else(|_| format!("{}/.cache", std::env::var("HOME").unwrap()));
+        command.args([
+            "-Duser.home=.",
+            "-cp",
+            &format!("{ROOT}/target/peers:{cache}/mqrun/broker-5.3.3/*"),
+            "Peer",
+        ]);
+    }
+    command.args([verb, &cluster().name_server, &site.topic]);
+    command
+}
+
+fn prepare_group(site: &Site, group: &str, mode: &str) {
+    if mode == "pop" {
+        cluster().brokers[0].set_group(group, 1);
+        let mode = serde_json::json!({"topic": site.topic, "consumerGroup": group, "mode": "POP", "popShareQueueNum": 8});
+        cluster().brokers[0].ask(401, serde_json::json!({}), mode.to_string().as_bytes());
+    }
+}
+
+/// A whole process, from its start until it exits or its handler has counted enough.
+struct Run {
+    seconds: f64,
+    cpu_seconds: f64,
+    peak_mb: f64,
+}
+
+fn measure(site: &Site, command: &mut Command) -> Run {
+    let (began, mut process) = (Instant::now(), Process::spawn(command));
+    let mut peak = 0;
+    // An ended process keeps its times until it is waited for.
+    while is_alive(process.pid()) && !site.path("counted").exists() {
+        assert!(began.elapsed() < Duration::from_secs(600));
+        peak = peak.max(process.peak_memory_kib());
+        sleep_ms(10);
+    }
+    let run = Run {
+        seconds: began.elapsed().as_secs_f64(),
+        cpu_seconds: process.cpu_seconds(),
+        peak_mb: peak as f64 * 1024.0 / 1e6,
+    };
+    if std::fs::remove_file(site.path("counted")).is_ok() {
+        process.signal(SIGINT);
+    }
+    assert_eq!(process.wait(), 0);
+    run
+}
+
+/// Gives each contestant its turn in each round, and prints a row for each.
+fn compare(names: &[String], count: usize, mut run: impl FnMut(usize) -> Run) {
+    let all: Vec<Vec<Run>> = (0..rounds()).map(|_| (0..names.len()).map(&mut run).collect()).collect();
+    println!(
+        "| client | thousand messages a second | CPU for each, µs | peak memory, MB |\n|---|---|---|---|"
+    );
+    for (index, name) in names.iter().enumerate() {
+        let column = |read: &dyn Fn(&Run) -> f64, decimals| {
+            spread(all.iter().map(|round| read(&round[index])), decimals)
+        };
+        let (rate, cpu) = (
+            column(&|run| count as f64 / run.seconds / 1e3, 0),
+            column(&|run| run.cpu_seconds * 1e6 / count as f64, 1),
+        );
+        println!("| {name} | {rate} | {cpu} | {} |", column(&|run| run.peak_mb, 0));
+    }
+}
+
+fn backlog(count: usize) -> Site {
+    let site = Site::on(&cluster(), 8);
+    Output::of(peer(&site, "Java", "send").arg(count.to_string())).ok();
+    site
+}
+
+/// `mqrun run` in a new group.
+fn with_handler(site: &Site, settings: &str) -> Command {
+    site.configure("", settings);
+    site.write(
+        "mqrun.yaml",
+        site.read("mqrun.yaml").replace("group: ", &format!("group: {}", Cluster::name())),
+    );
+    let mut command = site.command(program());
+    command.arg("run");
+    command
+}
+
+pub fn drain() {
+    let (site, count) = (backlog(BACKLOG), BACKLOG.to_string());
+    let own = ["mqrun, Rust function", "mqrun, worker"].map(String::from);
+    let names: Vec<String> =
+        own.into_iter().chain(PEERS.map(|(client, mode)| format!("{client}, {mode}"))).collect();
+    let run = |index: usize| {
+        let (group, mut command) = (Cluster::name(), site.command(example("count")));
+        match index {
+            0 => _ = command.args([&cluster().name_server, &site.topic, &group, &count]),
+            1 => {
+                let worker = format!("worker: ['{}', {count}], processes: 1", example("echo").display());
+                command = with_handler(&site, &format!("concurrency: 512, handler: {{{worker}}}"));
+            }
+            _ => {
+                let (client, mode) = PEERS[index - 2];
+                prepare_group(&site, &group, mode);
+                command = peer(&site, client, "count");
+                command.args([&group, &count, mode]);
+            }
+        }
+        measure(&site, &mut command)
+    };
+    // Warms the broker up.
+    run(0);
+    compare(&names, BACKLOG, run);
+}
+
+pub fn http() {
+    const COUNT: usize = 400_000;
+    let site = backlog(COUNT);
+    site.write("post.lua", r#"wrk.method = "POST"; wrk.body = string.rep("x", 256)"#);
+    compare(&["mqrun, http".into(), "wrk, one thread".into()], COUNT, |index| {
+        let port = free_port().to_string();
+        let (url, mut endpoint) = (
+            format!("http://127.0.0.1:{port}/"),
+            Process::spawn(site.command(example("echo")).args([&COUNT.to_string(), &port])),
+        );
+        endpoint.logs("listening");
+        if index == 0 {
+            return measure(
+                &site,
+                &mut with_handler(&site, &format!("concurrency: 64, handler: {{http: '{url}'}}")),
+            );
+        }
+        measure(&site, site.command("wrk").args(["-t1", "-c64", "-d600s", "-s", "post.lua", &url]))
+    });
+}
+
+pub fn relay() {
+    const COUNT: usize = 1_000_000;
+    crashes::relay(Version::V5, COUNT);
+    println!("{COUNT} relayed from 2 queues to 32, with two stops: each once, and each key in order");
+    compare(&["mqrun relay".into(), "Java producer, batches of 250".into()], COUNT, |index| {
+        if index == 0 {
+            let site = crashes::narrow_backlog(Version::V5, COUNT);
+            return measure(&site, &mut crashes::relay_command(&site));
+        }
+        let site = Site::on(&cluster(), 32);
+        measure(&site, peer(&site, "Java", "send").arg(COUNT.to_string()))
+    });
+}
+
+/// Two members under steady load, replaced six times. Returns the table's columns.
+fn one_drill(client: &str, mode: &str) -> [f64; 5] {
+    let site = Site::on(&cluster(), 8).with("", "concurrency: 16");
+    prepare_group(&site, &site.topic, mode);
+    let (group, mut members) = (Group::new(&site, Member::Rust, 0), VecDeque::new());
+    let join = || {
+        let mut member = match client {
+            "mqrun" => group.spawn(&Cluster::name()),
+            _ => Process::spawn(peer(&site, client, "drill").arg(mode)),
+        };
+        member.logs("running");
+        sleep_ms(500);
+        member
+    };
+    members.extend([join(), join()]);
+    let load = Load::with_bodies(&site, 400, |number| format!("{}-{number}", now_ms()));
+    sleep_ms(2000);
+    let warm = now_ms();
+    let roll = |_| {
+        members.push_back(join());
+        let began = Instant::now();
+        members.pop_front().unwrap().end(SIGTERM);
+        let took = began.elapsed().as_secs_f64() * 1000.0;
+        sleep_ms(500);
+        took
+    };
+    let mut stops: Vec<f64> = (0..6).map(roll).collect();
+    stops.sort_by(f64::total_cmp);
+    let sent = load.finish();
+    within(Duration::from_secs(150), "every message", || site.ledger().counts.len() == sent);
+    members.iter_mut().for_each(|member| _ = member.end(SIGTERM));
+    let (ledger, mut seen) = (site.ledger(), std::collections::HashSet::new());
+    let firsts = ledger.ends.iter().filter(|(body, _)| seen.insert(body));
+    let times = firsts.map(|(body, at)| (body.split_once('-').unwrap().0.parse::<u64>().unwrap(), *at));
+    let delay = times.filter(|(sent, _)| *sent > warm).map(|(sent, at)| at - sent).max().unwrap();
+    let Tally { twice, cut_off, .. } = ledger.tally(sent);
+    [sent as f64, twice as f64, cut_off as f64, (stops[2] + stops[3]) / 2.0, delay as f64]
+}
+
+pub fn drill() {
+    let clients: Vec<_> = [("mqrun", "Rust function")].into_iter().chain(PEERS.into_iter().take(5)).collect();
+    let all: Vec<Vec<_>> = (0..rounds())
+        .map(|_| clients.iter().map(|(client, mode)| one_drill(client, mode)).collect())
+        .collect();
+    println!(
+        "| client | sent | run twice | cut off | median stop, ms | worst delay, ms |\n|---|---|---|---|---|---|"
+    );
+    for (index, (client, mode)) in clients.iter().enumerate() {
+        let columns = [0, 1, 2, 3, 4].map(|column| spread(all.iter().map(|round| round[index][column]), 0));
+        println!("| {client}, {mode} | {} |", columns.join(" | "));
+    }
+}
