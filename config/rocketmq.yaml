@@ -1,4 +1,4 @@
-# A RocketMQ consumer with the resources that it uses. docs/configuration.md lists every key.
+# A RocketMQ consumer with the resources that it uses. docs/reference.md lists every key.
 grace: 20s                     # for running handlers, in a stop or a pause
 
 brokers:

@@ -5,7 +5,7 @@ use std::fmt::{self, Display};
 pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why mqrun could not do what was asked. Its text names the cause.
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone)]
 pub struct Error {
     status: u8,
     text: String,
@@ -51,7 +51,8 @@ impl Error {
         Self { nature: Nature::Missing(topic.into()), ..self }
     }
 
-    pub(crate) fn is_lasting(&self) -> bool {
+    /// Whether trying again cannot help, as with a message that its broker could never take.
+    pub fn is_permanent(&self) -> bool {
         self.nature == Nature::Lasting
     }
 

@@ -7,8 +7,23 @@ use std::sync::{Arc, LazyLock};
 /// 1 while the supervisor started by [`Supervisor::run`](crate::Supervisor::run) is running, and 0
 /// while it starts, is paused or stops. The stop signal's handler itself stores the 0.
 ///
-/// Read it; do not write it.
-pub static MQ_RUN: LazyLock<Arc<AtomicUsize>> = LazyLock::new(Arc::default);
+/// ```
+/// use std::sync::atomic::Ordering;
+///
+/// assert_eq!(mqrun::MQ_RUN.load(Ordering::SeqCst), 0);
+/// ```
+pub static MQ_RUN: RunSwitch = RunSwitch(LazyLock::new(Arc::default));
+
+/// The type of [`MQ_RUN`]: an atomic that only mqrun can write.
+#[derive(Debug)]
+pub struct RunSwitch(LazyLock<Arc<AtomicUsize>>);
+
+impl RunSwitch {
+    /// 1 or 0, as [`AtomicUsize::load`] reads it.
+    pub fn load(&self, order: std::sync::atomic::Ordering) -> usize {
+        self.0.load(order)
+    }
+}
 
 /// `MQ_RUN` or a private stand-in, with the latch that makes a stop one-way.
 #[derive(Clone, Default)]
@@ -20,7 +35,7 @@ pub(crate) struct RunFlag {
 
 impl RunFlag {
     pub fn global() -> Self {
-        Self { run: MQ_RUN.clone(), stopped: Arc::default() }
+        Self { run: MQ_RUN.0.clone(), stopped: Arc::default() }
     }
 
     pub fn is_on(&self) -> bool {

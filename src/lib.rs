@@ -50,9 +50,12 @@ mod producer;
 mod resource;
 mod state_dir;
 mod supervisor;
+mod sync;
+mod text;
+mod troubles;
 
 pub use error::Error;
-pub use hold::MQ_RUN;
+pub use hold::{MQ_RUN, RunSwitch};
 pub use message::{DoneRecord, Failure, Message, Outgoing};
 pub use producer::Producer;
-pub use supervisor::{Needs, Resource, Stopping, Supervisor};
+pub use supervisor::{Closing, Needs, Resource, Stopping, Supervisor};

@@ -10,6 +10,22 @@ use crate::error::Result;
 use crate::message::Outgoing;
 
 /// Sends messages to a broker. Clones share its connections.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// # let folder = tempfile::tempdir()?;
+/// # let file = folder.path().join("orders.yaml");
+/// # std::fs::write(&file, "consumers: {stock: {topic: orders}}")?;
+/// use mqrun::{Outgoing, Producer};
+///
+/// let producer = Producer::from_file(file, None).await?;
+/// producer.send(Outgoing::new("orders", "two teas").tag("paid").key("o-1")).await?;
+///
+/// let refusal = producer.send(Outgoing::new("no such name", "")).await.unwrap_err();
+/// assert!(refusal.is_permanent());
+/// producer.close().await;
+/// # Ok(()) }
+/// ```
 #[derive(Clone)]
 pub struct Producer {
     broker: Arc<dyn Broker>,
@@ -18,6 +34,8 @@ pub struct Producer {
 
 impl Producer {
     /// Opens the file's broker of this name, or its default one, on the current tokio runtime.
+    ///
+    /// Beside a supervisor, [`Supervisor::producer`](crate::Supervisor::producer) also shares its state folder.
     pub async fn from_file(path: impl AsRef<Path>, broker: Option<&str>) -> Result<Self> {
         Self::open(&Source::new(path.as_ref(), None).load_brokers()?, broker).await
     }
@@ -39,7 +57,7 @@ impl Producer {
         self.broker.send(messages).await
     }
 
-    /// Closes the connections, for its clones too.
+    /// Closes the connections. Its clones must not be used afterwards.
     pub async fn close(self) {
         self.backends.close().await;
     }

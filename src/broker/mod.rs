@@ -1,30 +1,33 @@
 //! What every broker offers.
 
+mod check;
 pub(crate) mod desk;
 #[cfg(feature = "rabbitmq")]
 mod rabbitmq;
 #[cfg(feature = "rocketmq")]
 mod rocketmq;
 mod sql;
+mod status;
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures_util::future::BoxFuture;
-use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
+use tokio_util::sync::CancellationToken;
 
-use crate::config::{self, Kind, Span};
-use crate::error::{Error, Result};
-use crate::message::{MAX_BODY, Message, Outgoing};
+use crate::troubles::Troubles;
+
+use crate::config::{self};
+use crate::error::Result;
+use crate::message::{Message, Outgoing};
+pub(crate) use check::check;
 #[cfg(feature = "rabbitmq")]
 pub(crate) use rabbitmq::RabbitMq;
 #[cfg(feature = "rocketmq")]
 pub(crate) use rocketmq::RocketMq;
 pub(crate) use sql::Sql;
-
-/// RocketMQ has 32 KiB for tag, keys and properties together, and adds some of its own on a retry.
-const MAX_LABEL_BYTES: usize = 30 << 10;
+pub(crate) use status::{Blocker, FeedStatus, Head, QueueStatus};
 
 pub(crate) trait Broker: Send + Sync {
     /// Joins in the background, and keeps trying while the broker cannot be reached.
@@ -88,6 +91,24 @@ pub(crate) enum Farewell {
     Unsettled(String),
 }
 
+impl Farewell {
+    /// Gives a feed's task its time to end, and then ends it. `unsettled` says what the broker lacks, if anything.
+    async fn after(
+        done: &CancellationToken,
+        troubles: &Troubles,
+        unsettled: impl FnOnce() -> Option<String>,
+    ) -> Self {
+        let has_left = tokio::time::timeout(config::SETTLE_WAIT, done.cancelled()).await.is_ok();
+        done.cancel();
+        let why = troubles.list().pop().unwrap_or_else(|| "the broker did not confirm it".into());
+        match unsettled() {
+            Some(what) => Self::Unsettled(format!("{what}: {why}")),
+            None if has_left => Self::Clean,
+            None => Self::Claimed(why),
+        }
+    }
+}
+
 /// Names a message to the feed that gave it out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Ticket {
@@ -141,83 +162,4 @@ impl Drop for Delivery<'_> {
     fn drop(&mut self) {
         self.feed.settle(self.ticket, std::mem::replace(&mut self.settlement, Settlement::GiveBack));
     }
-}
-
-#[derive(Debug, Default, Serialize, Deserialize)]
-pub(crate) struct FeedStatus {
-    pub queues: Vec<QueueStatus>,
-    pub troubles: Vec<String>,
-}
-
-#[derive(Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub(crate) struct QueueStatus {
-    pub name: String,
-    /// Whether this member has it, or is about to. Only then has it a `state`.
-    pub is_ours: bool,
-    pub state: String,
-    pub owner: Option<String>,
-    /// Messages not yet settled, as far as is known.
-    pub lag: Option<u64>,
-    pub head: Option<Head>,
-}
-
-/// The failing message that holds an ordered queue.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Head {
-    pub id: String,
-    /// The one that is running, or else the next.
-    pub attempt: u32,
-    pub error: String,
-    pub next_try_seconds: f64,
-}
-
-/// What a feed keeps of an ordered queue's failure, for as long as it holds the queue.
-pub(crate) struct Blocker {
-    id: String,
-    attempt: u32,
-    error: String,
-    pub retry_at: Instant,
-}
-
-impl Blocker {
-    /// Counts the failed attempt on the message.
-    pub fn new(message: &mut Message, error: &str, retry_at: Instant) -> Self {
-        message.attempt = message.attempt.saturating_add(1);
-        Self { id: message.id().into(), attempt: message.attempt, error: format!("{error:.500}"), retry_at }
-    }
-
-    pub fn head(&self, now: Instant) -> Head {
-        let next_try_seconds = self.retry_at.saturating_duration_since(now).as_secs_f64();
-        Head { id: self.id.clone(), attempt: self.attempt, error: self.error.clone(), next_try_seconds }
-    }
-}
-
-/// Much the same rules on every broker, so that a program can move between them.
-pub(crate) fn check(kind: Kind, message: &Outgoing) -> Result<()> {
-    let content = &message.content;
-    kind.check_topic(&content.topic).map_err(Error::invalid)?;
-    let mut names = content.tag.iter().chain(&content.keys).chain(content.properties.keys());
-    let why = if let Some(defect) = &content.defect {
-        defect
-    } else if content.body.len() > MAX_BODY {
-        "a body may have 64 MiB at most"
-    } else if content.weight() - content.body.len() > MAX_LABEL_BYTES || content.id.len() > 255 {
-        "the tag, keys and properties may have 30 KiB in all, and the id 255 bytes"
-    } else if names.any(String::is_empty)
-        || content.labels().chain([&content.id]).any(|label| label.contains(['\0', '\u{1}', '\u{2}']))
-    {
-        "a tag, key or property cannot be empty or hold the bytes 0, 1 or 2"
-    } else if content.keys.iter().any(|key| key.contains(' ')) {
-        "a key cannot hold a space, which separates keys"
-    } else if content.tag.as_ref().is_some_and(|tag| tag.trim() != tag || tag.contains('|')) {
-        "a tag cannot hold `|` or start or end with a space, as no consumer could ask for it"
-    } else if message.delay > Span::LONGEST {
-        "a delay may be 365 days at most"
-    } else if kind != Kind::RabbitMq && (message.exchange.is_some() || message.routing_key.is_some()) {
-        "only RabbitMQ has exchanges and routing keys"
-    } else {
-        return Ok(());
-    };
-    Err(Error::invalid(why))
 }

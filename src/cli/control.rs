@@ -7,9 +7,9 @@ use std::path::{Path, PathBuf};
 use super::say;
 use crate::config::{File, Source};
 use crate::error::{Context, Error, Result};
-use crate::message::printable;
 use crate::state_dir::SocketPath;
 use crate::supervisor::control::{Reply, Request};
+use crate::text::printable;
 
 pub(super) fn act(source: &Source, request: &Request, done: &str) -> Result<()> {
     let status = match try_ask(source, request)? {

@@ -12,7 +12,7 @@ use super::say;
 use crate::broker::desk::Found;
 use crate::config::{Source, StartFrom};
 use crate::error::{Error, Result};
-use crate::message::printable;
+use crate::text::printable;
 
 #[derive(clap::Subcommand)]
 pub(super) enum Command {

@@ -11,7 +11,7 @@ use crate::broker::Broker;
 use crate::broker::desk::{Desk, Found};
 use crate::config::{self, File, Source};
 use crate::error::{Context, Result};
-use crate::message::{printable, rfc3339};
+use crate::text::{printable, rfc3339};
 
 #[derive(clap::Args)]
 pub(super) struct Target {

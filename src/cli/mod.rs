@@ -16,11 +16,11 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, CommandFactory, Parser, Subcommand};
 
-use crate::Supervisor;
 use crate::config::Source;
 use crate::error::{Context, Result};
+use crate::supervisor::Supervisor;
 use crate::supervisor::control::Request;
 
 /// Supervises message consumers, so that they can be stopped, paused and rolled over at any moment.
@@ -91,6 +91,10 @@ enum Command {
     /// Print a schema
     #[command(subcommand)]
     Schema(schema::Subject),
+    /// Print a shell's completions
+    Completions { shell: clap_complete::Shell },
+    /// Write the man pages into a folder
+    Man { folder: PathBuf },
     #[command(hide = true)]
     DemoPart { part: demo::Part },
 }
@@ -141,6 +145,14 @@ fn execute(cli: Cli) -> Result<()> {
         Command::Relay(options) => relay::run(&source, &options),
         Command::Schema(subject) => schema::print(&source, &subject),
         Command::Status(options) => status::show(&source, &options),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "mqrun", &mut script);
+            say(String::from_utf8_lossy(&script))
+        }
+        Command::Man { folder } => std::fs::create_dir_all(&folder)
+            .and_then(|()| clap_mangen::generate_to(Cli::command(), &folder))
+            .context(folder.display()),
     }
 }
 

@@ -125,7 +125,7 @@ impl Relay<'_> {
         {
             let mut copy = Outgoing::copy_of(&delivery.message, self.to);
             if let Err(error) = self.bench.broker.check(&copy) {
-                tracing::error!(id = %crate::message::printable(copy.id()), "dead: {error}");
+                tracing::error!(id = %crate::text::printable(copy.id()), "dead: {error}");
                 deliveries.push((delivery, Settlement::Dead { error: error.to_string() }));
                 continue;
             }

@@ -7,6 +7,8 @@ use crate::error::{Error, Result};
 
 #[derive(clap::Subcommand)]
 pub(super) enum Subject {
+    /// Print the file's JSON Schema, for editors
+    Config,
     /// Print the statements that create mqrun's tables
     Sql {
         /// [default: that of the file's `sql` brokers]
@@ -16,7 +18,9 @@ pub(super) enum Subject {
 }
 
 pub(super) fn print(source: &Source, subject: &Subject) -> Result<()> {
-    let Subject::Sql { database } = subject;
+    let Subject::Sql { database } = subject else {
+        return say(format_args!("{:#}", crate::config::schema::file()));
+    };
     let dialect = database.map_or_else(|| dialect_of(source), Ok)?;
     say(dialect.schema().iter().map(|statement| format!("{statement};")).collect::<Vec<_>>().join("\n"))
 }

@@ -9,9 +9,9 @@ use crate::backends::Backends;
 use crate::broker::QueueStatus;
 use crate::config::{File, Source, Span};
 use crate::error::{Context, Error, Result};
-use crate::message::printable;
 use crate::observe::status::{ConsumerStatus, Status};
 use crate::supervisor::control::Request;
+use crate::text::printable;
 
 #[derive(clap::Args)]
 pub(super) struct Options {

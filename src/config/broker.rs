@@ -14,6 +14,7 @@ use crate::error::Result;
 pub(crate) const LOCAL: &str = "local";
 
 #[derive(Clone, PartialEq, Deserialize)]
+#[cfg_attr(feature = "cli", derive(schemars::JsonSchema))]
 pub(crate) struct Broker {
     /// RocketMQ's name servers, or its proxy: `host:port`, separated by `;`.
     rocketmq: Option<String>,
@@ -25,23 +26,26 @@ pub(crate) struct Broker {
     pub outbox: Option<String>,
     /// The RabbitMQ exchange to send to. Default: straight to the queue that the topic names.
     pub exchange: Option<String>,
-    /// What to create on RabbitMQ.
+    /// What to create on RabbitMQ. All of it is durable.
     pub declare: Option<Declare>,
-    /// The ACL's user.
+    /// RocketMQ's ACL user.
     pub access_key: Option<String>,
-    /// The ACL's secret.
+    /// RocketMQ's ACL secret.
     pub secret_key: Option<String>,
-    /// Put before topics and groups, as `namespace%name`.
+    /// Put before RocketMQ's topics and groups, as `namespace%name`. Default: from an address that starts with
+    /// `MQ_INST_`.
     pub namespace: Option<String>,
     /// Sent with each request, as the Java client's `namespaceV2` is.
     pub namespace_v2: Option<String>,
-    /// `true`, or the files to use. The server's certificate is always checked.
+    /// For RocketMQ and `amqps://`. The server's certificate and name are always checked.
     pub tls: Option<Tls>,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
+#[cfg_attr(feature = "cli", derive(schemars::JsonSchema))]
 #[serde(rename = "Tls|enabled")]
 pub(crate) struct Tls {
+    /// Whether to use TLS.
     #[serde(default = "yes")]
     pub enabled: bool,
     /// The authorities to trust, in PEM. Default: the system's.
@@ -70,6 +74,11 @@ impl Kind {
             Self::RabbitMq => "rabbitmq",
             Self::Sql => "sql",
         }
+    }
+
+    /// Whether a topic is several queues, which the members share out.
+    pub fn has_many_queues(self) -> bool {
+        self == Self::RocketMq
     }
 
     pub fn check_topic(self, topic: &str) -> Result<(), &'static str> {

@@ -15,20 +15,22 @@ use crate::error::Result;
 const MAX_CONCURRENCY: usize = 10_000;
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
+#[cfg_attr(feature = "cli", derive(schemars::JsonSchema))]
 #[serde(default)]
 pub(crate) struct Consumer {
-    /// Default: the only broker declared, or `local` if there is none.
+    /// The broker to consume from. Default: the only one declared, or `local`.
     pub broker: String,
-    /// On RabbitMQ, the queue.
+    /// On RabbitMQ, the queue; there it may also be written as `queue`.
     #[serde(alias = "queue")]
     pub topic: String,
-    /// Required on RocketMQ.
+    /// The consumer group. Required on RocketMQ.
     pub group: String,
     /// The tags to take, as `paid || refunded`. Default: all.
     pub tags: Tags,
-    /// An SQL92 condition on properties, which a RocketMQ broker applies.
+    /// An SQL92 condition on properties, in place of `tags`. RocketMQ only.
     pub filter: Option<String>,
-    /// Where a new group starts: `first`, `last` or a time.
+    /// Where a new RocketMQ group starts: `first`, `last` or a time such as `2026-01-02T03:04:05+08:00`.
+    /// Default: `first`.
     pub start_from: StartFrom,
     /// Handlers at once.
     pub concurrency: usize,
@@ -36,8 +38,11 @@ pub(crate) struct Consumer {
     pub ordered: bool,
     /// For one attempt.
     pub timeout: Span,
+    /// What happens after a failed attempt.
     pub retry: Retry,
+    /// Holds the consumer after a run of failures, so that an outage does not spend retries. Default: off.
     pub breaker: Option<Breaker>,
+    /// The most that is fetched ahead of the handlers. Each queue may always hold one message.
     pub prefetch: Prefetch,
     /// Skips a message that is recorded as done.
     pub dedup: Option<Dedup>,
@@ -45,7 +50,7 @@ pub(crate) struct Consumer {
     pub serial_by: Option<SerialBy>,
     /// The resources that its handler uses. Default: all.
     pub needs: Option<Vec<String>>,
-    /// Left out when the library supplies a function.
+    /// One of `worker`, `exec`, `http` and `forward`. Left out when a Rust program supplies a function.
     pub handler: Option<Handler>,
 }
 
@@ -73,11 +78,13 @@ impl Default for Consumer {
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
+#[cfg_attr(feature = "cli", derive(schemars::JsonSchema))]
 #[serde(default, rename = "Retry|max")]
 pub(crate) struct Retry {
     /// Retries after the first attempt, or `forever`.
     pub max: Limit,
-    /// The wait before each retry; the last one repeats.
+    /// The wait before each retry; the last one repeats. Default: `10s`, `30s`, `1m` and on to `2h`, or `1s` if
+    /// ordered.
     pub backoff: Vec<Span>,
 }
 
@@ -88,6 +95,7 @@ impl Default for Retry {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[cfg_attr(feature = "cli", derive(schemars::JsonSchema))]
 #[serde(default)]
 pub(crate) struct Breaker {
     /// Failures in a row that hold the consumer.
@@ -104,9 +112,12 @@ impl Default for Breaker {
 
 /// The most that is fetched ahead of the handlers. Each queue may always hold one message.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[cfg_attr(feature = "cli", derive(schemars::JsonSchema))]
 #[serde(default, rename = "Prefetch|messages")]
 pub(crate) struct Prefetch {
+    /// How many messages.
     pub messages: usize,
+    /// How many bytes of bodies.
     pub bytes: Size,
 }
 

@@ -9,14 +9,17 @@ use crate::error::Result;
 
 /// All of it is durable, and is declared on each connection.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[cfg_attr(feature = "cli", derive(schemars::JsonSchema))]
 #[serde(default)]
 pub(crate) struct Declare {
-    /// Each with its type.
+    /// By name, each with its type.
     pub exchanges: BTreeMap<String, ExchangeType>,
+    /// By name.
     pub queues: BTreeMap<String, Queue>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[cfg_attr(feature = "cli", derive(schemars::JsonSchema))]
 #[serde(rename_all = "kebab-case")]
 pub(crate) enum ExchangeType {
     Direct,
@@ -25,9 +28,10 @@ pub(crate) enum ExchangeType {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[cfg_attr(feature = "cli", derive(schemars::JsonSchema))]
 #[serde(default, rename = "Queue|type")]
 pub(crate) struct Queue {
-    /// Default: classic.
+    /// The kind of queue. Default: `classic`.
     #[serde(rename = "type")]
     pub kind: QueueType,
     /// For each exchange, the routing keys to bind. With none, the queue's name is the key.
@@ -35,6 +39,7 @@ pub(crate) struct Queue {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[cfg_attr(feature = "cli", derive(schemars::JsonSchema))]
 #[serde(rename_all = "kebab-case")]
 pub(crate) enum QueueType {
     #[default]

@@ -9,13 +9,15 @@ use super::values::{Span, deserialize_from_text};
 use super::{LOCAL, check_name};
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
+#[cfg_attr(feature = "cli", derive(schemars::JsonSchema))]
 #[serde(default, rename = "Dedup|store")]
 pub(crate) struct Dedup {
-    /// An `sql` broker, or a `redis://` URL. Default: `local`, which no other instance sees.
+    /// An `sql` broker, or a `redis://` URL. No other instance sees `local`. Default: `local`.
     pub store: StoreName,
-    /// What makes two messages the same. Default: `id`.
+    /// What makes two messages the same: `id`, `keys`, `property:NAME`, `body:/json/pointer` or
+    /// `regex:PATTERN`. Default: `id`.
     pub key: KeyForm,
-    /// How long a message is remembered as done. Default: 3d.
+    /// How long a message is remembered as done.
     pub keep: Span,
 }
 
@@ -26,9 +28,10 @@ impl Default for Dedup {
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
+#[cfg_attr(feature = "cli", derive(schemars::JsonSchema))]
 #[serde(rename = "SerialBy|key")]
 pub(crate) struct SerialBy {
-    /// Messages for which this is the same never run at once.
+    /// Messages for which this is the same never run at once. It has the forms of `dedup.key`.
     pub key: KeyForm,
     /// Makes that hold across instances. Default: the store of `dedup`, if there is one.
     pub store: Option<StoreName>,

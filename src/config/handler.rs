@@ -13,6 +13,7 @@ use crate::error::Result;
 const MAX_PROCESSES: usize = 512;
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[cfg_attr(feature = "cli", derive(schemars::JsonSchema))]
 #[serde(default)]
 pub(crate) struct Handler {
     /// A long-lived process that gets and answers JSON lines.
@@ -23,13 +24,16 @@ pub(crate) struct Handler {
     pub http: Option<Url>,
     /// Where each message is sent on to.
     pub forward: Option<Forward>,
+    /// The command's working directory. Default: the file's folder.
     pub cwd: Option<PathBuf>,
+    /// Added to the command's environment.
     pub env: BTreeMap<String, String>,
-    /// Workers to run. Default: one for each unit of concurrency.
+    /// Workers to run. With fewer than `concurrency`, each gets several messages at once. Default:
+    /// `concurrency`.
     pub processes: Option<usize>,
-    /// How long a worker may take to say that it is ready. Default: 30s.
+    /// How long a worker may take to say that it is ready. Default: `30s`.
     pub start_timeout: Option<Span>,
-    /// How long a worker may take to exit after the end of its input. Default: 5s.
+    /// How long a worker may take to exit after the end of its input. Default: `5s`.
     pub stop_timeout: Option<Span>,
     /// Added to each request.
     pub headers: BTreeMap<String, String>,
@@ -40,11 +44,12 @@ pub(crate) struct Handler {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[cfg_attr(feature = "cli", derive(schemars::JsonSchema))]
 #[serde(default)]
 pub(crate) struct Forward {
-    /// Default: the consumer's.
+    /// The broker to send to. Default: the consumer's.
     pub broker: String,
-    /// Default: the consumer's.
+    /// The topic or queue to send to. Default: the consumer's.
     #[serde(alias = "queue")]
     pub topic: String,
     /// On RabbitMQ. Default: the broker's.

@@ -13,6 +13,8 @@ mod order;
 mod plan;
 mod reader;
 mod resource;
+#[cfg(feature = "cli")]
+pub(crate) mod schema;
 mod signals;
 mod values;
 mod yaml;
@@ -45,19 +47,25 @@ const MAX_FILE_BYTES: u64 = 1 << 20;
 const ONLY_FOR_RUNNING: [&str; 6] = ["grace", "signals", "resources", "nacos", "alerts", "metrics"];
 
 #[derive(Clone, Debug, Deserialize)]
+#[cfg_attr(feature = "cli", derive(schemars::JsonSchema))]
 #[serde(default)]
 pub(crate) struct File {
-    /// How long running handlers get to finish in a stop or a pause.
+    /// How long running handlers get to finish, in a stop or a hold.
     pub grace: Span,
     /// Holds mqrun.pid, the control socket and the local broker. One instance at a time.
     pub state_dir: PathBuf,
+    /// The signals for each action. A signal named here leaves the action that it has by default.
     pub signals: signals::Signals,
+    /// By name. `local`, which is SQLite in the state folder, always exists.
     pub brokers: IndexMap<String, Broker>,
+    /// By name. Each is a child process, a pair of commands, something that mqrun only watches, or a value that
+    /// a Rust program supplies.
     pub resources: IndexMap<String, Resource>,
+    /// By name.
     pub consumers: IndexMap<String, Consumer>,
     /// Consumers run only while this instance is online in Nacos.
     pub nacos: Option<Nacos>,
-    /// Where to tell people that something is wrong.
+    /// Where to tell people that something is wrong. Each has one URL.
     pub alerts: Vec<Alert>,
     /// Serves Prometheus metrics and health checks.
     pub metrics: Option<observe::Metrics>,

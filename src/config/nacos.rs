@@ -10,6 +10,7 @@ use super::wrong;
 use crate::error::Result;
 
 #[derive(Clone, PartialEq, Deserialize)]
+#[cfg_attr(feature = "cli", derive(schemars::JsonSchema))]
 pub(crate) struct Nacos {
     /// `host:port` or a URL. Several are a list, or separated by commas.
     server: Vec<Servers>,
@@ -21,15 +22,15 @@ pub(crate) struct Nacos {
     pub port: u16,
     /// The namespace's id. Default: public.
     pub namespace: Option<String>,
-    /// Default: DEFAULT_GROUP.
+    /// The service's group. Default: `DEFAULT_GROUP`.
     group: Option<String>,
-    /// Default: DEFAULT.
+    /// The instance's cluster. Default: `DEFAULT`.
     cluster: Option<String>,
     /// To log in with.
     pub username: Option<String>,
     /// To log in with.
     pub password: Option<String>,
-    /// Whether mqrun registers the instance. Default: the application does.
+    /// Whether mqrun registers the instance, in place of the application.
     #[serde(default)]
     pub register: bool,
     /// Registered with it.

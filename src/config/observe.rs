@@ -11,6 +11,7 @@ const MAX_ALERTS: usize = 16;
 pub(crate) const MAX_ALERT_RETRIES: u32 = 1000;
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
+#[cfg_attr(feature = "cli", derive(schemars::JsonSchema))]
 #[serde(rename = "Metrics|listen")]
 pub(crate) struct Metrics {
     /// The `host:port` for /metrics, /healthz and /readyz.
@@ -18,6 +19,7 @@ pub(crate) struct Metrics {
 }
 
 #[derive(Clone, PartialEq, Deserialize)]
+#[cfg_attr(feature = "cli", derive(schemars::JsonSchema))]
 #[serde(default)]
 pub(crate) struct Alert {
     /// A DingTalk robot's URL.
@@ -32,25 +34,26 @@ pub(crate) struct Alert {
     webhook: Option<Url>,
     /// Signs each alert, on DingTalk and Feishu.
     pub secret: Option<String>,
-    /// Starts each alert. It can hold a robot's keyword. Default: mqrun.
+    /// Starts each alert. It can hold a robot's keyword.
     pub title: String,
     /// What to tell of. Default: all.
     pub on: Vec<Occasion>,
-    /// The least time between two alerts. What happens meanwhile is folded into the next. Default: 10s.
+    /// The least time between two alerts. What happens meanwhile is folded into the next.
     pub every: Span,
-    /// For `retries`: how many retries of one message must fail. Default: 3.
+    /// For `retries`: how many retries of one message must fail.
     pub retries: u32,
-    /// For `stalled`: how long nothing must have moved. Default: 5m.
+    /// For `stalled`: how long nothing must have moved.
     pub stalled: Span,
-    /// For `lag`: how many messages must wait. Default: 10000.
+    /// For `lag`: how many messages must wait.
     pub lag: u64,
-    /// For `outbox`: how many rows must wait. Default: 100.
+    /// For `outbox`: how many rows must wait.
     pub outbox: u64,
-    /// Whether to show the start of a message's body. Default: false.
+    /// Whether to show the start of a message's body.
     pub bodies: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[cfg_attr(feature = "cli", derive(schemars::JsonSchema))]
 #[serde(rename_all = "kebab-case")]
 pub(crate) enum Occasion {
     Forced,

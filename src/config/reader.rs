@@ -207,7 +207,7 @@ impl<'de> Deserializer<'de> for Reader<'_> {
         let mut entries = Vec::new();
         // Keys that start with `x-` are places to keep anchors.
         for (key, node) in self.entries()?.iter().filter(|(key, _)| !key.starts_with("x-")) {
-            let child = self.child(&crate::message::printable(key), node);
+            let child = self.child(&crate::text::printable(key), node);
             let Some(known) = keys.iter().find(|known| known.eq_ignore_ascii_case(key)) else {
                 return child.refuse(format_args!("unknown key; {}", suggest(key, keys.iter().copied())));
             };

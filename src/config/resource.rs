@@ -12,42 +12,48 @@ use super::{exactly_one, wrong};
 use crate::error::Result;
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[cfg_attr(feature = "cli", derive(schemars::JsonSchema))]
 #[serde(default)]
 pub(crate) struct Resource {
     /// A child process that runs until it is stopped.
     pub command: Option<Words>,
     /// A command that brings the resource up and exits.
     pub start: Option<Words>,
-    /// The working directory of all its commands.
+    /// The working directory of all its commands. Default: the file's folder.
     pub cwd: Option<PathBuf>,
     /// Added to the environment of all its commands.
     pub env: BTreeMap<String, String>,
-    /// How to tell that it works, at the start and from then on.
+    /// One probe, by which to tell that it works, at the start and from then on.
     pub ready: Option<Ready>,
-    /// How long it may take to start and become ready. Default: 60s.
+    /// How long it may take to start and become ready. Default: `60s`.
     pub start_timeout: Option<Span>,
     /// What must be up before it and stay up until it has stopped. Default: every resource above it.
     pub needs: Option<Vec<String>>,
+    /// How to stop it.
     pub stop: Stop,
+    /// What happens when it dies or fails its probe.
     pub restart: Restart,
-    /// Makes a program with listeners of its own stop consuming.
+    /// Makes a program with listeners of its own stop consuming. The steps run in the order `signal`, `exec`,
+    /// `http`, `wait`, `until`.
     pub drain: Option<Steps>,
     /// Undoes `drain`.
     pub resume: Option<Steps>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[cfg_attr(feature = "cli", derive(schemars::JsonSchema))]
 #[serde(default, rename = "Stop|command")]
 pub(crate) struct Stop {
     /// Sent to its process group. Default: SIGTERM.
     pub signal: Option<SignalName>,
     /// Run in place of the signal.
     pub command: Option<Words>,
-    /// How long it may take before it is killed. Default: 10s.
+    /// How long it may take before it is killed. Default: `10s`.
     pub timeout: Option<Span>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[cfg_attr(feature = "cli", derive(schemars::JsonSchema))]
 #[serde(default)]
 pub(crate) struct Ready {
     /// Passes when `host:port` accepts a connection.
@@ -56,26 +62,28 @@ pub(crate) struct Ready {
     pub http: Option<Url>,
     /// Passes when the command exits with 0.
     pub exec: Option<Words>,
-    /// The time between probes while running. Default: 2s.
+    /// The time between probes while running. Default: `2s`.
     pub interval: Option<Span>,
-    /// How long one probe may take. Default: 5s.
+    /// How long one probe may take. Default: `5s`.
     pub timeout: Option<Span>,
-    /// Failures in a row before a restart; the first already holds its users. Default: 5.
+    /// Failures in a row before a restart; the first already holds its users. Default: `5`.
     pub failures: Option<u32>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[cfg_attr(feature = "cli", derive(schemars::JsonSchema))]
 #[serde(default, rename = "Restart|when")]
 pub(crate) struct Restart {
-    /// Default: always. A resource that is not restarted stops mqrun.
+    /// When to restart it. A resource that is not restarted stops mqrun. Default: `always`.
     pub when: When,
-    /// Restarts in a row, or `forever` (the default).
+    /// Restarts in a row; 10 s of running starts the count anew. Default: `forever`.
     pub max: Option<Limit>,
     /// The waits before each; the last one repeats. Default: 100ms, doubling up to 30s.
     pub backoff: Vec<Span>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[cfg_attr(feature = "cli", derive(schemars::JsonSchema))]
 #[serde(rename_all = "kebab-case")]
 pub(crate) enum When {
     #[default]
@@ -86,6 +94,7 @@ pub(crate) enum When {
 
 /// Those that are given run in this order.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[cfg_attr(feature = "cli", derive(schemars::JsonSchema))]
 #[serde(default)]
 pub(crate) struct Steps {
     /// Sent to the program's main process.
@@ -94,6 +103,7 @@ pub(crate) struct Steps {
     pub exec: Option<Words>,
     /// A POST that must answer 2xx.
     pub http: Option<Url>,
+    /// How long to wait.
     pub wait: Option<Span>,
     /// Probed until it passes.
     pub until: Option<Ready>,

@@ -8,17 +8,18 @@ use crate::error::{Error, Result};
 
 /// The signals for each action. A signal named here leaves the action that it has by default.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[cfg_attr(feature = "cli", derive(schemars::JsonSchema))]
 #[serde(default)]
 pub(crate) struct Signals {
     /// Drain, tear down and exit. Default: SIGUSR2, SIGTERM, SIGINT.
     stop: Option<Vec<SignalName>>,
     /// End the grace period now. Default: SIGQUIT.
     force: Option<Vec<SignalName>>,
-    /// Default: SIGTTOU.
+    /// Drain and leave the groups. Default: SIGTTOU.
     pause: Option<Vec<SignalName>>,
-    /// Default: SIGTTIN.
+    /// Lift a pause. Default: SIGTTIN.
     resume: Option<Vec<SignalName>>,
-    /// Default: SIGHUP.
+    /// Apply the changed file and replace the workers. Default: SIGHUP.
     reload: Option<Vec<SignalName>>,
 }
 

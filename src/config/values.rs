@@ -36,6 +36,17 @@ macro_rules! deserialize_from_text {
                 deserializer.deserialize_any($crate::config::values::FromText(std::marker::PhantomData))
             }
         }
+
+        #[cfg(feature = "cli")]
+        impl schemars::JsonSchema for $type {
+            fn schema_name() -> std::borrow::Cow<'static, str> {
+                stringify!($type).into()
+            }
+
+            fn json_schema(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
+                schemars::json_schema!({"type": "string"})
+            }
+        }
     )*};
 }
 pub(super) use deserialize_from_text;

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 
 use crate::message::Message;
-use crate::pace::lock;
+use crate::sync::lock;
 
 #[derive(Default)]
 pub(super) struct Board(Mutex<Vec<Arc<Seat>>>);

@@ -13,7 +13,8 @@ use crate::dedup::{Claim, Claims, Store};
 use crate::error::Result;
 use crate::hold::{Cause, Hold, Scope};
 use crate::identity::Identity;
-use crate::message::{DoneRecord, Message, printable};
+use crate::message::{DoneRecord, Message};
+use crate::text::printable;
 
 /// The stores of `serial_by` and of `dedup`.
 #[derive(Clone, Default)]
@@ -25,6 +26,7 @@ pub(crate) struct Stores {
 pub(super) struct Gate {
     shared: Arc<Shared>,
     group: String,
+    purpose: &'static str,
     topic: String,
     serial: Option<(KeyForm, Claims)>,
     dedup: Option<(KeyForm, Claims)>,
@@ -52,9 +54,12 @@ impl Gate {
             let hold = move |error: &_| lifecycle.hold(Hold::new(scope.clone(), Cause::Store, error));
             (form.clone(), Claims::new(store.clone(), identity, keep, hold))
         };
+        let is_forward = config.handler.as_ref().is_some_and(|handler| handler.forward.is_some());
         let gate = Self {
             shared: shared.clone(),
             group: config.group.clone(),
+            // A forwarded copy keeps its id, and must not find its original's record.
+            purpose: if is_forward { "dedup of forwarding" } else { "dedup" },
             topic: config.topic.clone(),
             serial: config.serial_by.as_ref().map(|serial| claims(&serial.key, &stores.serial)),
             dedup: config.dedup.as_ref().map(|dedup| claims(&dedup.key, &stores.dedup)),
@@ -67,15 +72,19 @@ impl Gate {
     /// Waits while another runs with one of its keys. None if it is done already.
     pub async fn enter(&self, message: &Message) -> Result<Option<Pass<'_>>> {
         let mut pass = Pass { message: message.clone(), dedup: None, _serial: None };
-        // A group's consumers of several topics take turns at one key.
-        let topic = if self.group.is_empty() { &self.topic } else { "" };
+        // A group's consumers of several topics take turns at one key. A consumer without a group has
+        // records of its own, under a name that no group can have.
+        let (topic, owner) = match self.group.as_str() {
+            "" => (self.topic.as_str(), &format!("/{}", self.shared.unit.name())),
+            _ => ("", &self.group),
+        };
         if let Some((form, claims)) = &self.serial
-            && let Some(key) = self.key("serial_by", topic, form, message)
+            && let Some(key) = self.key(["serial_by", &self.group, topic], form, message)
         {
             pass._serial = claims.claim(key).await?;
         }
         if let Some((form, claims)) = &self.dedup
-            && let Some(key) = self.key("dedup", &self.topic, form, message)
+            && let Some(key) = self.key([self.purpose, owner, &self.topic], form, message)
         {
             let Some(claim) = claims.claim(key).await? else { return Ok(None) };
             pass.dedup = Some(claim);
@@ -85,7 +94,7 @@ impl Gate {
         Ok(Some(pass))
     }
 
-    fn key(&self, purpose: &str, topic: &str, form: &KeyForm, message: &Message) -> Option<Digest> {
+    fn key(&self, [purpose, owner, topic]: [&str; 3], form: &KeyForm, message: &Message) -> Option<Digest> {
         let Some(key) = key::find(form, &message.content) else {
             let count = self.shared.tally.keyless.fetch_add(1, Relaxed) + 1;
             if count <= 10 || count.is_power_of_two() {
@@ -93,7 +102,7 @@ impl Gate {
             }
             return None;
         };
-        Some(key::digest(&[purpose.as_bytes(), self.group.as_bytes(), topic.as_bytes(), &key]))
+        Some(key::digest(&[purpose.as_bytes(), owner.as_bytes(), topic.as_bytes(), &key]))
     }
 
     pub async fn flush(&self) {

@@ -2,6 +2,7 @@
 //! Knows no broker by name.
 
 mod board;
+mod floor;
 mod gate;
 mod shift;
 mod slot;
@@ -24,7 +25,8 @@ use crate::config;
 use crate::handler::Handler;
 use crate::hold::{Cause, Scope, Unit};
 use crate::lifecycle::{Event, Lifecycle};
-use crate::pace::{backoff, lock};
+use crate::pace::backoff;
+use crate::sync::lock;
 pub(crate) use gate::Stores;
 pub(crate) use tally::{Activity, Counts, Incident};
 
@@ -115,7 +117,7 @@ impl Consumer {
     /// This member's queues, and with `of_group` the others too.
     pub async fn queues(&self, of_group: bool) -> FeedStatus {
         let (mut status, desk) = (FeedStatus::default(), self.setup.borrow().desk.clone());
-        let has_several = self.setup.borrow().kind == config::Kind::RocketMq;
+        let has_several = self.setup.borrow().kind.has_many_queues();
         let ask = async {
             if let Some(feed) = self.feed() {
                 status = feed.status().await;
@@ -133,7 +135,7 @@ impl Consumer {
                 }
                 status.queues = all;
             }
-            Ok::<_, crate::Error>(())
+            Ok::<_, crate::error::Error>(())
         };
         match timeout(STATUS_WAIT, ask).await {
             Ok(Ok(())) => {}

@@ -9,27 +9,15 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tracing::{Instrument, info, warn};
 
+use super::floor::Floor;
 use super::gate::Gate;
 use super::slot::Slot;
 use super::{Setup, Shared};
 use crate::broker::{Farewell, Feed, Subscription};
 use crate::config::KILL_WAIT;
 use crate::error::Error;
-use crate::hold::{Cause, Hold, Scope};
 use crate::identity::Identity;
-use crate::pace::lock;
-
-pub(super) struct Shift {
-    pub shared: Arc<Shared>,
-    pub feed: Arc<dyn Feed>,
-    pub gate: Option<Gate>,
-    /// No new message starts.
-    pub end: CancellationToken,
-    /// The grace period is over.
-    pub cut: CancellationToken,
-    pub trial: Mutex<()>,
-    slots: TaskTracker,
-}
+use crate::sync::lock;
 
 pub(super) async fn work(shared: &Arc<Shared>, setups: &mut watch::Receiver<Arc<Setup>>) {
     let setup = setups.borrow_and_update().clone();
@@ -43,7 +31,7 @@ pub(super) async fn work(shared: &Arc<Shared>, setups: &mut watch::Receiver<Arc<
     });
     info!(member = identity.member, "consuming {} from {}", setup.config.topic, setup.config.broker);
     *lock(&shared.feed) = Some(feed.clone());
-    let shift = Arc::new(Shift {
+    let floor = Arc::new(Floor {
         shared: shared.clone(),
         feed,
         gate: Gate::new(shared, &setup, &identity),
@@ -53,9 +41,9 @@ pub(super) async fn work(shared: &Arc<Shared>, setups: &mut watch::Receiver<Arc<
         slots: TaskTracker::new(),
     });
 
-    shift.dispatch(setup, setups).await;
-    shift.drain().await;
-    let (farewell, is_flushed) = tokio::join!(shift.feed.close(), shift.flush());
+    floor.dispatch(setup, setups).await;
+    floor.drain().await;
+    let (farewell, is_flushed) = tokio::join!(floor.feed.close(), floor.flush());
     match farewell {
         Farewell::Clean if !is_flushed => {
             warn!("left without a word from the store, whose claims will expire")
@@ -70,21 +58,21 @@ pub(super) async fn work(shared: &Arc<Shared>, setups: &mut watch::Receiver<Arc<
             warn!("left without a word from the broker, whose claims will expire: {why}")
         }
         Farewell::Unsettled(why) => {
-            shift.blemish(format_args!("some handled messages will run again: {why}"))
+            floor.blemish(format_args!("some handled messages will run again: {why}"))
         }
     }
     *lock(&shared.feed) = None;
-    shared.tally.handovers.fetch_add(shift.feed.takeovers(), Relaxed);
+    shared.tally.handovers.fetch_add(floor.feed.takeovers(), Relaxed);
 }
 
-impl Shift {
+impl Floor {
     /// Keeps slots at work on the newest set-up, until the consumer may not run or must subscribe anew.
     async fn dispatch(self: &Arc<Self>, mut setup: Arc<Setup>, setups: &mut watch::Receiver<Arc<Setup>>) {
         loop {
             let retire = self.end.child_token();
             for (number, seat) in self.shared.board.seats(setup.config.concurrency).into_iter().enumerate() {
                 let slot =
-                    Slot { number, seat, shift: self.clone(), setup: setup.clone(), retire: retire.clone() };
+                    Slot { number, seat, floor: self.clone(), setup: setup.clone(), retire: retire.clone() };
                 self.slots.spawn_on(slot.work().in_current_span(), &setup.handler.runtime());
             }
             let _retire = retire.drop_guard();
@@ -131,11 +119,6 @@ impl Shift {
     async fn flush(&self) -> bool {
         let Some(gate) = &self.gate else { return true };
         tokio::time::timeout(KILL_WAIT, gate.flush()).await.is_ok()
-    }
-
-    pub fn hold(&self, cause: Cause, reason: String) {
-        self.shared.lifecycle.hold(Hold::new(Scope::One(self.shared.unit.clone()), cause, reason));
-        self.end.cancel();
     }
 
     fn blemish(&self, text: std::fmt::Arguments<'_>) {

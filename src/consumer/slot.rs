@@ -9,18 +9,19 @@ use tracing::{debug, warn};
 
 use super::Setup;
 use super::board::Seat;
+use super::floor::Floor;
 use super::gate::Gate;
-use super::shift::Shift;
 use crate::broker::desk::SKIPPED;
 use crate::broker::{Delivery, Settlement};
 use crate::handler::Attempt;
 use crate::hold::Cause;
-use crate::message::{Message, Outcome, printable};
+use crate::message::{Message, Outcome};
+use crate::text::printable;
 
 pub(super) struct Slot {
     pub number: usize,
     pub seat: Arc<Seat>,
-    pub shift: Arc<Shift>,
+    pub floor: Arc<Floor>,
     pub setup: Arc<Setup>,
     /// Cancelled by a drain, or by a reload that brings a new set-up.
     pub retire: CancellationToken,
@@ -29,7 +30,7 @@ pub(super) struct Slot {
 impl Slot {
     pub async fn work(self) {
         let Some(_seat) = self.retire.run_until_cancelled(self.seat.taken.lock()).await else { return };
-        let tally = &self.shift.shared.tally;
+        let tally = &self.floor.shared.tally;
         loop {
             let next = async { (self.trial().await, self.next().await) };
             let (_trial, delivery) = tokio::select! {
@@ -48,19 +49,19 @@ impl Slot {
 
     /// After a breaker's cooldown, one message at a time finds out whether the outage is over.
     async fn trial(&self) -> Option<tokio::sync::MutexGuard<'_, ()>> {
-        let is_tripped = || self.shift.shared.tally.is_tripped(self.setup.config.breaker);
+        let is_tripped = || self.floor.shared.tally.is_tripped(self.setup.config.breaker);
         if !is_tripped() {
             return None;
         }
-        Some(self.shift.trial.lock().await).filter(|_| is_tripped())
+        Some(self.floor.trial.lock().await).filter(|_| is_tripped())
     }
 
     async fn next(&self) -> Option<Delivery<'_>> {
-        let feed = &*self.shift.feed;
+        let feed = &*self.floor.feed;
         loop {
             self.setup.handler.free(self.number).await;
-            if !self.shift.shared.lifecycle.flag.is_on() {
-                self.shift.end.cancel();
+            if !self.floor.shared.lifecycle.flag.is_on() {
+                self.floor.end.cancel();
             }
             let delivery = if self.retire.is_cancelled() { None } else { Delivery::take(feed) };
             if delivery.is_some() || self.retire.is_cancelled() {
@@ -76,7 +77,7 @@ impl Slot {
     }
 
     async fn handle(&self, message: &Message) -> Settlement {
-        match (&message.content.defect, &self.shift.gate) {
+        match (&message.content.defect, &self.floor.gate) {
             (Some(defect), _) => self.dead(message, format!("it cannot be decoded: {defect}")),
             (None, None) => self.attempt(message).await,
             // Boxed so that its large future does not weigh on consumers without one.
@@ -86,16 +87,16 @@ impl Slot {
 
     /// A message that waits at the gate counts as running, so that a drain leaves no hole.
     async fn attempt_once(&self, gate: &Gate, message: &Message) -> Settlement {
-        let cut = &self.shift.cut;
+        let cut = &self.floor.cut;
         let pass = match cut.run_until_cancelled(gate.enter(message)).await {
             Some(Ok(Some(pass))) => pass,
             Some(Ok(None)) => {
-                self.shift.shared.tally.duplicates.fetch_add(1, Relaxed);
+                self.floor.shared.tally.duplicates.fetch_add(1, Relaxed);
                 debug!(id = %printable(message.id()), "skipped, as it is done");
                 return Settlement::Ack;
             }
             Some(Err(error)) => {
-                self.shift.hold(Cause::Store, error.to_string());
+                self.floor.hold(Cause::Store, error.to_string());
                 return Settlement::GiveBack;
             }
             None => return Settlement::GiveBack,
@@ -108,7 +109,7 @@ impl Slot {
     }
 
     async fn attempt(&self, message: &Message) -> Settlement {
-        let (shared, cut) = (&self.shift.shared, &self.shift.cut);
+        let (shared, cut) = (&self.floor.shared, &self.floor.cut);
         let limit = self.setup.config.timeout;
         let interrupt = pin!(async {
             drop(tokio::time::timeout(limit.0, cut.run_until_cancelled(self.seat.skipped())).await);
@@ -126,7 +127,7 @@ impl Slot {
             Attempt::Interrupted => Outcome::retry(format_args!("timed out after {limit}")),
             Attempt::Missed => return Settlement::GiveBack,
             Attempt::Unreachable(why) => {
-                self.shift.hold(Cause::Handler, why);
+                self.floor.hold(Cause::Handler, why);
                 return Settlement::GiveBack;
             }
         };
@@ -153,17 +154,17 @@ impl Slot {
         error: String,
         delay: Option<std::time::Duration>,
     ) -> Settlement {
-        let (shared, config, attempt) = (&self.shift.shared, &self.setup.config, message.attempt());
+        let (shared, config, attempt) = (&self.floor.shared, &self.setup.config, message.attempt());
         // Ask the resources now: by their next probe, an outage would have cost many retries.
-        self.shift.cut.run_until_cancelled((self.setup.checkup)()).await;
+        self.floor.cut.run_until_cancelled((self.setup.checkup)()).await;
         if shared.lifecycle.read(|machine| machine.in_outage(&shared.unit)) {
-            self.shift.end.cancel();
+            self.floor.end.cancel();
             warn!(id = %printable(message.id()), "failed in an outage, which spends no retry: {:.500}", printable(&error));
             return Settlement::GiveBack;
         }
         let failures = shared.tally.failures.fetch_add(1, Relaxed).saturating_add(1);
         if shared.tally.is_tripped(config.breaker) {
-            self.shift.hold(Cause::Breaker, format!("{failures} failures in a row, the last: {error:.200}"));
+            self.floor.hold(Cause::Breaker, format!("{failures} failures in a row, the last: {error:.200}"));
         }
         if !config.retry.max.allows(attempt) {
             return self.dead(message, error);
@@ -176,7 +177,7 @@ impl Slot {
     }
 
     fn dead(&self, message: &Message, error: String) -> Settlement {
-        self.shift.shared.tally.note_dead(message, &error);
+        self.floor.shared.tally.note_dead(message, &error);
         Settlement::Dead { error }
     }
 }

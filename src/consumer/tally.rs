@@ -10,8 +10,9 @@ use serde::{Deserialize, Serialize};
 
 use super::board::Slowest;
 use crate::config::{Breaker, MAX_ALERT_RETRIES};
-use crate::message::{Message, printable};
-use crate::pace::lock;
+use crate::message::Message;
+use crate::sync::lock;
+use crate::text::printable;
 
 /// The rate is taken over this many samples.
 const SAMPLES: usize = 10;

@@ -17,8 +17,8 @@ use tokio::time::timeout;
 
 use crate::config::{KILL_WAIT, SqlUrl};
 use crate::error::{Error, Result, causes};
-use crate::message::printable;
-use crate::pace::lock;
+use crate::sync::lock;
+use crate::text::printable;
 pub(crate) use row::Row;
 pub(crate) use schema::Dialect;
 pub(crate) use statement::{Statement, sql};
@@ -63,7 +63,7 @@ impl Database {
         let database =
             Self { dialect, url: url.clone(), idle: Mutex::default(), permits, has_tables: false.into() };
         match database.session().await.map(drop) {
-            Err(error) if dialect == Dialect::Sqlite || error.is_lasting() => return Err(error),
+            Err(error) if dialect == Dialect::Sqlite || error.is_permanent() => return Err(error),
             _ => {}
         }
         Ok(Arc::new(database))
@@ -112,13 +112,16 @@ impl Database {
     }
 
     async fn bounded<T>(&self, work: impl Future<Output = sqlx::Result<T>>) -> Result<T> {
-        let why = match timeout(TIMEOUT, work).await {
-            Ok(Ok(done)) => return Ok(done),
-            Ok(Err(sqlx::Error::Database(error))) => error.message().into(),
-            Ok(Err(error)) => causes(&error),
-            Err(_) => format!("no answer within {} s", TIMEOUT.as_secs()),
+        let fault = |error| {
+            let why = if let sqlx::Error::Database(error) = &error {
+                error.message().into()
+            } else {
+                causes(&error)
+            };
+            Error::failed(format!("{:.300}", printable(&why)))
         };
-        Err(Error::failed(format!("{}: {:.300}", self.url, printable(&why))))
+        let done = crate::pace::within(TIMEOUT, async { work.await.map_err(fault) }).await;
+        done.map_err(|error| error.within(&self.url))
     }
 }
 

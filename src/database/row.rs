@@ -7,8 +7,9 @@ use sqlx::any::AnyRow;
 
 use super::{Dialect, Statement};
 use crate::error::{Context, Result};
-use crate::message::{Content, Outgoing, epoch_millis, from_epoch_millis, printable};
+use crate::message::{Content, Outgoing};
 use crate::pace::fitting;
+use crate::text::{epoch_millis, from_epoch_millis, printable};
 
 /// What [`bind_content`] supplies, and its place in VALUES.
 pub(crate) const CONTENT_IN: (&str, &str) =

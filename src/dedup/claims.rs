@@ -14,7 +14,9 @@ use super::key::Digest;
 use super::{ROUND_KEYS, Round, Store, Verdict};
 use crate::error::{Error, Result};
 use crate::identity::Identity;
-use crate::pace::{Troubles, backoff, lock};
+use crate::pace::backoff;
+use crate::sync::lock;
+use crate::troubles::Troubles;
 
 const RENEW_EVERY: Duration = Duration::from_secs(3);
 const AFTER_FAULT: Duration = Duration::from_millis(200);

@@ -39,8 +39,7 @@ pub(crate) fn find<'a>(form: &KeyForm, content: &'a Content) -> Option<Cow<'a, [
 
 /// A number counts as it is written, since a float would merge large ones.
 fn in_json<'a>(body: &'a [u8], steps: &[String]) -> Option<Cow<'a, [u8]>> {
-    let mut value: &RawValue =
-        serde_json::from_slice(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body)).ok()?;
+    let mut value: &RawValue = serde_json::from_slice(crate::text::without_bom(body)).ok()?;
     for step in steps {
         value = match value.get().starts_with('[') {
             true => {

@@ -22,7 +22,7 @@ impl Forward {
         };
         match sent.await {
             Ok(()) => Attempt::Done(Outcome::Ack),
-            Err(error) if error.is_lasting() => Attempt::Done(Outcome::dead(error)),
+            Err(error) if error.is_permanent() => Attempt::Done(Outcome::dead(error)),
             Err(error) => Attempt::Unreachable(format!("broker {broker}: {error}")),
         }
     }

@@ -11,7 +11,8 @@ use super::Attempt;
 use crate::config::{self, Url};
 use crate::error::{Context, Error, Result, causes};
 use crate::http::{self, MAX_ANSWER_BYTES, connect};
-use crate::message::{Message, Outcome, rfc3339};
+use crate::message::{Message, Outcome};
+use crate::text::rfc3339;
 
 /// What the CloudEvents HTTP binding escapes, beside all that is not ASCII.
 const ESCAPED: &AsciiSet = &CONTROLS.add(b' ').add(b'"').add(b'%');
@@ -98,8 +99,8 @@ impl Http {
         if answer.len() > MAX_ANSWER_BYTES {
             return Err(Error::failed("`ack_when` cannot read an answer of more than 1 MiB"));
         }
-        let answer = answer.strip_prefix("\u{feff}".as_bytes()).unwrap_or(answer);
-        let answer: Value = serde_json::from_slice(answer).context("`ack_when` needs an answer in JSON")?;
+        let answer: Value = serde_json::from_slice(crate::text::without_bom(answer))
+            .context("`ack_when` needs an answer in JSON")?;
         for (pointer, wanted) in &self.ack_when {
             let found = match answer.pointer(pointer) {
                 Some(Value::String(text)) => text.clone(),

@@ -12,8 +12,8 @@ use tracing::{error, info, warn};
 
 use crate::error::{Error, Result};
 use crate::hold::{Cause, Hold, RunFlag, Scope};
-use crate::message::printable;
-use crate::pace::lock;
+use crate::sync::lock;
+use crate::text::printable;
 pub(crate) use machine::{Event, Machine, Phase};
 
 #[derive(Clone)]

@@ -12,7 +12,7 @@ use crate::config::{self, SETTLE_WAIT};
 use crate::error::Result;
 use crate::hold::{Cause, Hold, Scope};
 use crate::lifecycle::{Lifecycle, Machine, Phase};
-use crate::pace::Troubles;
+use crate::troubles::Troubles;
 use api::Api;
 
 const LOOK_EVERY: Duration = Duration::from_millis(500);

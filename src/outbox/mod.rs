@@ -14,9 +14,9 @@ use tracing::warn;
 use crate::broker::desk::Desk;
 use crate::broker::{Broker, Feed, Subscription};
 use crate::database::Database;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::message::Outgoing;
-use crate::pace::Troubles;
+use crate::troubles::Troubles;
 
 /// How long a sender waits for the broker before its messages go to the table.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -56,11 +56,8 @@ impl Outbox {
             .await
             .map_err(|error| error.within("cannot tell whether sends wait in the outbox"))?;
         if !is_behind {
-            let sent = tokio::time::timeout(PATIENCE, self.broker.send(messages)).await;
-            match sent
-                .unwrap_or_else(|_| Err(Error::failed(format!("no answer within {} s", PATIENCE.as_secs()))))
-            {
-                Err(error) if !error.is_lasting() => {
+            match crate::pace::within(PATIENCE, self.broker.send(messages)).await {
+                Err(error) if !error.is_permanent() => {
                     warn!("broker {}: {error}; keeping sends in the outbox", self.name)
                 }
                 sent => return sent,

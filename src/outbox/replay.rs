@@ -14,7 +14,8 @@ use crate::dedup::{Claims, key};
 use crate::error::Result;
 use crate::identity::Identity;
 use crate::lifecycle::{Lifecycle, Machine};
-use crate::message::{Outgoing, printable};
+use crate::message::Outgoing;
+use crate::text::printable;
 
 const LOOK_EVERY: Duration = Duration::from_millis(100);
 const AFTER_FAULT: Duration = Duration::from_secs(1);
@@ -135,8 +136,8 @@ impl Outbox {
             let part = next..next + step;
             match self.broker.send(&messages[part.clone()]).await {
                 Ok(()) => sent += self.remove(&seqs[part]).await.map(|()| step)?,
-                Err(error) if error.is_lasting() && step == 1 => self.set_aside(seqs[next], &error).await?,
-                Err(error) if error.is_lasting() => {
+                Err(error) if error.is_permanent() && step == 1 => self.set_aside(seqs[next], &error).await?,
+                Err(error) if error.is_permanent() => {
                     step = 1;
                     continue;
                 }

@@ -17,7 +17,8 @@ use tokio::time::{sleep, timeout};
 
 use crate::config::{KILL_WAIT, Place, Words};
 use crate::error::{Context, Error, Result};
-use crate::pace::{backoff, lock};
+use crate::pace::backoff;
+use crate::sync::lock;
 pub(crate) use linux::unread_bytes;
 pub(crate) use output::{Lines, Log};
 pub(crate) use table::reap_orphans;

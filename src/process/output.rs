@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use tokio::io::{AsyncBufReadExt, AsyncRead, BufReader};
 use tracing::{info, warn};
 
-use crate::message::printable;
+use crate::text::printable;
 
 const LOGGED_LINE_BYTES: usize = 8 << 10;
 const LOGGED_LINES_A_SECOND: u32 = 1000;
@@ -22,11 +22,13 @@ pub(crate) struct Lines<R> {
     limit: usize,
     line: Vec<u8>,
     delivered: bool,
+    /// Set while the rest of a line that was too long goes by.
+    is_skipping: bool,
 }
 
 impl<R: AsyncRead + Unpin> Lines<R> {
     pub fn new(reader: R, limit: usize) -> Self {
-        Self { reader: BufReader::new(reader), limit, line: Vec::new(), delivered: false }
+        Self { reader: BufReader::new(reader), limit, line: Vec::new(), delivered: false, is_skipping: false }
     }
 
     /// Safe to cancel.
@@ -43,12 +45,19 @@ impl<R: AsyncRead + Unpin> Lines<R> {
             }
             let end = available.iter().position(|byte| *byte == b'\n');
             let part = &available[..end.unwrap_or(available.len())];
+            if self.is_skipping && !available.is_empty() {
+                let used = part.len() + usize::from(end.is_some());
+                self.is_skipping = end.is_none();
+                self.reader.consume(used);
+                continue;
+            }
             // Room for a CR and for one byte that shows the line to be too long.
             let room = (self.limit + 2).saturating_sub(self.line.len());
             self.line.extend_from_slice(&part[..part.len().min(room)]);
             let (used, at_end) = (part.len() + usize::from(end.is_some()), available.is_empty());
             self.reader.consume(used);
-            if end.is_some() || at_end {
+            self.is_skipping = end.is_none() && self.line.len() == self.limit + 2;
+            if end.is_some() || at_end || self.is_skipping {
                 self.delivered = true;
                 let bytes = self.line.strip_suffix(b"\r").unwrap_or(&self.line);
                 return Ok(Some(Line {

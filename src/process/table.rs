@@ -42,7 +42,7 @@ pub(crate) async fn reap_orphans() -> io::Result<()> {
     let mut exits = signal(SignalKind::child())?;
     loop {
         for orphan in processes()?.filter(|process| process.is_zombie && process.parent == Pid::this()) {
-            if !crate::pace::lock(&WATCHED).contains(&orphan.pid)
+            if !crate::sync::lock(&WATCHED).contains(&orphan.pid)
                 && let Err(error) = waitpid(orphan.pid, Some(WaitPidFlag::WNOHANG))
             {
                 tracing::debug!("could not reap {}: {error}", orphan.pid);

@@ -16,7 +16,7 @@ pub(crate) trait Value: Send + Sync {
     fn open(self: Arc<Self>) -> BoxFuture<'static, Result<()>>;
 
     /// Does nothing unless `open` succeeded.
-    fn close(self: Arc<Self>) -> BoxFuture<'static, ()>;
+    fn close(self: Arc<Self>) -> BoxFuture<'static, Result<()>>;
 }
 
 /// What has been started so far. It stays true when a start or a stop is cancelled halfway.
@@ -116,7 +116,7 @@ impl Instance {
             drop(timeout(KILL_WAIT, opening).await);
         }
         if let Some((value, runtime)) = &node.value {
-            return runtime.spawn(value.clone().close()).await.context("closing it");
+            return runtime.spawn(value.clone().close()).await.context("closing it")?;
         }
         let mut asked = Ok(());
         if let Some(words) = &config.stop.command {

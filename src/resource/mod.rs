@@ -23,8 +23,8 @@ use crate::config::{self, Place, Plan};
 use crate::error::Result;
 use crate::hold::Unit;
 use crate::lifecycle::{Event, Lifecycle};
-use crate::pace::Troubles;
 use crate::state_dir::RunFile;
+use crate::troubles::Troubles;
 pub(crate) use instance::Value;
 
 pub(crate) type Values = BTreeMap<String, (Arc<dyn Value>, Handle)>;

@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 
 use crate::config::{Place, Ready, Url, Words};
 use crate::error::{Context, Error, Result};
 use crate::http::{self, connect};
-use crate::pace::backoff;
+use crate::pace::{backoff, within};
 use crate::process::{Child, Pipes};
 
 pub(super) async fn probe(name: &str, ready: &Ready, place: &Place) -> Result<()> {
@@ -20,8 +20,7 @@ pub(super) async fn probe(name: &str, ready: &Ready, place: &Place) -> Result<()
             _ => Ok(()),
         }
     };
-    let limit = ready.timeout();
-    timeout(limit.0, ask).await.unwrap_or_else(|_| Err(Error::failed(format!("no answer within {limit}"))))
+    within(ready.timeout().0, ask).await
 }
 
 /// Probes until it passes, and keeps the latest failure in `last`.

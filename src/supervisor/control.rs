@@ -136,7 +136,7 @@ async fn answer(mut stream: UnixStream, operator: Arc<Operator>, ending: Ending)
     };
     let reply = Reply {
         exit_code: result.as_ref().map_or_else(Error::exit_code, |_| 0),
-        is_found: result == Ok(true),
+        is_found: matches!(result, Ok(true)),
         error: result.err().map(|error| error.to_string()),
         status: operator.status(depth).await,
     };

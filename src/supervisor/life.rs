@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tokio::sync::{mpsc, oneshot, watch};
+use tokio::sync::{mpsc, watch};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tracing::{error, info};
 
 use super::onlookers::Onlookers;
-use super::operator::Operator;
+use super::operator::{Operator, Reload};
 use super::roster::Roster;
 use super::systemd::Systemd;
 use super::{control, signals};
@@ -40,9 +40,6 @@ pub(super) struct Ended {
     pub handler_still_runs: bool,
 }
 
-/// A request to reload, with where to send its result.
-pub(super) type Reload = Option<oneshot::Sender<Result<()>>>;
-
 pub(super) async fn live(plan: Plan, mut parts: Parts) -> Result<Ended> {
     let flag = if parts.owns_process { RunFlag::global() } else { RunFlag::default() };
     let lifecycle = Lifecycle::new(flag, plan.file.grace.0);
@@ -56,7 +53,7 @@ pub(super) async fn live(plan: Plan, mut parts: Parts) -> Result<Ended> {
 
     let drains = TaskTracker::new();
     let resources = Resources::new(&plan, std::mem::take(&mut parts.values), &place, &lifecycle)?;
-    let roster = Arc::new(Roster::new(plan, &parts, place, &lifecycle, &resources, &drains));
+    let roster = Arc::new(Roster::new(plan, parts.functions.clone(), place, &lifecycle, &resources, &drains));
     let (reload, reloads) = mpsc::unbounded_channel();
     let operator = Arc::new(Operator::new(&lifecycle, &roster, &resources, reload)?);
     let onlookers = Onlookers::start(&operator, &drains).await?;

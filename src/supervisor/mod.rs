@@ -4,6 +4,7 @@ pub(crate) mod control;
 mod life;
 mod onlookers;
 mod operator;
+mod pauses;
 mod report;
 mod roster;
 mod signals;
@@ -23,8 +24,9 @@ use crate::config::{Additions, File, Plan, Source};
 use crate::error::{Context, Error, Result, causes};
 use crate::handler::{Function, FunctionBody};
 use crate::message::{Failure, Message};
+use crate::producer::Producer;
 use crate::resource::Value;
-pub use value::{Needs, Resource};
+pub use value::{Closing, Needs, Resource};
 
 type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
@@ -34,6 +36,25 @@ const NOT_OPEN: &str = "it needs a resource of another supervisor, which is not 
 ///
 /// The supervisor has a thread of its own. Handlers and Rust values run on a multi-threaded tokio
 /// runtime that it starts, so one that blocks cannot starve signals or lock renewal.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// # let folder = tempfile::tempdir()?;
+/// # let file = folder.path().join("orders.yaml");
+/// use mqrun::{Outgoing, Supervisor};
+///
+/// std::fs::write(&file, "consumers: {stock: {topic: orders}}")?;
+/// let mut app = Supervisor::from_file(&file)?;
+/// app.producer(None).await?.send(Outgoing::new("orders", "two teas")).await?;
+///
+/// let (sender, mut booked) = tokio::sync::mpsc::unbounded_channel();
+/// let open = async || Ok::<_, std::io::Error>(sender);
+/// let book = app.resource("book", open, async |book| drop(book));
+/// app.handler("stock", book, async |book, message| Ok(book.send(message.text()?.to_owned())?));
+///
+/// app.run_until(async { assert_eq!(booked.recv().await.unwrap(), "two teas") }).await?;
+/// # Ok(()) }
+/// ```
 pub struct Supervisor {
     source: Source,
     file: File,
@@ -90,6 +111,8 @@ impl Supervisor {
     ///
     /// It comes after the file's resources and the values added before it, and needs them all. An entry
     /// of the same name in the file moves it there, and can give it `needs`, `ready` and timeouts.
+    ///
+    /// `close` gives `()` or a `Result`. An error from it makes the stop an unclean one.
     pub fn resource<T, E, Opened, Closed>(
         &mut self,
         name: &str,
@@ -100,7 +123,7 @@ impl Supervisor {
         T: Clone + Send + 'static,
         E: Into<BoxError>,
         Opened: Future<Output = Result<T, E>> + Send + 'static,
-        Closed: Future<Output = ()> + Send + 'static,
+        Closed: Future<Output: Closing> + Send + 'static,
     {
         self.resource_from(name, (), |()| open(), close)
     }
@@ -118,7 +141,7 @@ impl Supervisor {
         T: Clone + Send + 'static,
         E: Into<BoxError>,
         Opened: Future<Output = Result<T, E>> + Send + 'static,
-        Closed: Future<Output = ()> + Send + 'static,
+        Closed: Future<Output: Closing> + Send + 'static,
     {
         self.additions.values.push((name.into(), needs.names()));
         let open = move || match needs.values() {
@@ -130,7 +153,7 @@ impl Supervisor {
         let recipe = value::Recipe {
             value: Arc::default(),
             open: Mutex::new(Some(Box::new(open))),
-            close: Mutex::new(Some(Box::new(|value| close(value).boxed()))),
+            close: Mutex::new(Some(Box::new(|value| close(value).map(Closing::into_result).boxed()))),
         };
         let resource = Resource { name: name.into(), value: recipe.value.clone() };
         self.values.insert(name.into(), Arc::new(recipe));
@@ -156,6 +179,11 @@ impl Supervisor {
             None => std::future::ready(Err(NOT_OPEN.into())).boxed(),
         };
         self.functions.insert(consumer.into(), Arc::new(body));
+    }
+
+    /// Opens the file's broker of this name, or its default one, on the current tokio runtime.
+    pub async fn producer(&self, broker: Option<&str>) -> Result<Producer> {
+        Producer::open(&self.file, broker).await
     }
 
     /// Something for a handler to await or ask.

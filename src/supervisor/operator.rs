@@ -1,22 +1,23 @@
 //! What an operator can ask of a running instance, by signal or by command.
 
-use std::io::ErrorKind;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
 use tokio::sync::{mpsc, oneshot};
 use tracing::warn;
 
-use super::life::Reload;
+use super::pauses::{self, Pause};
 use super::roster::Roster;
 use crate::config::suggest;
-use crate::error::{Context, Error, Result};
+use crate::error::{Error, Result};
 use crate::hold::{Cause, Hold, Scope, Unit};
 use crate::lifecycle::{Lifecycle, Machine};
-use crate::pace::Troubles;
 use crate::resource::Resources;
+use crate::troubles::Troubles;
+
+/// A request to reload, with where to send its result.
+pub(super) type Reload = Option<oneshot::Sender<Result<()>>>;
 
 pub(super) struct Operator {
     pub lifecycle: Lifecycle,
@@ -26,20 +27,6 @@ pub(super) struct Operator {
     pub troubles: Arc<Troubles>,
     reload: mpsc::UnboundedSender<Reload>,
     pauses_file: PathBuf,
-}
-
-/// `pauses.json`. Users keep it across releases, so a change needs a new `version` and a migration.
-#[derive(Serialize, Deserialize)]
-struct SavedPauses {
-    version: u32,
-    pauses: Vec<SavedPause>,
-}
-
-#[derive(Serialize, Deserialize)]
-struct SavedPause {
-    /// None is everything.
-    name: Option<String>,
-    reason: String,
 }
 
 impl Operator {
@@ -59,7 +46,9 @@ impl Operator {
             reload,
             pauses_file,
         };
-        for pause in operator.load_pauses().map_err(|error| error.within(operator.pauses_file.display()))? {
+        for pause in pauses::load(&operator.pauses_file)
+            .map_err(|error| error.within(operator.pauses_file.display()))?
+        {
             match operator.scope(pause.name.as_deref()) {
                 Ok(scope) => {
                     warn!("{scope} is still paused from before the restart; `mqrun resume` lifts that");
@@ -71,34 +60,14 @@ impl Operator {
         Ok(operator)
     }
 
-    fn load_pauses(&self) -> Result<Vec<SavedPause>> {
-        let saved: SavedPauses = match std::fs::read(&self.pauses_file) {
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
-            read => serde_json::from_slice(&read.context("cannot read it")?)
-                .context("it is damaged; remove it to lift all pauses")?,
-        };
-        if saved.version != 1 {
-            return Err(Error::failed(format!("a newer mqrun wrote it (format {})", saved.version)));
-        }
-        Ok(saved.pauses)
-    }
-
     pub fn save_pauses(&self) -> Result<()> {
-        let saved = |hold: &Hold| SavedPause {
+        let saved = |hold: &Hold| Pause {
             name: if let Scope::One(unit) = &hold.scope { Some(unit.name().into()) } else { None },
             reason: hold.reason.clone(),
         };
         let pauses: Vec<_> =
             self.lifecycle.read(|machine| machine.holds().filter(|hold| hold.lasting).map(saved).collect());
-        if pauses.is_empty() {
-            return match std::fs::remove_file(&self.pauses_file) {
-                Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-                removed => removed.context(self.pauses_file.display()),
-            };
-        }
-        let json = serde_json::to_vec_pretty(&SavedPauses { version: 1, pauses })
-            .context("cannot encode the pauses")?;
-        crate::state_dir::replace(&self.pauses_file, &json)
+        pauses::save(&self.pauses_file, pauses)
     }
 
     fn scope(&self, name: Option<&str>) -> Result<Scope> {

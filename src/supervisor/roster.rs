@@ -10,7 +10,6 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tracing::Instrument;
 
-use super::life::Parts;
 use crate::backends::Backends;
 use crate::config::{Place, Plan};
 use crate::consumer::{Consumer, Setup, Stores};
@@ -19,8 +18,8 @@ use crate::handler::{Forward, Function, Handler};
 use crate::hold::{Cause, Hold, Scope, Unit};
 use crate::lifecycle::{Event, Lifecycle};
 use crate::outbox::Outbox;
-use crate::pace::lock;
 use crate::resource::Resources;
+use crate::sync::lock;
 
 pub(super) struct Roster {
     plan: Mutex<Arc<Plan>>,
@@ -45,7 +44,7 @@ struct Prepared {
 impl Roster {
     pub fn new(
         plan: Plan,
-        parts: &Parts,
+        functions: BTreeMap<String, Function>,
         place: Place,
         lifecycle: &Lifecycle,
         resources: &Arc<Resources>,
@@ -56,7 +55,7 @@ impl Roster {
             plan: Arc::new(plan).into(),
             consumers: Mutex::default(),
             backends: Mutex::default(),
-            functions: parts.functions.clone(),
+            functions,
             place,
             lifecycle: lifecycle.clone(),
             resources: resources.clone(),

@@ -9,8 +9,8 @@ use std::time::Duration;
 use sd_notify::NotifyState;
 
 use crate::lifecycle::{Lifecycle, Machine, Phase};
-use crate::message::printable;
-use crate::pace::Troubles;
+use crate::text::printable;
+use crate::troubles::Troubles;
 
 /// While starting or stopping, each report buys this much more time. mqrun bounds both by itself,
 /// so systemd's own timeout need only catch an mqrun that hangs.

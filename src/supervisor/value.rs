@@ -5,9 +5,9 @@ use std::sync::{Arc, Mutex};
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 
-use crate::error::Result;
-use crate::pace::lock;
+use crate::error::{Error, Result, causes};
 use crate::resource::Value;
+use crate::sync::lock;
 
 /// A Rust value that a [`Supervisor`](crate::Supervisor) opens and closes. Pass it to whatever needs it.
 pub struct Resource<T> {
@@ -38,6 +38,26 @@ pub trait Needs: Send + Sync + 'static + sealed::Sealed {
     /// None unless all are open.
     #[doc(hidden)]
     fn values(&self) -> Option<Self::Values>;
+}
+
+/// What closing a resource gives: `()`, or `Result<(), E>` for any error.
+pub trait Closing: sealed::Sealed {
+    #[doc(hidden)]
+    fn into_result(self) -> Result<()>;
+}
+
+impl Closing for () {
+    fn into_result(self) -> Result<()> {
+        Ok(())
+    }
+}
+
+impl<E> sealed::Sealed for Result<(), E> {}
+
+impl<E: Into<Box<dyn std::error::Error + Send + Sync>>> Closing for Result<(), E> {
+    fn into_result(self) -> Result<()> {
+        self.map_err(|error| Error::failed(causes(&*error.into())))
+    }
 }
 
 mod sealed {
@@ -79,7 +99,7 @@ macro_rules! tuple_needs {
 tuple_needs!(() (A 0) (A 0, B 1) (A 0, B 1, C 2) (A 0, B 1, C 2, D 3) (A 0, B 1, C 2, D 3, E 4) (A 0, B 1, C 2, D 3, E 4, F 5));
 
 type Open<T> = Box<dyn FnOnce() -> BoxFuture<'static, Result<T>> + Send>;
-type Close<T> = Box<dyn FnOnce(T) -> BoxFuture<'static, ()> + Send>;
+type Close<T> = Box<dyn FnOnce(T) -> BoxFuture<'static, Result<()>> + Send>;
 
 pub(super) struct Recipe<T> {
     pub value: Arc<Mutex<Option<T>>>,
@@ -100,12 +120,13 @@ impl<T: Send + 'static> Value for Recipe<T> {
         .boxed()
     }
 
-    fn close(self: Arc<Self>) -> BoxFuture<'static, ()> {
+    fn close(self: Arc<Self>) -> BoxFuture<'static, Result<()>> {
         async move {
             let parts = lock(&self.close).take().zip(lock(&self.value).take());
             if let Some((close, value)) = parts {
-                close(value).await;
+                close(value).await?;
             }
+            Ok(())
         }
         .boxed()
     }

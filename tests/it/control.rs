@@ -117,9 +117,10 @@ fn a_reload_adds_and_removes_consumers() {
 fn commands_work_under_a_long_path_and_for_the_owner_only() {
     let state = ["a".repeat(200), "b".repeat(200)].join("/");
     let site = Site::local().with(&format!("state_dir: {state}\ngrace: 100ms"), Site::WORKER);
-    for command in ["stop", "reload", "pause", "resume", "status"] {
+    for command in ["stop", "reload", "pause", "resume"] {
         site.mqrun(&[command]).exits(1, "no instance is running");
     }
+    site.mqrun(&["status"]).exits(0, "no instance is running");
     site.send("gate", &[]);
     let mut app = site.start();
     site.begun(1);
@@ -130,5 +131,5 @@ fn commands_work_under_a_long_path_and_for_the_owner_only() {
     watch.logs_times("1 running", 2);
     site.mqrun(&["stop"]).exits(3, "still running");
     assert_eq!(app.wait(), 3);
-    watch.wait();
+    watch.logs("no instance is running");
 }

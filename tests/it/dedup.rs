@@ -181,3 +181,29 @@ fn without_a_store_one_key_takes_turns_within_the_instance() {
     site.done(3);
     app.stop();
 }
+
+#[test]
+fn consumers_without_a_group_do_not_share_records() {
+    let consumer =
+        |tag: &str| format!("{tag}: {{topic: orders, tags: {tag}, dedup: {{key: keys}}, {}}}", Site::WORKER);
+    let site = Site::new(&format!("consumers: {{{}, {}}}", consumer("paid"), consumer("refunded")));
+    let mut app = site.start();
+    for (number, tag) in ["paid", "refunded"].into_iter().enumerate() {
+        site.send(tag, &["--tag", tag, "--key", "o-1"]);
+        site.done(number + 1);
+    }
+    app.stop();
+}
+
+#[test]
+fn a_forwarded_copy_is_not_skipped_for_its_original() {
+    let site = Site::new(&format!(
+        "brokers: {{next: {{sql: 'sqlite://next.db'}}}}\nx-both: &both {{topic: orders, group: g, dedup: local}}\n\
+         consumers: {{a: {{<<: *both, broker: local, handler: {{forward: {{broker: next}}}}}}, b: {{<<: *both, {}}}}}",
+        Site::WORKER
+    ));
+    site.send("a", &["--broker", "local"]);
+    let mut app = site.start();
+    site.done(1);
+    app.stop();
+}

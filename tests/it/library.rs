@@ -89,3 +89,19 @@ fn a_handler_that_blocks_leaves_its_values_open_and_exits_with_3() {
         );
     }
 }
+
+#[tokio::test]
+async fn a_value_that_fails_to_close_makes_the_stop_unclean() {
+    let site = Site::local().with("", "");
+    let mut app = Supervisor::from_file(site.path("mqrun.yaml")).unwrap();
+    app.state_dir(site.path("elsewhere")).unwrap();
+    app.producer(None).await.unwrap().send(Outgoing::new("orders", "a").with_id("o-1")).await.unwrap();
+    let log = app.resource("log", async || Ok::<_, Infallible>(()), async |()| Err("cannot flush"));
+    let (seen, mut ids) = mpsc::unbounded_channel();
+    app.handler("orders", log, move |(), message| {
+        seen.send(message.id().to_owned()).unwrap();
+        async { Ok(()) }
+    });
+    let error = app.run_until(async { assert_eq!(ids.recv().await.unwrap(), "o-1") }).await.unwrap_err();
+    assert!(error.exit_code() == 3 && error.to_string().contains("cannot flush"), "{error}");
+}

@@ -3,11 +3,13 @@
 mod conformance;
 mod control;
 mod dedup;
+mod docs;
 mod examples;
 mod files;
 mod handlers;
 mod hygiene;
 mod library;
+mod limits;
 mod mending;
 mod nacos;
 mod observe;

@@ -223,3 +223,21 @@ fn instances_share_an_sql_queue_without_a_repeat() {
         assert!(!ordered || site.ledger().out_of_order() == 0);
     }
 }
+
+#[test]
+fn rows_that_another_member_took_during_a_freeze_do_not_run_again() {
+    let site = Site::on_sql(Kind::Postgres).worker("concurrency: 1");
+    site.send("gate a b c", &[]);
+    let mut frozen = site.start();
+    site.begun(1);
+    frozen.signal(SIGSTOP);
+    site.write("gate", "");
+    let mut other = site.start_with(&[("MQRUN_STATE_DIR", "other")]);
+    site.done(4);
+    other.stop();
+    frozen.signal(SIGCONT);
+    site.send("last", &[]);
+    site.done(5);
+    frozen.stop();
+    assert_eq!(["a", "b", "c"].map(|body| site.attempts(body).len()), [1; 3]);
+}

@@ -3,6 +3,7 @@
 use crate::support::*;
 
 const UNIT: &str = "mqrun@mqrun";
+const UNITS: &str = "config/systemd/user";
 
 struct Systemd<'a> {
     site: &'a Site,
@@ -13,15 +14,19 @@ impl<'a> Systemd<'a> {
     /// Only the unit's two paths change. A user manager cannot make users, and the rest of the hardening stays.
     fn new(site: &'a Site, overrides: &str) -> Self {
         let unit = std::fs::read_to_string(format!("{ROOT}/systemd/mqrun@.service")).unwrap();
-        let units = "config/systemd/user";
-        std::fs::create_dir_all(site.path(&format!("{units}/mqrun@.service.d"))).unwrap();
-        let unit = unit.replace("/usr/local/bin/", "/run/site/").replace("/etc/mqrun/", "/run/site/");
-        site.write(&format!("{units}/mqrun@.service"), unit);
+        let unit = unit.replace("=mqrun r", "=/run/site/mqrun r").replace("/etc/mqrun/", "/run/site/");
+        std::fs::copy(program(), site.path("mqrun")).unwrap();
+        let systemd = Self::without_unit(site, overrides);
+        site.write(&format!("{UNITS}/mqrun@.service"), unit);
+        systemd
+    }
+
+    fn without_unit(site: &'a Site, overrides: &str) -> Self {
+        std::fs::create_dir_all(site.path(&format!("{UNITS}/mqrun@.service.d"))).unwrap();
         site.write(
-            &format!("{units}/mqrun@.service.d/test.conf"),
+            &format!("{UNITS}/mqrun@.service.d/test.conf"),
             format!("[Service]\nDynamicUser=no\nReadWritePaths=/run/site\n{overrides}\n"),
         );
-        std::fs::copy(program(), site.path("mqrun")).unwrap();
         let manager = Process::spawn(
             site.command(format!("{ROOT}/tests/servers/systemd")).arg("run").arg(site.path("")),
         );
@@ -131,4 +136,28 @@ fn the_watchdog_replaces_a_frozen_instance() {
     systemd.control("start").ok();
     systemd.enter(&["systemctl", "--user", "kill", "--kill-who=main", "-s", "STOP", UNIT]).ok();
     until("the restart", || systemd.show("NRestarts") == "1" && systemd.show("ActiveState") == "active");
+}
+
+#[test]
+fn the_debian_package_installs_and_runs_its_example() {
+    let site = Site::local();
+    let options = ["--fast", "--no-strip", "--compress-type", "gzip", "--compress-system", "--output"];
+    let mut pack = site.command(format!("{ROOT}/packaging/deb"));
+    Output::of(pack.env("PROFILE", "dev").args(options).arg(site.path("mqrun.deb"))).ok();
+    let systemd = Systemd::without_unit(&site, "Environment=MQRUN_STATE_DIR=/run/site/.mqrun");
+    let sh = |script: &str| systemd.enter(&["sh", "-euc", script]).ok();
+    // So that the package reaches no files of this machine's.
+    sh("for top in usr etc var; do mkdir -p /run/over/$top/up /run/over/$top/work; \
+        mount -t overlay none -o lowerdir=/$top,upperdir=/run/over/$top/up,workdir=/run/over/$top/work /$top; done");
+    sh("dpkg --path-include='*' --no-triggers --install /run/site/mqrun.deb");
+    assert!(sh("zcat /usr/share/man/man1/mqrun-dead-replay.1.gz").contains("fresh set of retries"));
+    sh("bash -c '. /usr/share/bash-completion/completions/mqrun && complete -p mqrun'");
+
+    sh(
+        "systemctl --user link /usr/lib/systemd/system/mqrun@.service && systemctl --user start mqrun@example",
+    );
+    sh("/usr/bin/mqrun send -c /etc/mqrun/example.yaml --state-dir /run/site/.mqrun orders from-the-package");
+    until("the message", || systemd.journal(&[]).contains("from-the-package"));
+    sh("systemctl --user reload mqrun@example && systemctl --user stop mqrun@example");
+    until("a clean stop", || systemd.journal(&[]).contains("exit status 0"));
 }

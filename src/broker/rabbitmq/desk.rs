@@ -8,9 +8,10 @@ use futures_util::FutureExt;
 use lapin::{BasicProperties, Channel, Connection};
 
 use super::RabbitMq;
+use super::annex::Annex;
 use super::envelope::{self, Envelope};
-use super::link::{Annex, bounded};
-use super::session::{LINGER, look};
+use super::link::{bounded, look};
+use super::session::LINGER;
 use crate::broker::QueueStatus;
 use crate::broker::desk::{Desk, Found, SKIPPED, Task};
 use crate::config;

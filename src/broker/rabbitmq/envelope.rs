@@ -7,8 +7,10 @@ use bytes::Bytes;
 use lapin::BasicProperties;
 use lapin::types::{AMQPValue, ShortString};
 
-use super::link::{Annex, text};
-use crate::message::{Content, MAX_BODY, Message, Outgoing, epoch_millis, from_epoch_millis, printable};
+use super::annex::Annex;
+use super::link::text;
+use crate::message::{Content, MAX_BODY, Message, Outgoing};
+use crate::text::{epoch_millis, from_epoch_millis, printable};
 
 const OURS: &str = "x-mqrun-";
 const TAG: &str = "x-mqrun-tag";

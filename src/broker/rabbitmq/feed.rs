@@ -8,15 +8,13 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use lapin::BasicProperties;
 use tokio::sync::Notify;
-use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
-use tracing::Instrument;
 
 use super::RabbitMq;
 use crate::broker::{Blocker, Farewell, Feed, FeedStatus, QueueStatus, Settlement, Subscription, Ticket};
-use crate::config::SETTLE_WAIT;
 use crate::message::Message;
-use crate::pace::{Troubles, lock};
+use crate::sync::lock;
+use crate::troubles::Troubles;
 
 pub(super) struct RabbitFeed {
     pub broker: Arc<RabbitMq>,
@@ -26,7 +24,7 @@ pub(super) struct RabbitFeed {
     pub work: Notify,
     pub troubles: Troubles,
     pub closing: CancellationToken,
-    done: CancellationToken,
+    pub done: CancellationToken,
 }
 
 #[derive(Default)]
@@ -61,21 +59,6 @@ impl State {
         self.running.insert(held.tag, held);
         self.retry_at = None;
         Some(taken)
-    }
-}
-
-impl RabbitFeed {
-    pub fn start(broker: Arc<RabbitMq>, subscription: Subscription) -> Arc<Self> {
-        let (state, arrivals, work, troubles, closing, done) = Default::default();
-        let feed = Arc::new(Self { broker, subscription, state, arrivals, work, troubles, closing, done });
-        let task = feed.clone();
-        let drive = async move {
-            task.done.run_until_cancelled(task.drive()).await;
-            lock(&task.state).channel = None;
-            task.done.cancel();
-        };
-        tokio::spawn(drive.in_current_span());
-        feed
     }
 }
 
@@ -136,14 +119,8 @@ impl Feed for RabbitFeed {
         async {
             self.leave();
             self.closing.cancel();
-            let has_left = timeout(SETTLE_WAIT, self.done.cancelled()).await.is_ok();
-            self.done.cancel();
-            let why = self.troubles.list().pop().unwrap_or_else(|| "the broker did not confirm it".into());
-            match lock(&self.state).unconfirmed {
-                0 if has_left => Farewell::Clean,
-                0 => Farewell::Claimed(why),
-                _ => Farewell::Unsettled(why),
-            }
+            let unsettled = || (lock(&self.state).unconfirmed > 0).then(|| "their acks are not sent".into());
+            Farewell::after(&self.done, &self.troubles, unsettled).await
         }
         .boxed()
     }
@@ -168,7 +145,7 @@ impl Feed for RabbitFeed {
                 (state.channel.clone(), state.waiting.len() + state.running.len(), queue)
             };
             let lag = match channel {
-                Some(channel) => super::session::look(&channel, &name).await.ok(),
+                Some(channel) => super::link::look(&channel, &name).await.ok(),
                 None => None,
             };
             let lag = lag.map(|queue| u64::from(queue.message_count()) + held as u64);

@@ -1,5 +1,6 @@
 //! RabbitMQ, through lapin. A retry or a dead letter is a confirmed copy in a queue beside the original's.
 
+mod annex;
 mod desk;
 mod envelope;
 mod feed;

@@ -9,12 +9,13 @@ use lapin::options::{BasicPublishOptions, QueueDeclareOptions};
 use lapin::{Channel, Confirmation, Connection};
 use tokio::sync::Semaphore;
 
+use super::annex::Annex;
 use super::envelope::Envelope;
-use super::link::{Annex, Dialer, bounded};
+use super::link::{Dialer, bounded};
 use crate::config::KILL_WAIT;
 use crate::error::{Error, Result};
-use crate::message::printable;
-use crate::pace::lock;
+use crate::sync::lock;
+use crate::text::printable;
 
 const CHANNELS: usize = 64;
 

@@ -1,5 +1,6 @@
 //! One connection's worth of consuming: subscribe, pass deliveries in and outcomes out, and leave.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures_util::future::try_join_all;
@@ -9,13 +10,17 @@ use lapin::message::Delivery;
 use lapin::options::{BasicNackOptions, QueueDeclareOptions};
 use lapin::{Channel, Connection, Consumer};
 use tokio::time::{sleep, sleep_until};
+use tracing::Instrument;
 
+use super::RabbitMq;
+use super::annex::Annex;
 use super::envelope::{self, Envelope};
 use super::feed::{Held, RabbitFeed};
-use super::link::{Annex, bounded, fault};
-use crate::broker::Settlement;
+use super::link::{bounded, fault, look};
+use crate::broker::{Settlement, Subscription};
 use crate::error::{Error, Result};
-use crate::pace::{backoff, lock};
+use crate::pace::backoff;
+use crate::sync::lock;
 
 const SUBJECT: &str = "consuming";
 const COPYING: &str = "storing a retry or a dead letter";
@@ -24,11 +29,6 @@ const TAG: &str = "mqrun";
 pub(super) const LINGER: Duration = Duration::from_millis(50);
 const STANDBY_LOOK: Duration = Duration::from_millis(50);
 const AFTER_FAULT: Duration = Duration::from_millis(500);
-
-pub(super) async fn look(channel: &Channel, queue: &str) -> Result<lapin::Queue> {
-    bounded(channel.queue_declare(queue.into(), QueueDeclareOptions::default().passive(), Default::default()))
-        .await
-}
 
 /// An exclusive queue as a lock, which ends with its connection. False if another has it.
 pub(super) async fn try_lock(connection: &Connection, name: &str) -> Result<bool> {
@@ -42,7 +42,20 @@ pub(super) async fn try_lock(connection: &Connection, name: &str) -> Result<bool
 }
 
 impl RabbitFeed {
-    pub(super) async fn drive(&self) {
+    pub fn start(broker: Arc<RabbitMq>, subscription: Subscription) -> Arc<Self> {
+        let (state, arrivals, work, troubles, closing, done) = Default::default();
+        let feed = Arc::new(Self { broker, subscription, state, arrivals, work, troubles, closing, done });
+        let task = feed.clone();
+        let drive = async move {
+            task.done.run_until_cancelled(task.drive()).await;
+            lock(&task.state).channel = None;
+            task.done.cancel();
+        };
+        tokio::spawn(drive.in_current_span());
+        feed
+    }
+
+    async fn drive(&self) {
         let mut failures = 0;
         loop {
             let began = Instant::now();

@@ -9,7 +9,7 @@ use std::collections::HashSet;
 
 use futures_util::future::try_join_all;
 
-use super::desk::{Placed, found, page, queues};
+use super::browse::{Placed, found, page, queues};
 use super::group::Group;
 use super::member::call::Entry;
 use super::send;
@@ -17,7 +17,7 @@ use super::wire::frames::REPLAY_OF;
 use crate::broker::desk::Found;
 use crate::config::StartFrom;
 use crate::error::{Error, Result};
-use crate::message::from_epoch_millis;
+use crate::text::from_epoch_millis;
 
 /// The consumer's group, and the tools'.
 type Groups<'a> = [&'a Group; 2];

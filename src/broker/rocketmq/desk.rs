@@ -6,10 +6,11 @@ use std::time::{Duration, Instant};
 use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
 
 use super::RocketMq;
+use super::browse::{Placed, found, page, queues};
 use super::dead::Graveyard;
 use super::group::Group;
 use super::member::block;
-use super::member::call::{Entry, Master, QueueId, Reply};
+use super::member::call::{Entry, Master};
 use super::wire::{Command, code};
 use crate::broker::QueueStatus;
 use crate::broker::desk::{Desk, Found, Move, Task};
@@ -17,54 +18,12 @@ use crate::config::{self, StartFrom};
 use crate::error::{Error, Result};
 
 const AT_ONCE: usize = 32;
-const PAGE: (usize, usize) = (32, 4 << 20);
-
-pub(super) type Placed = (Master, QueueId);
-
 pub(super) struct RocketDesk {
     group: Group,
     /// The same topic in the tools' group: a pull in the consumer's own could swallow an offset reset.
     reader: Group,
     graveyard: Graveyard,
     locked: Vec<Placed>,
-}
-
-/// None if there is no such topic.
-pub(super) async fn queues(group: &Group, topic: &Arc<str>) -> Result<Option<Vec<Placed>>> {
-    let Some(shares) = group.broker.name_servers.route(topic).await? else { return Ok(None) };
-    let mut all = Vec::new();
-    for share in shares {
-        let master =
-            share.master().ok_or_else(|| Error::failed(format!("broker {} has no master", share.broker)))?;
-        if share.readable == 0 {
-            return Err(Error::failed(format!("broker {} does not permit reading {topic}", share.broker)));
-        }
-        all.extend(share.queues(topic).map(|queue| (master.clone(), queue)));
-    }
-    Ok(Some(all))
-}
-
-/// The entries from `offset` on, as many as one pull gives, and the offset after them. None at the end.
-pub(super) async fn page(reader: &Group, (to, queue): &Placed, mut offset: i64) -> Result<(Vec<Entry>, i64)> {
-    loop {
-        match reader.pull(to, queue, offset, PAGE, false).await? {
-            Reply::Pulled { entries, next, .. } if !entries.is_empty() || next <= offset => {
-                return Ok((entries, next));
-            }
-            Reply::Pulled { next, .. } | Reply::Outside(next) if next > offset => offset = next,
-            _ => return Ok((Vec::new(), offset)),
-        }
-    }
-}
-
-pub(super) fn found(queue: &QueueId, entry: &Entry) -> Found {
-    Found {
-        queue: queue.to_string(),
-        place: entry.offset,
-        message: entry.message.clone(),
-        died_at: None,
-        error: None,
-    }
 }
 
 impl RocketDesk {

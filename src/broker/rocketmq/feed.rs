@@ -10,7 +10,7 @@ use futures_util::{FutureExt, StreamExt};
 use serde::Deserialize;
 use serde_json::json;
 use tokio::sync::Notify;
-use tokio::time::{sleep_until, timeout};
+use tokio::time::sleep_until;
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
@@ -20,9 +20,9 @@ use super::member::Member;
 use super::member::call::{Answer, Ask, Call, FaultKind, Reply, Request};
 use super::wire::{Command, code, json, status};
 use crate::broker::{Farewell, Feed, FeedStatus, Settlement, Subscription, Ticket};
-use crate::config::SETTLE_WAIT;
 use crate::message::Message;
-use crate::pace::{Troubles, lock};
+use crate::sync::lock;
+use crate::troubles::Troubles;
 
 pub(super) struct RocketFeed {
     group: Group,
@@ -239,16 +239,12 @@ impl Feed for RocketFeed {
         async {
             lock(&self.member).cut_off();
             self.stir.notify_one();
-            let has_left = timeout(SETTLE_WAIT, self.done.cancelled()).await.is_ok();
-            self.done.cancel();
-            let why = self.troubles.list().pop().unwrap_or_else(|| "the broker did not confirm it".into());
-            match lock(&self.member).unsettled() {
-                Some(queue) => {
-                    Farewell::Unsettled(format!("the last offset of {queue} is not stored: {why}"))
-                }
-                None if has_left => Farewell::Clean,
-                None => Farewell::Claimed(why),
-            }
+            let unsettled = || {
+                lock(&self.member)
+                    .unsettled()
+                    .map(|queue| format!("the last offset of {queue} is not stored"))
+            };
+            Farewell::after(&self.done, &self.troubles, unsettled).await
         }
         .boxed()
     }

@@ -1,20 +1,19 @@
-//! Carries out a member's calls as requests to the brokers.
+//! A group's requests to the brokers: members, locks, pulls and send-backs.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
 use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::member::call::{Answer, Ask, Call, Entry, Fault, Master, QueueId, Reply, Request};
-use super::offsets::founding_lock;
+use super::member::call::{Answer, Entry, Fault, Master, QueueId, Reply};
 use super::wire::{Command, Lane, Listener, code, frames, status};
 use super::{RocketMq, java_hash, send};
 use crate::broker::Subscription;
-use crate::config::{self, StartFrom, Tags};
-use crate::message::{Message, epoch_millis, printable};
+use crate::config::{self, Tags};
+use crate::message::Message;
+use crate::text::{epoch_millis, printable};
 
 /// How long the broker may hold a pull. It looks at held ones only every 5 s, hence the wider timeout.
 const PULL_HOLD: Duration = Duration::from_secs(10);
@@ -33,7 +32,7 @@ pub(super) struct Group {
     pub pulls: Lane,
     /// Also the subscription's version: a broker keeps the highest that it has seen.
     pub began: i64,
-    said_unchecked: AtomicBool,
+    pub said_unchecked: AtomicBool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -54,12 +53,6 @@ impl From<WireQueue> for QueueId {
     fn from(queue: WireQueue) -> Self {
         Self { topic: queue.topic.into(), broker: queue.broker_name.into(), number: queue.queue_id }
     }
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct GroupSettings {
-    retry_queue_nums: i32,
 }
 
 impl Group {
@@ -94,40 +87,6 @@ impl Group {
         self.control.ask(to, command).await?.success()
     }
 
-    pub async fn perform(&self, call: &Call) -> Answer {
-        let (to, request) = match call {
-            Call::Route(topic) => return self.broker.name_servers.route(topic).await.map(Reply::Route),
-            Call::Broker { to, request, .. } => (to, request),
-        };
-        let member = &self.subscription.member;
-        match request {
-            Request::Join { first } => self.join(to, *first).await?,
-            Request::Members => return self.members(to).await.map(Reply::Members),
-            Request::Leave => {
-                drop(self.insist(to, self.command(code::UNREGISTER).with("clientID", member)).await?)
-            }
-            Request::Lock(queues) => return self.lock(to, queues).await.map(Reply::Locked),
-            Request::Unlock(queues) => self.unlock(to, member, queues).await?,
-            Request::Free(queues) => {
-                let founding = self.topics.iter().map(|topic| founding_lock(topic, to));
-                let queues: Vec<QueueId> = queues.iter().cloned().chain(founding).collect();
-                for previous in &self.subscription.previous {
-                    self.unlock(to, previous, &queues).await?;
-                }
-            }
-            Request::Establish { topic, shares, start } => self.establish(topic, shares, *start).await?,
-            Request::Queue { id, ask, .. } => match ask {
-                Ask::Read => return self.read(to, id).await.map(Reply::Offset),
-                Ask::Commit(offset) => self.commit(to, id, *offset).await?,
-                Ask::Pull { offset, messages, bytes, wait } => {
-                    return self.pull(to, id, *offset, (*messages, *bytes), *wait).await;
-                }
-                Ask::SendBack { entry, level } => self.send_back(to, entry, *level).await?,
-            },
-        }
-        Ok(Reply::Done)
-    }
-
     /// The kind of expression, and the expression.
     fn expression(&self, topic: &str) -> (&'static str, String) {
         let config = &self.subscription.config;
@@ -150,96 +109,6 @@ impl Group {
             })
         };
         self.topics.iter().zip([&self.subscription.config.tags, &all_tags]).map(one).collect()
-    }
-
-    async fn join(&self, to: &Master, first: bool) -> Answer<()> {
-        // First, so that a member that cannot consume is given no queues.
-        self.check_group(to, first).await?;
-        if first && self.subscription.config.filter.is_some() {
-            self.check_filter(to).await?;
-        }
-        let from = match self.subscription.config.start_from {
-            StartFrom::First => "CONSUME_FROM_FIRST_OFFSET",
-            StartFrom::Last => "CONSUME_FROM_LAST_OFFSET",
-            StartFrom::Time(_) => "CONSUME_FROM_TIMESTAMP",
-        };
-        let consumer = json!({
-            "groupName": self.name, "consumeType": "CONSUME_PASSIVELY", "messageModel": "CLUSTERING", "consumeFromWhere": from,
-            "subscriptionDataSet": self.subscriptions(), "unitMode": false,
-        });
-        let body = json!({"clientID": self.subscription.member, "consumerDataSet": [consumer], "producerDataSet": []});
-        self.insist(to, Command::new(code::HEARTBEAT).with_body(body.to_string())).await.map(drop)
-    }
-
-    /// A pull with a filter that does not compile gets every message.
-    async fn check_filter(&self, to: &Master) -> Answer<()> {
-        let body = json!({"clientId": self.subscription.member, "group": self.name, "subscriptionData": self.subscriptions()[0]});
-        let response =
-            self.control.ask(to, Command::new(code::CHECK_FILTER).with_body(body.to_string())).await?;
-        let why = |fault: Fault| Fault::refused(format_args!("it refuses the filter: {}", fault.text));
-        response.success().map(drop).map_err(why)
-    }
-
-    /// A heartbeat succeeds even for a group that the broker will not create, and a send-back even
-    /// for one with no retry queues.
-    async fn check_group(&self, to: &Master, first: bool) -> Answer<()> {
-        #[derive(Deserialize)]
-        #[serde(rename_all = "camelCase")]
-        struct Groups {
-            subscription_group_table: BTreeMap<String, GroupSettings>,
-        }
-
-        let mut response = self.control.ask(to, Command::new(code::GROUP).with("group", &self.name)).await?;
-        if response.code() == status::NOT_SUPPORTED && !response.is_from_version_5() {
-            // 4.9 can only list every group, which may take megabytes.
-            if !first {
-                return Ok(());
-            }
-            response = self.control.ask(to, Command::new(code::ALL_GROUPS)).await?;
-        }
-        let settings = match response.code() {
-            status::SUCCESS if response.is_from_version_5() => Some(response.json::<GroupSettings>()?),
-            // A group that is not there yet is made with the defaults, or else its pulls are refused.
-            status::SUCCESS => response.json::<Groups>()?.subscription_group_table.remove(&self.name),
-            status::NOT_SUPPORTED | status::NO_PERMISSION => {
-                if !self.said_unchecked.swap(true, Relaxed) {
-                    tracing::info!(
-                        "broker {} does not show the group's settings; its retryQueueNums must not be 0",
-                        to.name
-                    );
-                }
-                None
-            }
-            _ => {
-                let fault = response.refusal();
-                return Err(Fault {
-                    text: format!(
-                        "it does not have group {}, or will not create it: {}",
-                        self.name, fault.text
-                    ),
-                    ..fault
-                });
-            }
-        };
-        self.check_retry_queues(to, settings.map_or(1, |settings| settings.retry_queue_nums)).await
-    }
-
-    /// The broker spreads retries over `count` queues, and never widens a retry topic that it has made.
-    async fn check_retry_queues(&self, to: &Master, count: i32) -> Answer<()> {
-        let (group, topic) = (&self.name, &self.topics[1]);
-        let why = match count {
-            ..=0 => "the broker would drop its retries and dead letters; set it to 1 with `mqadmin updateSubGroup -q 1`".into(),
-            1 => return Ok(()),
-            _ => {
-                // The feed reports name servers that are down, which is no reason to leave the group.
-                let shares = self.broker.name_servers.route(topic).await.ok().flatten().unwrap_or_default();
-                if !shares.iter().any(|share| share.broker == to.name && share.readable < count) {
-                    return Ok(());
-                }
-                format!("some retries would go to queues that {topic} lacks; run `mqadmin updateTopic -t {topic} -r {count} -w {count}`")
-            }
-        };
-        Err(Fault::refused(format_args!("group {group} has retryQueueNums {count}, so {why}")))
     }
 
     pub async fn members(&self, to: &Master) -> Answer<Vec<String>> {

@@ -1,11 +1,14 @@
 //! Apache RocketMQ, with every queue handed over under the broker's lock.
 //!
-//! `member` decides, `group` turns its calls into requests on the `wire`, and `feed` drives the two.
+//! `member` decides, `calls` turns its calls into requests on the `wire`, and `feed` drives the two.
 
+mod browse;
+mod calls;
 mod dead;
 mod desk;
 mod feed;
 mod group;
+mod join;
 mod member;
 mod offsets;
 mod send;

@@ -9,7 +9,7 @@ use super::group::Group;
 use super::member::call::{Answer, Fault, Master, QueueId, Reply, Share};
 use super::wire::{Command, code, status};
 use crate::config::StartFrom;
-use crate::message::epoch_millis;
+use crate::text::epoch_millis;
 
 /// A queue that does not exist. Its lock lets one member at a time write first offsets, as the broker
 /// can erase one of a group's first commits when they race.

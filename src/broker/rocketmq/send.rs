@@ -14,8 +14,9 @@ use super::wire::{Command, Lane, code, frames, status};
 use super::{RocketMq, java_hash};
 use crate::config::{self, DELAY_LEVELS};
 use crate::error::{Error, Result};
-use crate::message::{Content, Outgoing, epoch_millis};
-use crate::pace::lock;
+use crate::message::{Content, Outgoing};
+use crate::sync::lock;
+use crate::text::epoch_millis;
 
 const TRIES: u32 = 3;
 const ROUTE_LIFE: Duration = Duration::from_secs(30);
@@ -60,7 +61,7 @@ impl Sender {
         for (topic, messages) in topics {
             let sent = self.send_topic(broker, &broker.full_name(topic), messages).await;
             sent.map_err(|fault| {
-                let text = format!("sending to {topic}: {}", crate::message::printable(&fault.text));
+                let text = format!("sending to {topic}: {}", crate::text::printable(&fault.text));
                 match fault.kind {
                     FaultKind::NoTopic => Error::failed(text).for_lack_of(topic),
                     FaultKind::Unfit => Error::lasting(text),

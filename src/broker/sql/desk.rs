@@ -10,7 +10,7 @@ use crate::broker::{Head, QueueStatus};
 use crate::config;
 use crate::database::{Database, Row, Statement, sql};
 use crate::error::{Error, Result};
-use crate::message::from_epoch_millis;
+use crate::text::from_epoch_millis;
 
 /// Few, as each holds its body.
 const PAGE: usize = 64;

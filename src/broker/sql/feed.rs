@@ -7,21 +7,26 @@ use std::time::{Duration, Instant};
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use tokio::sync::Notify;
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
 use super::Sql;
 use super::store::{self, Batch, LEASE, Room};
 use crate::broker::{Farewell, Feed, FeedStatus, QueueStatus, Settlement, Subscription, Ticket};
-use crate::config::SETTLE_WAIT;
 use crate::error::Result;
 use crate::message::Message;
-use crate::pace::{Troubles, backoff, lock};
+use crate::pace::backoff;
+use crate::sync::lock;
+use crate::troubles::Troubles;
 
 const SUBJECT: &str = "the queue";
 /// Rows leased ahead for each handler. More would keep work from other members.
 const AHEAD: usize = 8;
+pub(super) const LOOK_EVERY: Duration = Duration::from_millis(100);
+/// A replayed row, or one that commits after a later one, is not the newest, and waits up to this long.
+const REST: Duration = Duration::from_secs(3);
+const ROUNDS_BEFORE_REST: u32 = 16;
 
 pub(super) struct SqlFeed {
     broker: Arc<Sql>,
@@ -48,6 +53,19 @@ struct State {
     closing: bool,
 }
 
+impl State {
+    /// Drops those of these rows that have not started.
+    fn forget(&mut self, lost: &HashSet<i64>) {
+        self.waiting.retain(|(seq, message)| {
+            if lost.contains(seq) {
+                self.waiting_bytes -= message.body().len();
+                self.held.remove(seq);
+            }
+            !lost.contains(seq)
+        });
+    }
+}
+
 impl SqlFeed {
     pub fn start(broker: Arc<Sql>, subscription: Subscription) -> Arc<Self> {
         let (arrivals, work, troubles, done) = Default::default();
@@ -67,7 +85,7 @@ impl SqlFeed {
                 Ok(claimed) => {
                     self.troubles.clear(SUBJECT);
                     previous = &[];
-                    idle_rounds = if claimed { 0 } else { idle_rounds + 1 };
+                    idle_rounds = if claimed { 0 } else { ROUNDS_BEFORE_REST.min(idle_rounds + 1) };
                 }
                 Err(error) => {
                     self.troubles.report(SUBJECT, error);
@@ -79,7 +97,32 @@ impl SqlFeed {
             tokio::select! {
                 () = self.work.notified() => {}
                 () = sent => {}
-                () = sleep(backoff(idle_rounds.min(10), Duration::from_millis(2), Duration::from_millis(100))) => {}
+                () = sleep(backoff(idle_rounds, Duration::from_millis(2), LOOK_EVERY)) => {}
+            }
+            if idle_rounds >= ROUNDS_BEFORE_REST && !self.has_business() {
+                self.rest().await;
+            }
+        }
+    }
+
+    fn has_business(&self) -> bool {
+        let state = lock(&self.state);
+        state.closing || !state.held.is_empty()
+    }
+
+    /// Waits for as long as the queue is empty, so that many idle consumers cost little more than one.
+    async fn rest(&self) {
+        loop {
+            let sent = self.broker.sent.notified();
+            // The next round meets any error again, and reports it.
+            if !store::is_empty(&self.broker.database, &self.subscription.config).await.unwrap_or(false) {
+                return;
+            }
+            tokio::select! {
+                () = self.work.notified() => return,
+                () = sent => {}
+                () = sleep(REST) => {}
+                () = self.broker.keep_watch() => {}
             }
         }
     }
@@ -104,7 +147,7 @@ impl SqlFeed {
         for member in previous.iter().chain(closing.then_some(member)) {
             batch.release(member).await?;
         }
-        batch.renew(&to_renew.unwrap_or_default()).await?;
+        let lost = batch.renew(&to_renew.unwrap_or_default()).await?;
         let claimed = match room {
             Some(room) => batch.claim(room).await?,
             None => Vec::new(),
@@ -114,6 +157,9 @@ impl SqlFeed {
         let state = &mut *lock(&self.state);
         for (seq, _) in state.unwritten.drain(..settlements.len()) {
             state.held.remove(&seq);
+        }
+        if !lost.is_empty() {
+            state.forget(&lost);
         }
         state.leased_at = state.leased_at.filter(|_| !renew && !state.held.is_empty());
         let any = !claimed.is_empty();
@@ -187,16 +233,9 @@ impl Feed for SqlFeed {
             self.leave();
             lock(&self.state).closing = true;
             self.work.notify_one();
-            if timeout(SETTLE_WAIT, self.done.cancelled()).await.is_ok() {
-                return Farewell::Clean;
-            }
-            self.done.cancel();
-            let why = self.troubles.list().pop().unwrap_or_else(|| format!("{SUBJECT} does not answer"));
-            if lock(&self.state).unwritten.is_empty() {
-                Farewell::Claimed(why)
-            } else {
-                Farewell::Unsettled(why)
-            }
+            let unsettled =
+                || (!lock(&self.state).unwritten.is_empty()).then(|| "their outcomes are not stored".into());
+            Farewell::after(&self.done, &self.troubles, unsettled).await
         }
         .boxed()
     }

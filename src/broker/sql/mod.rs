@@ -19,13 +19,29 @@ use crate::message::Outgoing;
 
 pub(crate) struct Sql {
     database: Arc<Database>,
-    /// Spares this process's own consumers the wait for their next look.
+    /// Spares consumers the wait for their next look.
     sent: Notify,
+    /// The newest row at the last look, held by whoever keeps watch.
+    newest: tokio::sync::Mutex<i64>,
 }
 
 impl Sql {
     pub fn new(database: Arc<Database>) -> Self {
-        Self { database, sent: Notify::new() }
+        Self { database, sent: Notify::new(), newest: Default::default() }
+    }
+
+    /// Never ends. One of those who await it looks for new rows on behalf of them all.
+    async fn keep_watch(&self) {
+        let mut known = self.newest.lock().await;
+        loop {
+            // After an error, the consumers' own looks will report it.
+            let newest = store::newest(&self.database).await.ok();
+            if newest != Some(*known) {
+                *known = newest.unwrap_or(-1);
+                self.sent.notify_waiters();
+            }
+            tokio::time::sleep(feed::LOOK_EVERY).await;
+        }
     }
 }
 

@@ -1,5 +1,6 @@
 //! The statements by which members take rows from the queue's table and settle them.
 
+use std::collections::HashSet;
 use std::time::Duration;
 
 use crate::broker::Settlement;
@@ -76,6 +77,16 @@ pub(super) async fn has_work(database: &Database, config: &config::Consumer) -> 
     Ok(!claimable(database.rows(next_up(config, 1)).await?)?.is_empty())
 }
 
+/// Whether it has no rows at all, due or not.
+pub(super) async fn is_empty(database: &Database, config: &config::Consumer) -> Result<bool> {
+    Ok(database.rows(select("1", config).push(" AND dead = 0 LIMIT 1")).await?.is_empty())
+}
+
+pub(super) async fn newest(database: &Database) -> Result<i64> {
+    let rows = database.rows(sql("SELECT seq FROM mqrun_messages ORDER BY seq DESC LIMIT 1")).await?;
+    rows.first().map_or(Ok(0), |row| row.number(0))
+}
+
 pub(super) async fn lag(database: &Database, config: &config::Consumer) -> Result<u64> {
     let rows =
         database.rows(select("count(*)", config).push(if config.ordered { IN_ORDER } else { DUE })).await?;
@@ -146,14 +157,19 @@ impl<'a> Batch<'a> {
         Ok(!self.session.rows(leased).await?.is_empty())
     }
 
-    /// Only these: a claim whose answer was lost must run out.
-    pub async fn renew(&mut self, held: &[i64]) -> Result<()> {
+    /// Only these: a claim whose answer was lost must run out. Returns those that another has taken.
+    pub async fn renew(&mut self, held: &[i64]) -> Result<HashSet<i64>> {
+        let mut lost: HashSet<i64> = held.iter().copied().collect();
         for seqs in held.chunks(ROWS_AT_ONCE) {
             let renew =
                 sql("UPDATE mqrun_messages SET leased_until = {now} + ? WHERE leased_by = ? AND seq IN ");
             self.session.run(renew.bind(millis(LEASE)).bind(self.member).list(seqs)).await?;
+            let kept = sql("SELECT seq FROM mqrun_messages WHERE leased_by = ? AND seq IN ");
+            for row in self.session.rows(kept.bind(self.member).list(seqs)).await? {
+                lost.remove(&row.number(0)?);
+            }
         }
-        Ok(())
+        Ok(lost)
     }
 
     pub async fn release(&mut self, member: &str) -> Result<()> {

@@ -16,7 +16,8 @@ use super::{Attempt, Interrupt};
 use crate::config::{self, Place, Span, Words};
 use crate::error::{Context, Error, Result};
 use crate::message::{Message, Outcome};
-use crate::pace::{backoff, lock};
+use crate::pace::backoff;
+use crate::sync::lock;
 use session::{Job, Session};
 
 pub(crate) struct Pool {

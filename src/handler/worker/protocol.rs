@@ -36,7 +36,7 @@ pub(super) enum Said {
 }
 
 pub(super) fn read(line: &[u8]) -> Said {
-    let line = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line);
+    let line = crate::text::without_bom(line);
     let Ok(Value::Object(fields)) = serde_json::from_slice(line) else { return Said::Chatter };
     let field = |name| fields.get(name).filter(|value| !value.is_null());
     let Some(delivery) = field("delivery") else {

@@ -13,7 +13,8 @@ use tracing::error;
 use super::{Depth, Observed};
 use crate::config::{self, ALERT_WAIT, Occasion};
 use crate::error::Result;
-use crate::pace::{Troubles, backoff};
+use crate::pace::backoff;
+use crate::troubles::Troubles;
 use news::News;
 pub(crate) use outlet::Outlet;
 

@@ -7,6 +7,8 @@ use serde::Serialize;
 
 use crate::config::{self, Occasion, Span};
 use crate::consumer::Incident;
+use crate::hold::{Cause, Scope};
+use crate::lifecycle::Phase;
 use crate::observe::Depth;
 use crate::observe::status::{ConsumerStatus, Status};
 use crate::resource::State;
@@ -60,7 +62,8 @@ impl News {
         }
         self.resources(status);
         // A stop closes what these would be read from.
-        if depth > Depth::Counts && matches!(status.phase.as_str(), "running" | "paused") {
+        if depth > Depth::Counts && [Phase::Running, Phase::Paused].map(Phase::name).contains(&&*status.phase)
+        {
             self.queues(status, now);
             self.outboxes(status);
         }
@@ -102,7 +105,7 @@ impl News {
             let reason = status
                 .holds
                 .iter()
-                .find(|hold| hold.on == format!("what needs {name}"))
+                .find(|hold| hold.on == Scope::UsersOf(name.clone()).to_string())
                 .map(|hold| &hold.reason);
             // It may have died and come back since the last look.
             if self.increase(&key, resource.restarts.into()) > 0 || resource.state == State::Down {
@@ -232,7 +235,8 @@ fn signs_of(consumer: &ConsumerStatus) -> Vec<(String, String)> {
         (format!("running {} {}", slow.id, slow.attempt), format!("{:.100} is still running", slow.id))
     }));
     let counts = &consumer.counts;
-    let outage = consumer.held_by.iter().find(|cause| !["operator", "nacos"].contains(&cause.as_str()));
+    let outages = Cause::ALL.into_iter().filter(|cause| cause.is_outage());
+    let outage = outages.map(Cause::name).find(|cause| consumer.held_by.iter().any(|by| by == cause));
     let why = match (outage, consumer.feed.troubles.first(), consumer.own_lag()) {
         (Some(cause), ..) => format!("it is held ({cause})"),
         _ if !consumer.held_by.is_empty() => return signs,
@@ -252,7 +256,7 @@ fn harmless(text: &str) -> String {
         '@' => '＠',
         other => other,
     };
-    let mut text: String = crate::message::printable(text).chars().map(plain).collect();
+    let mut text: String = crate::text::printable(text).chars().map(plain).collect();
     text.truncate(text.floor_char_boundary(1200));
     text
 }

@@ -11,7 +11,7 @@ use super::news::Note;
 use crate::config::{self, Service, Url};
 use crate::error::{Context, Error, Result};
 use crate::http;
-use crate::message::{epoch_millis, printable};
+use crate::text::{epoch_millis, printable};
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 

@@ -161,7 +161,7 @@ impl Fault {
 
 impl From<Fault> for crate::error::Error {
     fn from(fault: Fault) -> Self {
-        Self::failed(crate::message::printable(&fault.text))
+        Self::failed(crate::text::printable(&fault.text))
     }
 }
 

@@ -17,7 +17,7 @@ use super::{Command, status};
 use crate::broker::rocketmq::member::call::{Answer, Fault, Master};
 use crate::config;
 use crate::error::causes;
-use crate::pace::lock;
+use crate::sync::lock;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 

@@ -8,7 +8,8 @@ use bytes::{Buf, BufMut, Bytes};
 use rocketmq_protocol::protocol::body::message_codec::{DecodedMessageFrame, decode_message_frame};
 
 use crate::broker::rocketmq::member::call::{Answer, Entry, Fault};
-use crate::message::{Content, MAX_BODY, Message, from_epoch_millis};
+use crate::message::{Content, MAX_BODY, Message};
+use crate::text::from_epoch_millis;
 
 /// On a replay's marker, the offset of the dead letter that it is a copy of.
 pub(crate) const REPLAY_OF: &str = "__MQRUN_REPLAY_OF";

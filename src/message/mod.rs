@@ -1,8 +1,9 @@
-//! Messages, and what a handler can say about one.
+//! A message, as a handler gets it.
 
-use std::borrow::Cow;
+mod outcome;
+mod outgoing;
+
 use std::collections::BTreeMap;
-use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
@@ -10,10 +11,26 @@ use base64::Engine;
 use bytes::Bytes;
 use serde::de::DeserializeOwned;
 
+use crate::text::rfc3339;
+pub use outcome::Failure;
+pub(crate) use outcome::Outcome;
+pub use outgoing::Outgoing;
+
 /// The largest body that mqrun sends or, after decompression, hands to a handler.
 pub(crate) const MAX_BODY: usize = 64 << 20;
 
 /// One message, as a handler gets it. Clones share their content.
+///
+/// To test a handler, make one from an [`Outgoing`]:
+///
+/// ```
+/// use mqrun::{Message, Outgoing};
+///
+/// let message = Message::from(Outgoing::new("orders", "[1, 2]").tag("paid"));
+/// assert_eq!((message.tag(), message.attempt()), (Some("paid"), 1));
+/// assert_eq!(message.json::<Vec<u8>>().unwrap(), [1, 2]);
+/// assert!(message.json::<String>().unwrap_err().is_permanent());
+/// ```
 #[derive(Clone, Debug)]
 pub struct Message {
     pub(crate) content: Arc<Content>,
@@ -190,7 +207,7 @@ impl Message {
 
     /// The body as JSON. The failure is permanent, since no retry would change the body.
     pub fn json<T: DeserializeOwned>(&self) -> Result<T, Failure> {
-        serde_json::from_slice(self.body()).map_err(Failure::permanent)
+        serde_json::from_slice(crate::text::without_bom(self.body())).map_err(Failure::permanent)
     }
 }
 
@@ -208,136 +225,4 @@ pub(crate) struct Fields<'a> {
     body: Option<&'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     body_base64: Option<String>,
-}
-
-/// What came of one attempt.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Outcome {
-    Ack,
-    Retry { error: String, delay: Option<Duration> },
-    Dead { error: String },
-}
-
-impl Outcome {
-    pub fn retry(error: impl fmt::Display) -> Self {
-        Self::Retry { error: error.to_string(), delay: None }
-    }
-
-    pub fn dead(error: impl fmt::Display) -> Self {
-        Self::Dead { error: error.to_string() }
-    }
-}
-
-/// A Rust handler's error. `?` turns any error into one that is retried.
-#[derive(Debug)]
-pub struct Failure(pub(crate) Outcome);
-
-impl Failure {
-    /// Dead-letters the message now.
-    pub fn permanent(error: impl fmt::Display) -> Self {
-        Self(Outcome::dead(error))
-    }
-
-    /// Retries after `delay` in place of the consumer's backoff. It counts towards `retry.max`.
-    pub fn retry_after(delay: Duration, error: impl fmt::Display) -> Self {
-        Self(Outcome::Retry { error: error.to_string(), delay: Some(delay) })
-    }
-}
-
-impl<E: Into<Box<dyn std::error::Error + Send + Sync>>> From<E> for Failure {
-    fn from(error: E) -> Self {
-        Self(Outcome::retry(crate::error::causes(&*error.into())))
-    }
-}
-
-/// A message to send with a [`Producer`](crate::Producer).
-#[derive(Clone, Debug)]
-#[must_use]
-pub struct Outgoing {
-    pub(crate) content: Content,
-    pub(crate) delay: Duration,
-    pub(crate) exchange: Option<String>,
-    pub(crate) routing_key: Option<String>,
-}
-
-impl Outgoing {
-    /// A message with a fresh id. Sending a clone again keeps that id.
-    pub fn new(topic: impl Into<String>, body: impl Into<Vec<u8>>) -> Self {
-        // RocketMQ's tools read these four bytes as a time, and search from then on.
-        let id = format!("{:032X}", uuid::Uuid::new_v4().as_u128() & !(0xFFFF_FFFF << 16));
-        let content = Content::new(id, topic.into(), body.into().into(), SystemTime::now());
-        Self { content, delay: Duration::ZERO, exchange: None, routing_key: None }
-    }
-
-    pub(crate) fn copy_of(message: &Message, topic: &str) -> Self {
-        let content = Content { topic: topic.into(), ..(*message.content).clone() };
-        Self { content, delay: Duration::ZERO, exchange: None, routing_key: None }
-    }
-
-    /// Sets the tag that consumers' `tags` select by.
-    pub fn tag(mut self, tag: impl Into<String>) -> Self {
-        self.content.tag = Some(tag.into());
-        self
-    }
-
-    /// Adds a key. Messages with the same first key go to the same queue.
-    pub fn key(mut self, key: impl Into<String>) -> Self {
-        self.content.keys.push(key.into());
-        self
-    }
-
-    /// Sets a property.
-    pub fn property(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
-        self.content.properties.insert(name.into(), value.into());
-        self
-    }
-
-    /// Keeps the message from consumers for at least this long.
-    pub fn delay(mut self, delay: Duration) -> Self {
-        self.delay = delay;
-        self
-    }
-
-    /// On RabbitMQ, sends it to this exchange in place of the broker's `exchange`.
-    pub fn exchange(mut self, exchange: impl Into<String>) -> Self {
-        self.exchange = Some(exchange.into());
-        self
-    }
-
-    /// On RabbitMQ, routes it by this key in place of its topic.
-    pub fn routing_key(mut self, key: impl Into<String>) -> Self {
-        self.routing_key = Some(key.into());
-        self
-    }
-
-    /// The id that handlers will see.
-    pub fn id(&self) -> &str {
-        &self.content.id
-    }
-}
-
-/// Text from a message or a child, made safe for one line of a log or a terminal.
-pub(crate) fn printable(text: &str) -> Cow<'_, str> {
-    let harmful = |c: char| c.is_control() && c != '\t';
-    if !text.contains(harmful) {
-        return text.into();
-    }
-    let mut safe = String::with_capacity(text.len());
-    for c in text.chars() {
-        if harmful(c) { safe.extend(c.escape_default()) } else { safe.push(c) }
-    }
-    safe.into()
-}
-
-pub(crate) fn rfc3339(time: SystemTime) -> String {
-    humantime::format_rfc3339_millis(time).to_string()
-}
-
-pub(crate) fn epoch_millis(time: SystemTime) -> i64 {
-    time.duration_since(SystemTime::UNIX_EPOCH).map_or(0, |since| since.as_millis() as i64)
-}
-
-/// Clamps to the years 1970 to 9999, which RFC 3339 can write: a producer's clock can say anything.
-pub(crate) fn from_epoch_millis(millis: i64) -> SystemTime {
-    SystemTime::UNIX_EPOCH + Duration::from_millis(millis.clamp(0, 253_402_300_799_999) as u64)
 }
