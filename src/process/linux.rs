@@ -21,9 +21,11 @@ pub(super) fn start_clean(command: &mut tokio::process::Command, on_orphaned: Si
         if getppid() != parent {
             return Err(Errno::ESRCH.into());
         }
+        // The C library would skip the two signals that it keeps for itself, and that its posix_spawn ignores.
+        let default_action = [0_u64; 4];
         for signal in 1..=64 {
             // SAFETY: sets no handler. It fails, harmlessly, for signals that cannot be changed.
-            unsafe { libc::signal(signal, libc::SIG_DFL) };
+            unsafe { libc::syscall(libc::SYS_rt_sigaction, signal, &raw const default_action, 0_usize, 8_usize) };
         }
         SigSet::empty().thread_set_mask()?;
         // SAFETY: only marks descriptors, so the pipe that reports a failed exec stays open.

@@ -2,8 +2,6 @@
 
 use std::sync::Arc;
 
-use futures_util::{FutureExt, StreamExt};
-
 use super::group::Group;
 use super::member::call::{Entry, Master, QueueId, Reply};
 use crate::broker::desk::Found;
