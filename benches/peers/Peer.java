@@ -26,10 +26,14 @@ import org.apache.rocketmq.common.message.MessageExt;
  */
 public final class Peer {
     private static final int BATCH = 250;
+    private static final byte[] BODY = "x".repeat(256).getBytes();
 
     private Peer() {}
 
     public static void main(String[] words) throws Exception {
+        if (words[0].equals("count") && !words[5].equals("default")) {
+            System.setProperty("rocketmq.serialize.type", "ROCKETMQ");
+        }
         switch (words[0]) {
             case "count" -> count(join(words[1], words[2], words[3]), Long.parseLong(words[4]), words[5]);
             case "drill" -> drill(join(words[1], words[2], words[2]), words[3]);
@@ -101,7 +105,7 @@ public final class Peer {
         producer.setSendMsgTimeout(30_000);
         producer.start();
         for (int left = count; left > 0; left -= BATCH) {
-            producer.send(Stream.generate(() -> new Message(topic, new byte[256])).limit(Math.min(left, BATCH)).toList());
+            producer.send(Stream.generate(() -> new Message(topic, BODY)).limit(Math.min(left, BATCH)).toList());
         }
         producer.shutdown();
     }

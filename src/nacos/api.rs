@@ -10,6 +10,8 @@ use crate::error::{Context, Error, Result};
 use crate::http;
 
 const TIMEOUT: Duration = Duration::from_millis(1500);
+/// A password hash is slow on purpose.
+const LOGIN_TIMEOUT: Duration = Duration::from_secs(8);
 /// Servers lock a user out after many failed logins.
 const LOGIN_PAUSE: Duration = Duration::from_secs(10);
 /// What a beat answers for an instance that the server does not have, in v1 and in v3.
@@ -190,8 +192,13 @@ impl Api {
         if let Some((token, _)) = self.login.as_ref().filter(|(_, until)| Instant::now() < *until) {
             return token.clone().map(Some);
         }
-        let log_in =
-            |path| send(self.request(Method::POST, path).form(&[("username", user), ("password", password)]));
+        let log_in = |path| {
+            send(
+                self.request(Method::POST, path)
+                    .timeout(LOGIN_TIMEOUT)
+                    .form(&[("username", user), ("password", password)]),
+            )
+        };
         let (status, text) = match log_in("v1/auth/login").await? {
             (status, _) if is_unserved(status) => log_in("v3/auth/user/login").await?,
             answer => answer,

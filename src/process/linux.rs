@@ -25,7 +25,9 @@ pub(super) fn start_clean(command: &mut tokio::process::Command, on_orphaned: Si
         let default_action = [0_u64; 4];
         for signal in 1..=64 {
             // SAFETY: sets no handler. It fails, harmlessly, for signals that cannot be changed.
-            unsafe { libc::syscall(libc::SYS_rt_sigaction, signal, &raw const default_action, 0_usize, 8_usize) };
+            unsafe {
+                libc::syscall(libc::SYS_rt_sigaction, signal, &raw const default_action, 0_usize, 8_usize)
+            };
         }
         SigSet::empty().thread_set_mask()?;
         // SAFETY: only marks descriptors, so the pipe that reports a failed exec stays open.

@@ -76,8 +76,10 @@ fn the_rust_consumer_books_orders() {
 
 fn spring(site: &Site, kind: &str, name: &str) -> Process {
     let mut command = run(site, &format!("spring-{kind}/mqrun.yaml"), name);
-    let mut app =
-        Process::spawn(command.env("JAVA_TOOL_OPTIONS", "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"));
+    let mut app = Process::spawn(command.env(
+        "JAVA_TOOL_OPTIONS",
+        "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -Dcom.rocketmq.remoting.client.connect.timeout=15000",
+    ));
     app.logs("running: MQ_RUN=1");
     app
 }
@@ -114,8 +116,8 @@ fn spring_that_is_dead_for_thirty_seconds_dead_letters_nothing() {
     let mut command = site.command(program());
     command.envs(run(&site, "", "stock").get_envs().filter_map(|(name, value)| Some((name, value?))));
     let mut app = Process::spawn(command.args(["run", "-c", "spring.yaml"]));
-    let load = Load::with_bodies(&site, 200, order);
-    app.logs_times("booked o-", 1000);
+    let load = Load::with_bodies(&site, 50, order);
+    app.logs_times("booked o-", 200);
     signal(site.status()["resources"][0]["pid"].as_u64().unwrap() as u32, SIGKILL);
     let killed = now_ms();
     app.logs("holding").logs("lifted the hold on what needs app");

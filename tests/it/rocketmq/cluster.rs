@@ -44,6 +44,10 @@ fn a_broker_can_join_and_leave() {
     assert!(cluster.brokers[1].end(&site.topic, 0) > 0);
     site.assert_exactly_once(sent);
 
+    let broker = &cluster.brokers[0];
+    until("its last commits", || {
+        (0..4).all(|queue| broker.committed(&site.topic, queue) == broker.end(&site.topic, queue))
+    });
     // The first, which the members ask for the member list.
     cluster.servers[2].end(SIGTERM);
     site.send_numbers(0..40);

@@ -39,10 +39,13 @@ pub fn until(what: &str, condition: impl FnMut() -> bool) {
 
 #[track_caller]
 pub fn within(limit: Duration, what: &str, mut condition: impl FnMut() -> bool) {
-    let began = Instant::now();
+    let (began, mut asked) = (Instant::now(), Instant::now());
     while !condition() {
         assert!(began.elapsed() < limit, "gave up waiting for: {what}");
-        std::thread::sleep((began.elapsed() / 20).clamp(Duration::from_millis(1), Duration::from_millis(50)));
+        // A costly condition is asked less often, or it would starve what it waits for.
+        let longest = Duration::from_millis(50).max(asked.elapsed() * 4);
+        std::thread::sleep((began.elapsed() / 20).clamp(Duration::from_millis(1), longest));
+        asked = Instant::now();
     }
 }
 

@@ -387,6 +387,11 @@ impl Member {
         let Ok(Reply::Route(Some(shares))) = answer else {
             // The last route is kept: a name server that has just restarted knows no topic.
             topic.was_missing |= answer.is_ok() && topic.shares.is_empty();
+            if answer.is_ok() && topic.misses == 0 {
+                // If it was deleted, a pull that the broker holds would go on in its successor's log.
+                let of_topic = self.queues.iter_mut().filter(|queue| queue.id.topic == topic.name);
+                of_topic.for_each(|queue| queue.read_again(now));
+            }
             topic.route_at =
                 Some(now + backoff(topic.misses, Duration::from_millis(100), Duration::from_secs(2)));
             topic.misses += 1;

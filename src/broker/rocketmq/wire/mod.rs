@@ -8,6 +8,7 @@ mod route;
 use std::str::FromStr;
 
 use bytes::Bytes;
+use rocketmq_protocol::protocol::SerializeType;
 use rocketmq_protocol::protocol::remoting_command::RemotingCommand;
 
 use super::member::call::{Answer, Fault, FaultKind, QueueId};
@@ -69,7 +70,8 @@ impl Command {
     pub fn new(code: i32) -> Self {
         let mut command = RemotingCommand::create_remoting_command(code);
         command.ensure_ext_fields_initialized();
-        Self(command)
+        // The binary header costs both sides less than JSON, which counts where requests are many.
+        Self(if code == code::PULL { command.set_serialize_type(SerializeType::ROCKETMQ) } else { command })
     }
 
     pub fn with(mut self, name: &'static str, value: impl ToString) -> Self {

@@ -39,6 +39,8 @@ public class Stock {
         @Override
         public void prepareStart(DefaultMQPushConsumer consumer) {
             consumer.setConsumeFromWhere(ConsumeFromWhere.CONSUME_FROM_FIRST_OFFSET);
+            // On a busy host, a JVM that is still loading classes can overrun the default 3 s, and fail to start.
+            consumer.setMqClientApiTimeout(15_000);
             // A drain handles all that was prefetched, so keep that small.
             consumer.setPullThresholdForQueue(64);
         }
