@@ -6,6 +6,8 @@ use crate::config::Url;
 use crate::error::{Context, Result};
 
 pub(crate) const MAX_ANSWER_BYTES: usize = 1 << 20;
+/// Below the 5 s after which Node.js and others close an idle connection.
+pub(crate) const IDLE_LIFE: Duration = Duration::from_secs(4);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// It follows no redirect.
@@ -13,8 +15,7 @@ pub(crate) fn builder(url: &Url) -> reqwest::ClientBuilder {
     let builder = reqwest::Client::builder()
         .redirect(reqwest::redirect::Policy::none())
         .connect_timeout(CONNECT_TIMEOUT)
-        // Below the 5 s after which Node.js and others close an idle connection.
-        .pool_idle_timeout(Duration::from_secs(4));
+        .pool_idle_timeout(IDLE_LIFE);
     // Spares loading the system's certificates, which a small image lacks.
     if url.0.scheme() == "http" { builder.tls_certs_only([]) } else { builder }
 }
@@ -25,9 +26,13 @@ pub(crate) fn client(url: &Url) -> Result<reqwest::Client> {
 }
 
 pub(crate) async fn connect(address: &str) -> Result<()> {
+    dial(address).await.map(drop)
+}
+
+pub(crate) async fn dial(address: &str) -> Result<tokio::net::TcpStream> {
     let doing = format!("cannot connect to {address}");
     let connected = tokio::time::timeout(CONNECT_TIMEOUT, tokio::net::TcpStream::connect(address)).await;
-    connected.context(&doing)?.context(&doing).map(drop)
+    connected.context(&doing)?.context(&doing)
 }
 
 /// Stops reading once the body is longer than `most`.

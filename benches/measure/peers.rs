@@ -26,10 +26,12 @@ fn peer(site: &Site, client: &str, verb: &str) -> Command {
     let mut command =
         site.command(if client == "Go" { format!("{ROOT}/target/peers/go") } else { "java".into() });
     if client == "Java" {
+        site.write("no-log.xml", r#"<configuration><root level="OFF"/></configuration>"#);
         let cache = std::env::var("XDG_CACHE_HOME")
             .unwrap_or_else(|_| format!("{}/.cache", std::env::var("HOME").unwrap()));
         command.args([
             "-Duser.home=.",
+            "-Drmq.logback.configurationFile=no-log.xml",
             "-cp",
             &format!("{ROOT}/target/peers:{cache}/mqrun/broker-5.3.3/*"),
             "Peer",
@@ -48,6 +50,7 @@ fn prepare_group(site: &Site, group: &str, mode: &str) {
 }
 
 /// A whole process, from its start until it exits or its handler has counted enough.
+#[derive(Debug)]
 struct Run {
     seconds: f64,
     cpu_seconds: f64,
@@ -59,7 +62,7 @@ fn measure(site: &Site, command: &mut Command) -> Run {
     let mut peak = 0;
     // An ended process keeps its times until it is waited for.
     while is_alive(process.pid()) && !site.path("counted").exists() {
-        assert!(began.elapsed() < Duration::from_secs(600));
+        assert!(began.elapsed() < Duration::from_secs(180));
         peak = peak.max(process.peak_memory_kib());
         sleep_ms(10);
     }
@@ -77,7 +80,12 @@ fn measure(site: &Site, command: &mut Command) -> Run {
 
 /// Gives each contestant its turn in each round, and prints a row for each.
 fn compare(names: &[String], count: usize, mut run: impl FnMut(usize) -> Run) {
-    let all: Vec<Vec<Run>> = (0..rounds()).map(|_| (0..names.len()).map(&mut run).collect()).collect();
+    let mut turn = |index: usize| {
+        let run = run(index);
+        eprintln!("{}: {run:.2?}", names[index]);
+        run
+    };
+    let all: Vec<Vec<Run>> = (0..rounds()).map(|_| (0..names.len()).map(&mut turn).collect()).collect();
     println!(
         "| client | thousand messages a second | CPU for each, µs | peak memory, MB |\n|---|---|---|---|"
     );
@@ -128,7 +136,14 @@ pub fn drain() {
                 let (client, mode) = PEERS[index - 2];
                 prepare_group(&site, &group, mode);
                 command = peer(&site, client, "count");
-                command.args([&group, &count, mode]);
+                // POP acks each message by itself, and would take too long over them all.
+                let part = if mode == "pop" { 10 } else { 1 };
+                let run = measure(&site, command.args([&group, &(BACKLOG / part).to_string(), mode]));
+                return Run {
+                    seconds: run.seconds * part as f64,
+                    cpu_seconds: run.cpu_seconds * part as f64,
+                    ..run
+                };
             }
         }
         measure(&site, &mut command)

@@ -31,7 +31,8 @@ public final class Peer {
     private Peer() {}
 
     public static void main(String[] words) throws Exception {
-        if (words[0].equals("count") && !words[5].equals("default")) {
+        if (words[0].equals("count") && List.of("tuned", "orderly").contains(words[5])) {
+            // POP's request code does not fit in the binary header.
             System.setProperty("rocketmq.serialize.type", "ROCKETMQ");
         }
         switch (words[0]) {

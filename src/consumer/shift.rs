@@ -13,7 +13,7 @@ use super::floor::Floor;
 use super::gate::Gate;
 use super::slot::Slot;
 use super::{Setup, Shared};
-use crate::broker::{Farewell, Feed, Subscription};
+use crate::broker::{Farewell, Subscription};
 use crate::config::KILL_WAIT;
 use crate::error::Error;
 use crate::identity::Identity;

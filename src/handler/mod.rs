@@ -98,9 +98,11 @@ impl Handler {
 
     pub async fn close(&self) -> Result<()> {
         match self {
-            Self::Worker(pool) => pool.close().await,
-            _ => Ok(()),
+            Self::Worker(pool) => pool.close().await?,
+            Self::Http(http) => http.close(),
+            _ => {}
         }
+        Ok(())
     }
 }
 

@@ -31,6 +31,10 @@ impl<R: AsyncRead + Unpin> Lines<R> {
         Self { reader: BufReader::new(reader), limit, line: Vec::new(), delivered: false, is_skipping: false }
     }
 
+    pub fn has_line(&self) -> bool {
+        self.reader.buffer().contains(&b'\n')
+    }
+
     /// Safe to cancel.
     pub async fn next(&mut self) -> std::io::Result<Option<Line<'_>>> {
         if std::mem::take(&mut self.delivered) {

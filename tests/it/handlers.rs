@@ -111,4 +111,20 @@ fn a_refused_connection_holds_the_consumer_and_shows_no_secret() {
     }
     app.stop();
     assert_eq!((site.retries(), site.dead_letters(), app.log().contains("hush")), (0, 0, false));
+    let headers = ["host", "authorization"].map(|name| site.seen()[0]["headers"][name].clone());
+    assert_eq!(headers, [format!("127.0.0.1:{port}"), "Basic bWU6aHVzaA==".into()]);
+}
+
+#[test]
+fn https_is_posted_to_only_with_a_trusted_certificate() {
+    let port = free_port();
+    let site = Site::with_certificates()
+        .with("", &format!("retry: 0, handler: {{http: 'https://127.0.0.1:{port}/'}}"));
+    site.send("a", &[]);
+    let _service = service(&site, port);
+    site.spawn(&[("SSL_CERT_FILE", "stranger.pem")]).logs("invalid peer certificate").stop();
+    assert_eq!(site.seen().len(), 0);
+    let mut app = site.start_with(&[("SSL_CERT_FILE", "ca.pem")]);
+    until("the request", || site.attempts("a") == [1]);
+    app.stop();
 }

@@ -95,6 +95,7 @@ impl Session {
     ) -> Error {
         let (input, output) = (&mut self.input, &mut self.output);
         let mut batch = Vec::new();
+        let mut is_hung = std::pin::pin!(hung.cancelled());
         let broken = loop {
             tokio::select! {
                 1.. = jobs.recv_many(&mut batch, 256) => {
@@ -109,13 +110,13 @@ impl Session {
                     }
                     Err(error) => break Error::failed(error).within("cannot write to it"),
                 },
-                more = output.read() => match more {
+                more = output.read_all_at_hand() => match more {
                     Ok(true) => {}
                     Ok(false) => break Error::failed("it closed its output"),
                     Err(error) => break error,
                 },
                 _ = self.child.wait() => break Error::failed("it exited"),
-                () = hung.cancelled() => return Error::failed("it was killed to end an attempt that overran"),
+                () = &mut is_hung => return Error::failed("it was killed to end an attempt that overran"),
             }
         };
         match timeout(LINGER, self.child.finish()).await {
@@ -205,6 +206,15 @@ impl Output {
         };
         self.log.line(&note, line.bytes);
         Ok(true)
+    }
+
+    /// Like `read`, and goes on while whole lines are buffered.
+    async fn read_all_at_hand(&mut self) -> Result<bool> {
+        let mut more = self.read().await?;
+        while more && self.lines.has_line() {
+            more = self.read().await?;
+        }
+        Ok(more)
     }
 
     async fn read_to_end(&mut self) -> Result<()> {

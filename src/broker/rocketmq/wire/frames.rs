@@ -2,11 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::io::{Read, Write};
-use std::net::IpAddr;
 
 use bytes::{Buf, BufMut, Bytes};
-use rocketmq_protocol::protocol::body::message_codec::{DecodedMessageFrame, decode_message_frame};
 
+use super::stored::Stored;
 use crate::broker::rocketmq::member::call::{Answer, Entry, Fault};
 use crate::message::{Content, MAX_BODY, Message};
 use crate::text::from_epoch_millis;
@@ -20,40 +19,41 @@ const ZLIB: i32 = 3 << 8;
 /// Up to the end of the position, which is all that a dead letter needs.
 const FIXED_BYTES: usize = 36;
 
-const SYSTEM_PROPERTIES: [&str; 26] = [
-    "BORN_TIMESTAMP",
-    "CHECK_IMMUNITY_TIME_IN_SECONDS",
-    "CLUSTER",
-    "CONSUME_START_TIME",
-    "DELAY",
-    "DUP_INFO",
-    "KEYS",
-    "MAX_OFFSET",
-    "MAX_RECONSUME_TIMES",
-    "MIN_OFFSET",
-    "MSG_REGION",
-    "ORIGIN_MESSAGE_ID",
-    "PGROUP",
-    "REAL_QID",
-    "REAL_TOPIC",
-    "RECONSUME_TIME",
-    "RETRY_TOPIC",
-    "TAGS",
-    "TRACE_ON",
-    "TRANSACTION_CHECK_TIMES",
-    "TRAN_MSG",
-    "TRAN_PREPARED_QUEUE_OFFSET",
-    "TRANSFER_FLAG",
-    "UNIQ_KEY",
-    "WAIT",
-    "POP_CK",
-];
-
 /// Whether the broker or its clients keep this property for themselves.
 pub(crate) fn is_system_property(name: &str) -> bool {
     // The proxy takes no message for a FIFO topic without a sharding key.
     let is_hidden = name.starts_with("__") && name != "__SHARDINGKEY";
-    SYSTEM_PROPERTIES.contains(&name) || name.starts_with("TIMER_") || is_hidden
+    is_hidden
+        || name.starts_with("TIMER_")
+        || matches!(
+            name,
+            "BORN_TIMESTAMP"
+                | "CHECK_IMMUNITY_TIME_IN_SECONDS"
+                | "CLUSTER"
+                | "CONSUME_START_TIME"
+                | "DELAY"
+                | "DUP_INFO"
+                | "KEYS"
+                | "MAX_OFFSET"
+                | "MAX_RECONSUME_TIMES"
+                | "MIN_OFFSET"
+                | "MSG_REGION"
+                | "ORIGIN_MESSAGE_ID"
+                | "PGROUP"
+                | "REAL_QID"
+                | "REAL_TOPIC"
+                | "RECONSUME_TIME"
+                | "RETRY_TOPIC"
+                | "TAGS"
+                | "TRACE_ON"
+                | "TRANSACTION_CHECK_TIMES"
+                | "TRAN_MSG"
+                | "TRAN_PREPARED_QUEUE_OFFSET"
+                | "TRANSFER_FLAG"
+                | "UNIQ_KEY"
+                | "WAIT"
+                | "POP_CK"
+        )
 }
 
 /// Decodes a pull's body, from offset `from`, until the bodies exceed `room`. It gives at least one
@@ -71,17 +71,16 @@ pub(crate) fn decode(
         if !(FIXED_BYTES..=frames.len()).contains(&size) || !(from..i64::MAX).contains(&offset) {
             break;
         }
-        let (stored_at, replay_of, message) = match decode_message_frame(&mut frames.split_to(size)) {
-            Ok(frame) if frame.sys_flag & INNER_BATCH != 0 => {
+        let (stored_at, replay_of, message) = match Stored::read(&frames[..size]) {
+            Ok(stored) if stored.flags & INNER_BATCH != 0 => {
                 return Err(Fault::refused("mqrun cannot read topics of the type BatchCQ"));
             }
-            Ok(frame) => (frame.store_timestamp, replay_of(&frame), message(frame, prefix)),
-            Err(error) => {
-                let content =
-                    Content::unreadable(format!("at-position-{position}"), crate::error::causes(&error));
-                (i64::MAX, None, Message::new(content, 1))
+            Ok(stored) => (stored.stored_at, replay_of(&stored), message(&stored, &frames, position, prefix)),
+            Err(why) => {
+                (i64::MAX, None, Message::new(Content::unreadable(format!("at-position-{position}"), why), 1))
             }
         };
+        frames.advance(size);
         (bytes, from) = (bytes + message.body().len(), offset + 1);
         entries.push(Entry { offset, position, stored_at, replay_of, message });
     }
@@ -91,38 +90,39 @@ pub(crate) fn decode(
     Ok((entries, frames.is_empty()))
 }
 
-fn replay_of(frame: &DecodedMessageFrame) -> Option<i64> {
-    (frame.reconsume_times < 0).then(|| frame.properties.get(REPLAY_OF)?.as_str().parse().ok())?
+fn replay_of(stored: &Stored) -> Option<i64> {
+    (stored.retries < 0).then(|| stored.properties().find(|(name, _)| *name == REPLAY_OF)?.1.parse().ok())?
 }
 
-fn message(frame: DecodedMessageFrame, prefix: &str) -> Message {
-    let property = |name: &str| frame.properties.get(name).map(|value| value.as_str());
-    let id = property("UNIQ_KEY")
-        .or_else(|| property("ORIGIN_MESSAGE_ID"))
-        .map_or_else(|| place_id(&frame), Into::into);
-    let topic = Some(frame.topic.as_str())
-        .filter(|topic| !topic.starts_with("%RETRY%") && !topic.starts_with("%DLQ%"));
-    let topic = topic.or_else(|| property("RETRY_TOPIC")).unwrap_or(frame.topic.as_str());
-    let topic = topic.strip_prefix(prefix).unwrap_or(topic).into();
-    let mut content = Content::new(id, topic, Bytes::new(), from_epoch_millis(frame.born_timestamp));
-    content.tag = property("TAGS").map(Into::into);
-    content.set_keys(property("KEYS").unwrap_or_default());
-    let own = frame.properties.iter().filter(|(name, _)| !is_system_property(name.as_str()));
-    content.properties = own.map(|(name, value)| (name.to_string(), value.to_string())).collect();
-    match decompress(frame.body, frame.sys_flag) {
+fn message(stored: &Stored, frames: &Bytes, position: i64, prefix: &str) -> Message {
+    let mut content =
+        Content::new(String::new(), String::new(), Bytes::new(), from_epoch_millis(stored.sent_at));
+    let (mut id, mut origin_id, mut topic) = (None, None, stored.topic);
+    for (name, value) in stored.properties() {
+        match name {
+            "UNIQ_KEY" => id = Some(value),
+            "ORIGIN_MESSAGE_ID" => origin_id = Some(value),
+            "RETRY_TOPIC" if stored.topic.starts_with("%RETRY%") || stored.topic.starts_with("%DLQ%") => {
+                topic = value
+            }
+            "TAGS" => content.tag = Some(value.into()),
+            "KEYS" => content.set_keys(value),
+            _ if is_system_property(name) => {}
+            _ => drop(content.properties.insert(name.into(), value.into())),
+        }
+    }
+    content.id = id.or(origin_id).map_or_else(|| place_id(stored, position), Into::into);
+    content.topic = topic.strip_prefix(prefix).unwrap_or(topic).into();
+    match decompress(frames.slice_ref(stored.body), stored.flags) {
         Ok(body) => content.body = body,
         Err(error) => content.defect = Some(format!("its body does not decompress: {error}")),
     }
-    Message::new(content, frame.reconsume_times.max(0) as u32 + 1)
+    Message::new(content, stored.retries.max(0) as u32 + 1)
 }
 
 /// The id that the broker gives a message whose producer gave none.
-fn place_id(frame: &DecodedMessageFrame) -> String {
-    let host = match frame.store_host.ip() {
-        IpAddr::V4(ip) => format!("{:08X}", ip.to_bits()),
-        IpAddr::V6(ip) => format!("{:032X}", ip.to_bits()),
-    };
-    format!("{host}{:08X}{:016X}", frame.store_host.port(), frame.commit_log_offset)
+fn place_id(stored: &Stored, position: i64) -> String {
+    stored.host.iter().chain(&position.to_be_bytes()).map(|byte| format!("{byte:02X}")).collect()
 }
 
 /// The client crate's own has no bound, and its LZ4 is not the Java client's.
@@ -232,6 +232,42 @@ mod tests {
             decode([frame(5, 0, b"aaaa"), frame(6, 0, b"b")].concat().into(), 5, 2, "").unwrap();
         assert_eq!((entries.len(), whole, entries[0].position), (1, false, 5000));
         assert_eq!(entries[0].message.properties().collect::<Vec<_>>(), [("colour", "red")]);
+    }
+
+    #[test]
+    fn it_reads_what_the_client_crate_reads() {
+        use rocketmq_protocol::protocol::body::message_codec::decode_message_frame;
+        let (mut random, mut read) = (fastrand::Rng::with_seed(2), 0);
+        for _ in 0..20_000 {
+            let mut bytes = frame(3, 0, b"aaaa");
+            // An IPv6 host has 12 more bytes.
+            for (flag, at) in [(1 << 5, 64), (1 << 4, 48)] {
+                if random.bool() {
+                    bytes[39] |= flag;
+                    bytes.splice(at..at, [7; 12]);
+                }
+            }
+            let at = random.usize(4..bytes.len());
+            bytes[at] = random.u8(..);
+            let (ours, theirs) = (Stored::read(&bytes), decode_message_frame(&mut bytes.clone().into()));
+            assert_eq!(ours.is_ok(), theirs.is_ok());
+            let (Ok(ours), Ok(theirs)) = (ours, theirs) else { continue };
+            assert_eq!(
+                (ours.flags, ours.sent_at, ours.stored_at, ours.retries, ours.topic, ours.body),
+                (
+                    theirs.sys_flag,
+                    theirs.born_timestamp,
+                    theirs.store_timestamp,
+                    theirs.reconsume_times,
+                    theirs.topic.as_str(),
+                    &theirs.body[..]
+                )
+            );
+            let properties = theirs.properties.iter().map(|(name, value)| (name.as_str(), value.as_str()));
+            assert_eq!(ours.properties().collect::<BTreeMap<_, _>>(), properties.collect());
+            read += 1;
+        }
+        assert!(read > 10_000);
     }
 
     #[test]

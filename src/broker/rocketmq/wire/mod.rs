@@ -4,6 +4,7 @@ mod connection;
 pub(super) mod frames;
 pub(super) mod json;
 mod route;
+mod stored;
 
 use std::str::FromStr;
 
