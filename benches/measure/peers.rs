@@ -191,7 +191,6 @@ pub fn relay() {
 /// Two members under steady load, replaced six times. Returns the table's columns.
 fn one_drill(client: &str, mode: &str) -> [f64; 5] {
     let site = Site::on(&cluster(), 8).with("", "concurrency: 16");
-    prepare_group(&site, &site.topic, mode);
     let (group, mut members) = (Group::new(&site, Member::Rust, 0), VecDeque::new());
     let join = || {
         let mut member = match client {
@@ -224,11 +223,13 @@ fn one_drill(client: &str, mode: &str) -> [f64; 5] {
     let times = firsts.map(|(body, at)| (body.split_once('-').unwrap().0.parse::<u64>().unwrap(), *at));
     let delay = times.filter(|(sent, _)| *sent > warm).map(|(sent, at)| at - sent).max().unwrap();
     let Tally { twice, cut_off, .. } = ledger.tally(sent);
-    [sent as f64, twice as f64, cut_off as f64, (stops[2] + stops[3]) / 2.0, delay as f64]
+    let row = [sent as f64, twice as f64, cut_off as f64, (stops[2] + stops[3]) / 2.0, delay as f64];
+    eprintln!("{client}, {mode}: {row:.0?}");
+    row
 }
 
 pub fn drill() {
-    let clients: Vec<_> = [("mqrun", "Rust function")].into_iter().chain(PEERS.into_iter().take(5)).collect();
+    let clients = [("mqrun", "Rust function"), ("Java", "default"), ("Java", "waiting"), ("Go", "default")];
     let all: Vec<Vec<_>> = (0..rounds())
         .map(|_| clients.iter().map(|(client, mode)| one_drill(client, mode)).collect())
         .collect();

@@ -20,7 +20,7 @@ import org.apache.rocketmq.common.message.MessageExt;
  *
  * <pre>
  * count NAMESRV TOPIC GROUP COUNT MODE   exits after COUNT messages
- * drill NAMESRV TOPIC MODE               20 ms for each message, written down in `ledger`
+ * drill NAMESRV TOPIC MODE               20 ms for each message, written down in `ledger`; MODE waiting waits for handlers at a stop
  * send NAMESRV TOPIC COUNT               256 bytes each, in batches
  * </pre>
  */

@@ -16,7 +16,7 @@ use crate::message::Message;
 use crate::text::{epoch_millis, printable};
 
 /// How long the broker may hold a pull. It looks at held ones only every 5 s, hence the wider timeout.
-const PULL_HOLD: Duration = Duration::from_secs(10);
+const PULL_HOLD: Duration = Duration::from_secs(15);
 const PULL_TIMEOUT: Duration = Duration::from_secs(30);
 const CONTROL_TIMEOUT: Duration = Duration::from_secs(8);
 const PULL_MAY_WAIT: i32 = 2;

@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 use super::call::{Clock, Master, Request};
 use crate::pace::backoff;
 
-const HEARTBEAT_EVERY: Duration = Duration::from_secs(10);
+/// The broker drops a member after 120 s without one. Lock renewals notice a dead connection sooner.
+const HEARTBEAT_EVERY: Duration = Duration::from_secs(30);
 
 pub(super) struct Link {
     pub master: Master,

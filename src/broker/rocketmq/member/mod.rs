@@ -372,7 +372,7 @@ impl Member {
                     (self.members, self.share_at) = (members, Some(now));
                 }
                 // The proxy sends no notices.
-                Duration::from_secs(if self.gets_notices { 10 } else { 1 })
+                Duration::from_secs(if self.gets_notices { 20 } else { 1 })
             }
             _ => {
                 self.links.get_mut(broker).into_iter().for_each(|link| link.beat_by(now + AFTER_FAULT / 2));
@@ -397,7 +397,9 @@ impl Member {
             topic.misses += 1;
             return;
         };
-        (topic.route_at, topic.misses) = (Some(now + ROUTE_EVERY), 0);
+        // A retry topic all but never changes by itself.
+        let is_settled_retry = index == 1 && shares == topic.shares;
+        (topic.route_at, topic.misses) = (Some(now + ROUTE_EVERY * if is_settled_retry { 3 } else { 1 }), 0);
         if shares == topic.shares {
             return;
         }
