@@ -31,7 +31,7 @@ pub(crate) enum Handler {
     Function(Function),
     Worker(worker::Pool),
     Exec(exec::Exec),
-    Http(http::Http),
+    Http(Box<http::Http>),
     Forward(Forward),
 }
 
@@ -46,7 +46,7 @@ impl Handler {
             (_, Some(words), _) => {
                 Ok(Self::Exec(exec::Exec { name: name.into(), words: words.clone(), place }))
             }
-            (.., Some(url)) => http::Http::new(url, config).map(Self::Http),
+            (.., Some(url)) => http::Http::new(url, config).map(Box::new).map(Self::Http),
             _ => Err(Error::invalid("it has no handler")),
         }
     }

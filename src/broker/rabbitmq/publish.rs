@@ -55,13 +55,9 @@ impl Publisher {
             return Err(Error::failed("the broker takes nothing while it is short of memory or disk"));
         }
         let channel = line.channel().await?;
-        match line.publish(&channel, envelopes).await {
-            Ok(()) => Ok(lock(&line.idle).push(channel)),
-            Err(error) => {
-                lock(&line.declared).clear();
-                Err(error)
-            }
-        }
+        line.publish(&channel, envelopes).await.inspect_err(|_| lock(&line.declared).clear())?;
+        lock(&line.idle).push(channel);
+        Ok(())
     }
 
     pub async fn close(&self) {
