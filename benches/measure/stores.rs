@@ -113,7 +113,8 @@ fn fill(place: &Place, rows: usize) {
         )),
         _ => {
             let script = "redis.call('FLUSHALL') for i = 1, ARGV[1] do redis.call('SET', redis.sha1hex(i), 'done', 'EX', 3600) end";
-            return redis::cmd("EVAL").arg(script).arg(0).arg(rows).exec(&mut redis(place)).unwrap();
+            redis::cmd("EVAL").arg(script).arg(0).arg(rows).exec(&mut redis(place)).unwrap();
+            Vec::new()
         }
     };
 }

@@ -104,8 +104,11 @@ async fn copy(
         if flow.wait_for(|flow| *flow != Flow::Stalled).await.is_err() || count == 0 {
             return Ok(());
         }
-        if let Some(at) = buffer[..count].windows(old.len()).position(|part| part == old.as_bytes()) {
-            buffer[at..at + old.len()].copy_from_slice(new.as_bytes());
+        // One read can hold several routes.
+        let mut from = 0;
+        while let Some(at) = buffer[from..count].windows(old.len()).position(|part| part == old.as_bytes()) {
+            from += at + old.len();
+            buffer[from - old.len()..from].copy_from_slice(new.as_bytes());
         }
         to.write_all(&buffer[..count]).await?;
     }
