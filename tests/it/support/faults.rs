@@ -29,6 +29,10 @@ fn strike(mut site: Site, broker: Option<String>, fault: impl FnOnce(&Site, &mut
     while site.ledger().counts.len() < sent && began.elapsed() < deadline {
         sleep_ms(100);
     }
+    // One that is stopped while it is still out of touch rightly exits with 3.
+    until("every member to be back", || {
+        group.members.iter().all(|(_, name)| site.queues_of(name) == 8 / group.members.len())
+    });
     (0..group.members.len()).for_each(|_| group.leave());
     let ledger = site.ledger();
     let Tally { missing, twice, .. } = ledger.tally(sent);
