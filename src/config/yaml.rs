@@ -33,11 +33,23 @@ pub(super) fn parse(text: &str) -> Result<Node> {
             return Err(Error::invalid(format!("brackets are nested more than {MAX_NESTING} deep")));
         }
     }
-    let invalid = |error| Error::invalid(format!("not valid YAML: {error}"));
+    let invalid = |error| Error::invalid(format!("not valid YAML: {error}{}", unseen_cause(text)));
     let budget = std::cell::Cell::new(MAX_EXPANDED_BYTES);
     serde::de::DeserializeSeed::deserialize(Weigh(&budget), serde_yaml::Deserializer::from_str(text))
         .map_err(invalid)?;
     convert(serde_yaml::from_str(text).map_err(invalid)?)
+}
+
+/// What an editor does not show, and the parser does not name.
+fn unseen_cause(text: &str) -> String {
+    let cause = |(line, number): (&str, usize)| match line.trim_start_matches(' ') {
+        rest if rest.starts_with('\t') => Some(format!("; line {number} is indented with a tab")),
+        rest if rest.contains(['\u{a0}', '\u{3000}']) => {
+            Some(format!("; line {number} has a no-break or wide space"))
+        }
+        _ => None,
+    };
+    text.lines().zip(1..).find_map(cause).unwrap_or_default()
 }
 
 fn convert(value: Value) -> Result<Node> {

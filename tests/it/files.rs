@@ -34,7 +34,8 @@ fn a_wrong_file_is_refused_before_anything_starts() {
         ("signals: {stop: [KILL]}".into(), "signals.stop: SIGKILL cannot be caught"),
         ("signals: {stop: [USR3]}".into(), "signals.stop[0]: unknown signal"),
         ("consumers: {c: {topic: t}}".into(), "consumers.c.handler: this is missing"),
-        ("\tgrace: 1s".into(), "not valid YAML"),
+        ("\tgrace: 1s".into(), "line 3 is indented with a tab"),
+        ("grace:\u{a0}1s\nstate_dir: x".into(), "line 3 has a no-break or wide space"),
         (format!("grace: {}", "[".repeat(100_000)), "nested more than 128 deep"),
         (format!("#{}", " ".repeat(1 << 20)), "limit of 1 MiB"),
         (
