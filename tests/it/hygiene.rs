@@ -56,12 +56,14 @@ consumers:
   deaf: {{topic: deaf, concurrency: 1, handler: {{worker: [sh, deaf.sh], stop_timeout: 100ms}}}}"#,
         Site::WORKER
     ));
-    site.write("deaf.sh", r#"echo '{"ready": true}'; exec sleep 1000"#);
+    // Having read a byte, it has begun the message, and so is cut off.
+    site.write("deaf.sh", r#"echo '{"ready": true}'; head -c 1 >begun; exec sleep 1000"#);
     site.write("large", "x".repeat(1 << 20));
     site.mqrun(&["send", "deaf", "--file", "large"]).ok();
     site.send_numbers(0..20);
     let mut app = site.start();
     site.done(20);
+    until("the deaf worker to begin", || site.read("begun") == "{");
     app.logs("lines of output, past 1000 a second");
     assert_eq!(app.end(SIGUSR2), 3);
 }
