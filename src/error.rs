@@ -35,6 +35,10 @@ impl Error {
         Self::new(Self::FAILED, text)
     }
 
+    pub(crate) fn foreign(error: &dyn std::error::Error) -> Self {
+        Self::failed(causes(error))
+    }
+
     pub(crate) fn invalid(text: impl Display) -> Self {
         Self::new(Self::INVALID, text)
     }
@@ -94,7 +98,7 @@ pub(crate) trait Context<T> {
 
 impl<T, E: std::error::Error> Context<T> for Result<T, E> {
     fn context(self, doing: impl Display) -> Result<T> {
-        self.map_err(|error| Error::failed(causes(&error)).within(doing))
+        self.map_err(|error| Error::foreign(&error).within(doing))
     }
 }
 

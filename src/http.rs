@@ -1,6 +1,10 @@
 //! HTTP clients for handlers, probes, Nacos and alerts.
 
+use std::future::poll_fn;
+use std::pin::Pin;
 use std::time::Duration;
+
+use hyper::body::{Body, Bytes};
 
 use crate::config::Url;
 use crate::error::{Context, Result};
@@ -36,14 +40,17 @@ pub(crate) async fn dial(address: &str) -> Result<tokio::net::TcpStream> {
 }
 
 /// Stops reading once the body is longer than `most`.
-pub(crate) async fn body(response: &mut reqwest::Response, most: usize) -> reqwest::Result<Vec<u8>> {
-    let mut body = Vec::new();
-    while body.len() <= most
-        && let Some(chunk) = response.chunk().await?
+pub(crate) async fn read<B: Body<Data = Bytes> + Unpin>(
+    mut body: B,
+    most: usize,
+) -> Result<Vec<u8>, B::Error> {
+    let mut all = Vec::new();
+    while all.len() <= most
+        && let Some(frame) = poll_fn(|task| Pin::new(&mut body).poll_frame(task)).await
     {
-        body.extend_from_slice(&chunk);
+        all.extend_from_slice(&frame?.into_data().unwrap_or_default());
     }
-    Ok(body)
+    Ok(all)
 }
 
 /// Its errors do not hold the URL, which may be a secret.
@@ -51,10 +58,10 @@ pub(crate) async fn exchange(
     request: reqwest::RequestBuilder,
 ) -> reqwest::Result<(reqwest::StatusCode, String)> {
     let exchange = async {
-        let mut response = request.send().await?;
+        let response = request.send().await?;
         // Enough for a list of thousands of instances.
-        let text = String::from_utf8_lossy(&body(&mut response, 16 * MAX_ANSWER_BYTES).await?).into();
-        Ok((response.status(), text))
+        let (status, body) = (response.status(), read(reqwest::Body::from(response), 16 * MAX_ANSWER_BYTES));
+        Ok((status, String::from_utf8_lossy(&body.await?).into()))
     };
     exchange.await.map_err(reqwest::Error::without_url)
 }

@@ -52,12 +52,13 @@ fn prepare_group(site: &Site, group: &str, mode: &str) {
 /// A whole process, from its start until it exits or its handler has counted enough.
 #[derive(Debug)]
 struct Run {
+    count: usize,
     seconds: f64,
     cpu_seconds: f64,
     peak_mb: f64,
 }
 
-fn measure(site: &Site, command: &mut Command) -> Run {
+fn measure(site: &Site, count: usize, command: &mut Command) -> Run {
     let (began, mut process) = (Instant::now(), Process::spawn(command));
     let mut peak = 0;
     // An ended process keeps its times until it is waited for.
@@ -67,6 +68,7 @@ fn measure(site: &Site, command: &mut Command) -> Run {
         sleep_ms(10);
     }
     let run = Run {
+        count,
         seconds: began.elapsed().as_secs_f64(),
         cpu_seconds: process.cpu_seconds(),
         peak_mb: peak as f64 * 1024.0 / 1e6,
@@ -79,7 +81,7 @@ fn measure(site: &Site, command: &mut Command) -> Run {
 }
 
 /// Gives each contestant its turn in each round, and prints a row for each.
-fn compare(names: &[String], count: usize, mut run: impl FnMut(usize) -> Run) {
+fn compare(names: &[String], mut run: impl FnMut(usize) -> Run) {
     let mut turn = |index: usize| {
         let run = run(index);
         eprintln!("{}: {run:.2?}", names[index]);
@@ -94,8 +96,8 @@ fn compare(names: &[String], count: usize, mut run: impl FnMut(usize) -> Run) {
             spread(all.iter().map(|round| read(&round[index])), decimals)
         };
         let (rate, cpu) = (
-            column(&|run| count as f64 / run.seconds / 1e3, 0),
-            column(&|run| run.cpu_seconds * 1e6 / count as f64, 1),
+            column(&|run| run.count as f64 / run.seconds / 1e3, 0),
+            column(&|run| run.cpu_seconds * 1e6 / run.count as f64, 1),
         );
         println!("| {name} | {rate} | {cpu} | {} |", column(&|run| run.peak_mb, 0));
     }
@@ -137,27 +139,22 @@ pub fn drain() {
                 prepare_group(&site, &group, mode);
                 command = peer(&site, client, "count");
                 // POP acks each message by itself, and would take too long over them all.
-                let part = if mode == "pop" { 10 } else { 1 };
-                let run = measure(&site, command.args([&group, &(BACKLOG / part).to_string(), mode]));
-                return Run {
-                    seconds: run.seconds * part as f64,
-                    cpu_seconds: run.cpu_seconds * part as f64,
-                    ..run
-                };
+                let count = if mode == "pop" { BACKLOG / 10 } else { BACKLOG };
+                return measure(&site, count, command.args([&group, &count.to_string(), mode]));
             }
         }
-        measure(&site, &mut command)
+        measure(&site, BACKLOG, &mut command)
     };
     // Warms the broker up.
     run(0);
-    compare(&names, BACKLOG, run);
+    compare(&names, run);
 }
 
 pub fn http() {
     const COUNT: usize = 400_000;
     let site = backlog(COUNT);
     site.write("post.lua", r#"wrk.method = "POST"; wrk.body = string.rep("x", 256)"#);
-    compare(&["mqrun, http".into(), "wrk, one thread".into()], COUNT, |index| {
+    compare(&["mqrun, http".into(), "wrk, one thread".into()], |index| {
         let port = free_port().to_string();
         let (url, mut endpoint) = (
             format!("http://127.0.0.1:{port}/"),
@@ -167,10 +164,11 @@ pub fn http() {
         if index == 0 {
             return measure(
                 &site,
+                COUNT,
                 &mut with_handler(&site, &format!("concurrency: 64, handler: {{http: '{url}'}}")),
             );
         }
-        measure(&site, site.command("wrk").args(["-t1", "-c64", "-d600s", "-s", "post.lua", &url]))
+        measure(&site, COUNT, site.command("wrk").args(["-t1", "-c64", "-d600s", "-s", "post.lua", &url]))
     });
 }
 
@@ -178,13 +176,13 @@ pub fn relay() {
     const COUNT: usize = 1_000_000;
     crashes::relay(Version::V5, COUNT);
     println!("{COUNT} relayed from 2 queues to 32, with two stops: each once, and each key in order");
-    compare(&["mqrun relay".into(), "Java producer, batches of 250".into()], COUNT, |index| {
+    compare(&["mqrun relay".into(), "Java producer, batches of 250".into()], |index| {
         if index == 0 {
             let site = crashes::narrow_backlog(Version::V5, COUNT);
-            return measure(&site, &mut crashes::relay_command(&site));
+            return measure(&site, COUNT, &mut crashes::relay_command(&site));
         }
         let site = Site::on(&cluster(), 32);
-        measure(&site, peer(&site, "Java", "send").arg(COUNT.to_string()))
+        measure(&site, COUNT, peer(&site, "Java", "send").arg(COUNT.to_string()))
     });
 }
 

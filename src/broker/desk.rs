@@ -61,6 +61,14 @@ pub(crate) struct Found {
     pub error: Option<String>,
 }
 
+impl Found {
+    /// A dead letter is stored as if for its next attempt, and shows the one on which it died.
+    pub fn into_dead(mut self) -> Self {
+        self.message.attempt = (self.message.attempt - 1).max(1);
+        self
+    }
+}
+
 #[derive(Serialize)]
 pub(crate) struct Move {
     pub queue: String,

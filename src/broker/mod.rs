@@ -16,11 +16,10 @@ use futures_util::future::BoxFuture;
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
-use crate::troubles::Troubles;
-
-use crate::config::{self};
+use crate::config;
 use crate::error::Result;
 use crate::message::{Message, Outgoing};
+use crate::troubles::Troubles;
 pub(crate) use check::check;
 #[cfg(feature = "rabbitmq")]
 pub(crate) use rabbitmq::RabbitMq;

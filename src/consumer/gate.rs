@@ -25,13 +25,17 @@ pub(crate) struct Stores {
 
 pub(super) struct Gate {
     shared: Arc<Shared>,
-    group: String,
-    purpose: &'static str,
-    topic: String,
-    serial: Option<(KeyForm, Claims)>,
-    dedup: Option<(KeyForm, Claims)>,
+    serial: Option<Check>,
+    dedup: Option<Check>,
     keep: Duration,
     insert: Option<&'static str>,
+}
+
+struct Check {
+    /// The purpose, the owner and the topic, which go into each digest before the key.
+    space: [String; 3],
+    form: KeyForm,
+    claims: Claims,
 }
 
 /// Lets one message run. Dropping it lets the next with its keys.
@@ -49,20 +53,26 @@ impl Gate {
         identity: &Identity,
     ) -> Option<Self> {
         let keep = config.dedup.as_ref().map(|dedup| dedup.keep.0).unwrap_or_default();
-        let claims = |form: &KeyForm, store: &Option<Arc<dyn Store>>| {
+        let check = |space: [&str; 3], form: &KeyForm, store: &Option<Arc<dyn Store>>| {
             let (lifecycle, scope) = (shared.lifecycle.clone(), Scope::One(shared.unit.clone()));
             let hold = move |error: &_| lifecycle.hold(Hold::new(scope.clone(), Cause::Store, error));
-            (form.clone(), Claims::new(store.clone(), identity, keep, hold))
+            let claims = Claims::new(store.clone(), identity, keep, hold);
+            Check { space: space.map(Into::into), form: form.clone(), claims }
         };
         let is_forward = config.handler.as_ref().is_some_and(|handler| handler.forward.is_some());
+        // A forwarded copy keeps its id, and must not find its original's record.
+        let purpose = if is_forward { "dedup of forwarding" } else { "dedup" };
+        // A group's consumers of several topics take turns at one key. A consumer without a group has
+        // records of its own, under a name that no group can have.
+        let (serial_topic, owner) = match config.group.as_str() {
+            "" => (config.topic.as_str(), format!("/{}", shared.unit.name())),
+            group => ("", group.into()),
+        };
+        let (turns, records) = (["serial_by", &config.group, serial_topic], [purpose, &owner, &config.topic]);
         let gate = Self {
             shared: shared.clone(),
-            group: config.group.clone(),
-            // A forwarded copy keeps its id, and must not find its original's record.
-            purpose: if is_forward { "dedup of forwarding" } else { "dedup" },
-            topic: config.topic.clone(),
-            serial: config.serial_by.as_ref().map(|serial| claims(&serial.key, &stores.serial)),
-            dedup: config.dedup.as_ref().map(|dedup| claims(&dedup.key, &stores.dedup)),
+            serial: config.serial_by.as_ref().map(|serial| check(turns, &serial.key, &stores.serial)),
+            dedup: config.dedup.as_ref().map(|dedup| check(records, &dedup.key, &stores.dedup)),
             insert: stores.dedup.as_ref().and_then(|store| store.insert()),
             keep,
         };
@@ -72,21 +82,15 @@ impl Gate {
     /// Waits while another runs with one of its keys. None if it is done already.
     pub async fn enter(&self, message: &Message) -> Result<Option<Pass<'_>>> {
         let mut pass = Pass { message: message.clone(), dedup: None, _serial: None };
-        // A group's consumers of several topics take turns at one key. A consumer without a group has
-        // records of its own, under a name that no group can have.
-        let (topic, owner) = match self.group.as_str() {
-            "" => (self.topic.as_str(), &format!("/{}", self.shared.unit.name())),
-            _ => ("", &self.group),
-        };
-        if let Some((form, claims)) = &self.serial
-            && let Some(key) = self.key(["serial_by", &self.group, topic], form, message)
+        if let Some(serial) = &self.serial
+            && let Some(key) = self.key(serial, message)
         {
-            pass._serial = claims.claim(key).await?;
+            pass._serial = serial.claims.claim(key).await?;
         }
-        if let Some((form, claims)) = &self.dedup
-            && let Some(key) = self.key([self.purpose, owner, &self.topic], form, message)
+        if let Some(dedup) = &self.dedup
+            && let Some(key) = self.key(dedup, message)
         {
-            let Some(claim) = claims.claim(key).await? else { return Ok(None) };
+            let Some(claim) = dedup.claims.claim(key).await? else { return Ok(None) };
             pass.dedup = Some(claim);
             pass.message.record =
                 self.insert.map(|statement| Arc::new(DoneRecord { statement, key, keep: self.keep }));
@@ -94,8 +98,9 @@ impl Gate {
         Ok(Some(pass))
     }
 
-    fn key(&self, [purpose, owner, topic]: [&str; 3], form: &KeyForm, message: &Message) -> Option<Digest> {
-        let Some(key) = key::find(form, &message.content) else {
+    fn key(&self, check: &Check, message: &Message) -> Option<Digest> {
+        let [purpose, owner, topic] = &check.space;
+        let Some(key) = key::find(&check.form, &message.content) else {
             let count = self.shared.tally.keyless.fetch_add(1, Relaxed) + 1;
             if count <= 10 || count.is_power_of_two() {
                 warn!(id = %printable(message.id()), "it lacks the key for `{purpose}`, and runs without ({count} so far)");
@@ -106,8 +111,8 @@ impl Gate {
     }
 
     pub async fn flush(&self) {
-        for (_, claims) in self.serial.iter().chain(&self.dedup) {
-            claims.flush().await;
+        for check in self.serial.iter().chain(&self.dedup) {
+            check.claims.flush().await;
         }
     }
 }

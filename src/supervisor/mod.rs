@@ -21,7 +21,7 @@ use tokio::runtime::Builder;
 use tokio_util::sync::CancellationToken;
 
 use crate::config::{Additions, File, Plan, Source};
-use crate::error::{Context, Error, Result, causes};
+use crate::error::{Context, Error, Result};
 use crate::handler::{Function, FunctionBody};
 use crate::message::{Failure, Message};
 use crate::producer::Producer;
@@ -145,9 +145,9 @@ impl Supervisor {
     {
         self.additions.values.push((name.into(), needs.names()));
         let open = move || match needs.values() {
-            Some(values) => open(values)
-                .map(|opened| opened.map_err(|error| Error::failed(causes(&*error.into()))))
-                .boxed(),
+            Some(values) => {
+                open(values).map(|opened| opened.map_err(|error| Error::foreign(&*error.into()))).boxed()
+            }
             None => std::future::ready(Err(Error::invalid(NOT_OPEN))).boxed(),
         };
         let recipe = value::Recipe {

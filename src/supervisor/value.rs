@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 
-use crate::error::{Error, Result, causes};
+use crate::error::{Error, Result};
 use crate::resource::Value;
 use crate::sync::lock;
 
@@ -56,7 +56,7 @@ impl<E> sealed::Sealed for Result<(), E> {}
 
 impl<E: Into<Box<dyn std::error::Error + Send + Sync>>> Closing for Result<(), E> {
     fn into_result(self) -> Result<()> {
-        self.map_err(|error| Error::failed(causes(&*error.into())))
+        self.map_err(|error| Error::foreign(&*error.into()))
     }
 }
 

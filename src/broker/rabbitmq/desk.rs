@@ -135,12 +135,8 @@ impl Desk for RabbitDesk {
                 },
             };
             self.dead_left = Some(left.saturating_sub(PAGE));
-            let mut letters = self.fetch(&queue, left.min(PAGE) as usize).await?;
-            // A dead letter shows the attempt on which it died.
-            letters
-                .iter_mut()
-                .for_each(|letter| letter.message.attempt = (letter.message.attempt - 1).max(1));
-            Ok(letters)
+            let letters = self.fetch(&queue, left.min(PAGE) as usize).await?;
+            Ok(letters.into_iter().map(Found::into_dead).collect())
         }
         .boxed()
     }

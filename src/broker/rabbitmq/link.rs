@@ -9,7 +9,7 @@ use lapin::uri::AMQPUri;
 use lapin::{Channel, Connection, ConnectionProperties, ExchangeKind};
 
 use crate::config::{self, Declare, Locator};
-use crate::error::{Context, Error, Result, causes};
+use crate::error::{Context, Error, Result};
 use crate::text::printable;
 
 /// For connecting, and for each answer. Under an alarm the broker stops reading, and says nothing.
@@ -28,7 +28,7 @@ pub(super) struct Dialer {
 pub(super) fn fault(error: lapin::Error) -> Error {
     match error.kind() {
         lapin::ErrorKind::ProtocolError(refusal) => Error::failed(printable(refusal.get_message().as_str())),
-        _ => Error::failed(causes(&error)),
+        _ => Error::foreign(&error),
     }
 }
 

@@ -1,10 +1,9 @@
 //! Turns each of a member's calls into its requests.
 
+use super::group::Group;
 use super::member::call::{Answer, Ask, Call, QueueId, Reply, Request};
 use super::offsets::founding_lock;
 use super::wire::code;
-
-use super::group::Group;
 
 impl Group {
     pub async fn perform(&self, call: &Call) -> Answer {

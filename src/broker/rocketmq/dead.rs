@@ -66,12 +66,8 @@ impl Graveyard {
                     && ["", &group.subscription.config.topic].contains(&entry.message.topic())
             };
             let letter = |entry: &Entry| {
-                let mut letter = Found {
-                    died_at: Some(from_epoch_millis(entry.stored_at)),
-                    ..found(&plot.placed.1, entry)
-                };
-                letter.message.attempt = (letter.message.attempt - 1).max(1);
-                letter
+                Found { died_at: Some(from_epoch_millis(entry.stored_at)), ..found(&plot.placed.1, entry) }
+                    .into_dead()
             };
             let letters: Vec<Found> = entries.iter().filter(is_open).map(letter).collect();
             if !letters.is_empty() {

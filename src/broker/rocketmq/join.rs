@@ -6,11 +6,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use serde::Deserialize;
 use serde_json::json;
 
+use super::group::Group;
 use super::member::call::{Answer, Fault, Master};
 use super::wire::{Command, code, status};
 use crate::config::StartFrom;
-
-use super::group::Group;
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]

@@ -34,11 +34,11 @@ impl SqlDesk {
 
     async fn find(&self, select: Statement) -> Result<Vec<Found>> {
         let found = |row: &Row| {
-            let ((place, mut message), is_dead) = (message(row)?, row.number(11)? != 0);
-            // A dead letter shows the attempt on which it died.
-            message.attempt = (message.attempt - u32::from(is_dead)).max(1);
+            let ((place, message), is_dead) = (message(row)?, row.number(11)? != 0);
             let died_at = is_dead.then_some(from_epoch_millis(row.number(9)?));
-            Ok(Found { queue: self.config.topic.clone(), place, message, died_at, error: row.text(10)? })
+            let found =
+                Found { queue: self.config.topic.clone(), place, message, died_at, error: row.text(10)? };
+            Ok(if is_dead { found.into_dead() } else { found })
         };
         self.database.rows(select).await?.iter().map(found).collect()
     }

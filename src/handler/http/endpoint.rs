@@ -1,11 +1,9 @@
 //! The connections to one URL. Plain HTTP goes through hyper alone: reqwest's layers, which TLS still
 //! uses, cost as much again for each request.
 
-use std::pin::Pin;
 use std::sync::Mutex;
 use std::time::Instant;
 
-use hyper::body::Body as _;
 use hyper::client::conn::http1::{SendRequest, handshake};
 use hyper::header::{HOST, HeaderMap};
 use hyper::{Method, Request, StatusCode, Uri};
@@ -32,7 +30,7 @@ pub(super) enum Fault {
 }
 
 fn broken(error: impl std::error::Error) -> Fault {
-    Fault::Broken(Error::failed(crate::error::causes(&error)))
+    Fault::Broken(Error::foreign(&error))
 }
 
 impl Endpoint {
@@ -74,16 +72,10 @@ impl Endpoint {
                 },
             }
         };
-        let mut answer = Vec::new();
-        while let Some(frame) =
-            std::future::poll_fn(|task| Pin::new(response.body_mut()).poll_frame(task)).await
-        {
-            answer.extend_from_slice(&frame.map_err(broken)?.into_data().unwrap_or_default());
-            if answer.len() > MAX_ANSWER_BYTES {
-                return Ok((response.status(), answer));
-            }
+        let answer = http::read(response.body_mut(), MAX_ANSWER_BYTES).await.map_err(broken)?;
+        if answer.len() <= MAX_ANSWER_BYTES {
+            lock(&self.idle).push((connection, Instant::now()));
         }
-        lock(&self.idle).push((connection, Instant::now()));
         Ok((response.status(), answer))
     }
 
@@ -108,15 +100,13 @@ impl Endpoint {
 
     async fn post_securely(&self, request: reqwest::RequestBuilder) -> Result<(StatusCode, Vec<u8>), Fault> {
         let exchange = async {
-            let mut response = request.send().await?;
-            Ok((response.status(), http::body(&mut response, MAX_ANSWER_BYTES).await?))
+            let response = request.send().await?;
+            Ok((response.status(), http::read(Body::from(response), MAX_ANSWER_BYTES).await?))
         };
         exchange.await.map_err(reqwest::Error::without_url).map_err(|error| match error.is_connect() {
-            true => Fault::Unreachable(Error::failed(format!(
-                "cannot connect to {}: {}",
-                self.url.address(),
-                crate::error::causes(&error)
-            ))),
+            true => Fault::Unreachable(
+                Error::foreign(&error).within(format_args!("cannot connect to {}", self.url.address())),
+            ),
             false => broken(error),
         })
     }

@@ -18,46 +18,50 @@ pub(super) use route::NameServers;
 
 /// Request codes.
 pub(super) mod code {
-    pub const PULL: i32 = 11;
-    pub const READ_OFFSET: i32 = 14;
-    pub const COMMIT: i32 = 15;
-    pub const SET_TOPIC: i32 = 17;
-    pub const OFFSET_AT_TIME: i32 = 29;
-    pub const MAX_OFFSET: i32 = 30;
-    pub const MIN_OFFSET: i32 = 31;
-    pub const HEARTBEAT: i32 = 34;
-    pub const UNREGISTER: i32 = 35;
-    pub const SEND_BACK: i32 = 36;
-    pub const MEMBERS: i32 = 38;
-    pub const MEMBERS_CHANGED: i32 = 40;
-    pub const LOCK: i32 = 41;
-    pub const UNLOCK: i32 = 42;
-    pub const ALL_OFFSETS: i32 = 43;
-    pub const CHECK_FILTER: i32 = 46;
-    pub const ROUTE: i32 = 105;
-    pub const ALL_GROUPS: i32 = 201;
-    pub const RESET_OFFSETS: i32 = 220;
-    pub const RUNNING_INFO: i32 = 307;
-    pub const SEND: i32 = 310;
-    pub const SEND_BATCH: i32 = 320;
-    pub const GROUP: i32 = 352;
+    use rocketmq_protocol::code::request_code::RequestCode::*;
+
+    pub const PULL: i32 = PullMessage as i32;
+    pub const READ_OFFSET: i32 = QueryConsumerOffset as i32;
+    pub const COMMIT: i32 = UpdateConsumerOffset as i32;
+    pub const SET_TOPIC: i32 = UpdateAndCreateTopic as i32;
+    pub const OFFSET_AT_TIME: i32 = SearchOffsetByTimestamp as i32;
+    pub const MAX_OFFSET: i32 = GetMaxOffset as i32;
+    pub const MIN_OFFSET: i32 = GetMinOffset as i32;
+    pub const HEARTBEAT: i32 = HeartBeat as i32;
+    pub const UNREGISTER: i32 = UnregisterClient as i32;
+    pub const SEND_BACK: i32 = ConsumerSendMsgBack as i32;
+    pub const MEMBERS: i32 = GetConsumerListByGroup as i32;
+    pub const MEMBERS_CHANGED: i32 = NotifyConsumerIdsChanged as i32;
+    pub const LOCK: i32 = LockBatchMq as i32;
+    pub const UNLOCK: i32 = UnlockBatchMq as i32;
+    pub const ALL_OFFSETS: i32 = GetAllConsumerOffset as i32;
+    pub const CHECK_FILTER: i32 = CheckClientConfig as i32;
+    pub const ROUTE: i32 = GetRouteinfoByTopic as i32;
+    pub const ALL_GROUPS: i32 = GetAllSubscriptionGroupConfig as i32;
+    pub const RESET_OFFSETS: i32 = ResetConsumerClientOffset as i32;
+    pub const RUNNING_INFO: i32 = GetConsumerRunningInfo as i32;
+    pub const SEND: i32 = SendMessageV2 as i32;
+    pub const SEND_BATCH: i32 = SendBatchMessage as i32;
+    pub const GROUP: i32 = GetSubscriptionGroupConfig as i32;
 }
 
 /// Response codes.
 pub(super) mod status {
-    pub const SUCCESS: i32 = 0;
-    pub const SYSTEM_ERROR: i32 = 1;
-    pub const BUSY: i32 = 2;
-    pub const NOT_SUPPORTED: i32 = 3;
-    pub const ILLEGAL_MESSAGE: i32 = 13;
-    pub const UNAVAILABLE: i32 = 14;
-    pub const NO_PERMISSION: i32 = 16;
-    pub const NO_TOPIC: i32 = 17;
-    pub const NOTHING_NEW: i32 = 19;
-    pub const PULL_AGAIN: i32 = 20;
-    pub const OFFSET_MOVED: i32 = 21;
-    pub const NO_OFFSET: i32 = 22;
-    pub const NO_GROUP: i32 = 26;
+    use rocketmq_protocol::code::response_code::ResponseCode::*;
+
+    pub const SUCCESS: i32 = Success as i32;
+    pub const SYSTEM_ERROR: i32 = SystemError as i32;
+    pub const BUSY: i32 = SystemBusy as i32;
+    pub const NOT_SUPPORTED: i32 = RequestCodeNotSupported as i32;
+    pub const ILLEGAL_MESSAGE: i32 = MessageIllegal as i32;
+    pub const UNAVAILABLE: i32 = ServiceNotAvailable as i32;
+    pub const NO_PERMISSION: i32 = NoPermission as i32;
+    pub const NO_TOPIC: i32 = TopicNotExist as i32;
+    pub const NOTHING_NEW: i32 = PullNotFound as i32;
+    pub const PULL_AGAIN: i32 = PullRetryImmediately as i32;
+    pub const OFFSET_MOVED: i32 = PullOffsetMoved as i32;
+    pub const NO_OFFSET: i32 = QueryNotFound as i32;
+    pub const NO_GROUP: i32 = SubscriptionGroupNotExist as i32;
 }
 
 /// `MQVersion.V5_0_0`.

@@ -5,23 +5,15 @@
 
 mod audit;
 mod broker;
+mod driver;
 mod network;
 mod node;
+mod script;
 mod world;
 
 use std::time::{Duration, Instant};
 
-use world::World;
-
-/// A mistake made between a member and its broker, which the audit must notice.
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Bug {
-    UnlockBeforeCommit,
-    CommitOneTooFar,
-    IgnoreLocks,
-    LeaveWithoutDraining,
-    DropSendBacks,
-}
+use world::{Bug, World};
 
 #[test]
 fn every_seed_keeps_the_promises() {

@@ -3,25 +3,12 @@
 use std::time::Duration;
 
 use super::super::call::{Answer, Ask, Call, Fault, Reply, Request};
-use super::Bug;
 use super::broker::{Stored, TOPICS};
 use super::node::Input;
-use super::world::{Step, World};
+use super::world::{Bug, Letter, Step, World};
 
 const TIMEOUT: Duration = Duration::from_secs(8);
 const PULL_HOLD: Duration = Duration::from_secs(10);
-
-#[derive(Clone, Debug)]
-pub(super) struct Letter {
-    node: usize,
-    member: String,
-    /// The ids whose locks it frees.
-    previous: Vec<String>,
-    broker: usize,
-    call: Call,
-    /// False if the member has been told that no answer came.
-    is_awaited: bool,
-}
 
 impl World {
     fn latency(&mut self) -> Duration {
