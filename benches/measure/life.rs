@@ -185,8 +185,9 @@ pub fn idle() {
         let mut app = site.start();
         sleep_ms(15_000);
         let before = app.cpu_seconds();
-        sleep_ms(30_000);
-        let share = (app.cpu_seconds() - before) / 30.0 * 100.0;
+        // A whole number of each timer's periods.
+        sleep_ms(60_000);
+        let share = (app.cpu_seconds() - before) / 60.0 * 100.0;
         println!(
             "100 idle consumers on {broker}: {share:.2}% of a core, {:.0} MB",
             app.peak_memory_kib() as f64 / 1000.0

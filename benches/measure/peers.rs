@@ -152,24 +152,36 @@ pub fn drain() {
 
 pub fn http() {
     const COUNT: usize = 400_000;
+    const POST: &str = r#"wrk.method = "POST"; wrk.body = string.rep("x", 256)"#;
     let site = backlog(COUNT);
-    site.write("post.lua", r#"wrk.method = "POST"; wrk.body = string.rep("x", 256)"#);
-    compare(&["mqrun, http".into(), "wrk, one thread".into()], |index| {
+    site.write("post.lua", POST);
+    let headers = [
+        "Content-Type: application/octet-stream".into(),
+        "ce-specversion: 1.0".into(),
+        format!("ce-id: {:032}", 0),
+        format!("ce-source: /topics/{}", site.topic),
+        format!("ce-type: {}", site.topic),
+        format!("ce-topic: {}", site.topic),
+        "ce-time: 2026-01-01T00:00:00.000Z".into(),
+        "ce-attempt: 1".into(),
+    ];
+    let run = |index: usize| {
         let port = free_port().to_string();
-        let (url, mut endpoint) = (
-            format!("http://127.0.0.1:{port}/"),
-            Process::spawn(site.command(example("echo")).args([&COUNT.to_string(), &port])),
-        );
+        let url = format!("http://127.0.0.1:{port}/");
+        let mut endpoint = Process::spawn(site.command(example("echo")).args([&COUNT.to_string(), &port]));
         endpoint.logs("listening");
-        if index == 0 {
-            return measure(
-                &site,
-                COUNT,
-                &mut with_handler(&site, &format!("concurrency: 64, handler: {{http: '{url}'}}")),
-            );
+        let mut command = site.command("wrk");
+        command.args(["-t1", "-c64", "-d600s", "-s", "post.lua", &url]);
+        match index {
+            0 => command = with_handler(&site, &format!("concurrency: 64, handler: {{http: '{url}'}}")),
+            1 => _ = command.args(headers.iter().flat_map(|header: &String| ["-H", header])),
+            _ => {}
         }
-        measure(&site, COUNT, site.command("wrk").args(["-t1", "-c64", "-d600s", "-s", "post.lua", &url]))
-    });
+        measure(&site, COUNT, &mut command)
+    };
+    // Warms the broker up.
+    run(0);
+    compare(&["mqrun, http", "wrk, the same request", "wrk, without the headers"].map(String::from), run);
 }
 
 pub fn relay() {
