@@ -75,8 +75,8 @@ impl Command {
     pub fn new(code: i32) -> Self {
         let mut command = RemotingCommand::create_remoting_command(code);
         command.ensure_ext_fields_initialized();
-        // The binary header costs both sides less than JSON, which counts where requests are many.
-        Self(if code == code::PULL { command.set_serialize_type(SerializeType::ROCKETMQ) } else { command })
+        // The binary header costs both sides less than JSON.
+        Self(command.set_serialize_type(SerializeType::ROCKETMQ))
     }
 
     pub fn with(mut self, name: &'static str, value: impl ToString) -> Self {
