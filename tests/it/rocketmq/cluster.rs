@@ -153,3 +153,36 @@ fn a_retry_topic_with_too_few_queues_is_refused_until_it_is_mended() {
         app.stop();
     }
 }
+
+/// Each queue keeps a pull waiting, and the request layer takes only 512 requests on one connection.
+#[test]
+fn one_member_consumes_more_queues_than_a_connection_carries() {
+    let site = Site::on(&Cluster::shared(Version::V5), 1024);
+    let mut app = site.start();
+    until("every queue", || site.queues_of(".mqrun") == 1024);
+    site.send_numbers(0..2048);
+    site.done(2048);
+    app.stop();
+    site.assert_exactly_once(2048);
+    assert!(!app.log().contains("no answer from"), "{}", app.log());
+}
+
+/// They all ask for their routes at once, and the request layer queues only 64 such requests.
+#[test]
+fn many_consumers_start_together() {
+    let cluster = Cluster::shared(Version::V5);
+    let site = Site::on(&cluster, 1);
+    let (topic, handler) = (&site.topic, "{exec: [sh, -c, 'echo >>handled']}");
+    let consumer =
+        |number| format!("  c{number}: {{topic: {topic}, group: {topic}-{number}, handler: {handler}}}\n");
+    let consumers: String = (0..100).map(consumer).collect();
+    site.write(
+        "mqrun.yaml",
+        format!("brokers: {{main: {{rocketmq: '{}'}}}}\nconsumers:\n{consumers}", cluster.name_server),
+    );
+    site.send("a", &[]);
+    let mut app = site.start();
+    until("every group", || site.read("handled").len() == 100);
+    app.stop();
+    assert!(!app.log().contains("no answer from"), "{}", app.log());
+}

@@ -11,31 +11,41 @@ use rocketmq_transport::api::{
     ConnectionNetEvent, OutboundRequestOutcome, RemotingRequest, RemotingResponse, RequestProcessor,
     ResponseAction, TransportClient, TransportClientConfig,
 };
-use tokio::sync::broadcast;
+use tokio::sync::{Semaphore, broadcast};
 
-use super::{Command, status};
+use super::{Command, code, status};
 use crate::broker::rocketmq::member::call::{Answer, Fault, Master};
 use crate::config;
 use crate::error::causes;
 use crate::sync::lock;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+/// What one connection carries at once, counted in small requests. The request layer refuses more than
+/// 512 requests, 64 for routes or 16 MiB, and this is half of each.
+const ROOM: usize = 256;
+const ROUTE_WEIGHT: usize = ROOM / 32;
+const BYTES_PER_WEIGHT: usize = (8 << 20) / ROOM;
+const CLOSED: &str = "the connection was closed";
 
 /// Answers the requests that a broker makes of its client.
 pub(crate) type Listener = Arc<dyn Fn(&Command) -> Command + Send + Sync>;
 
-/// One connection to each server. A request that times out closes its connection, so requests with
-/// different timeouts go by different lanes.
+/// One connection to each server, or more for many pulls. A request that times out closes its
+/// connection, so requests with different timeouts go by different lanes.
 pub(crate) struct Lane {
     config: Arc<config::Broker>,
     timeout: Duration,
     /// A lane that has one carries a membership, which ends with its connection.
     listener: Option<Listener>,
-    connections: Mutex<HashMap<Arc<str>, Arc<Connection>>>,
+    connections: Mutex<HashMap<Place, Arc<Connection>>>,
 }
+
+/// A server's name, and which of the connections to it.
+type Place = (Arc<str>, usize);
 
 struct Connection {
     address: Arc<str>,
+    room: Semaphore,
     client: TransportClient<Processor>,
     /// The client connects again by itself, and only these events tell.
     connects: Mutex<(broadcast::Receiver<ConnectionNetEvent>, usize)>,
@@ -49,7 +59,14 @@ impl Lane {
 
     /// Fails only if no response came.
     pub async fn ask(&self, to: &Master, command: Command) -> Answer<Command> {
-        let connection = self.connection(to)?;
+        let (mut connection, mut number) = (self.connection(to, 0)?, 0);
+        // A broker holds pulls for many seconds, so one must not wait for another.
+        while command.code() == code::PULL && connection.room.available_permits() == 0 {
+            number += 1;
+            connection = self.connection(to, number)?;
+        }
+        let lost = |why: &str| Fault::lost(format_args!("no answer from {}: {why}", to.address));
+        let _room = connection.room.acquire_many(weight(&command)).await.map_err(|_| lost(CLOSED))?;
         // The proxy finds the broker by this.
         let mut command = command.with("bname", &to.name);
         if let Some(namespace) = &self.config.namespace_v2 {
@@ -60,7 +77,7 @@ impl Lane {
             Ok(OutboundRequestOutcome::Response(_))
                 if self.listener.is_some() && connection.has_reconnected() =>
             {
-                "the connection was closed".into()
+                CLOSED.into()
             }
             Ok(OutboundRequestOutcome::Response(response)) => return Ok(Command(response)),
             Ok(OutboundRequestOutcome::Rejected(rejection)) => format!("{:?}", rejection.reason()),
@@ -68,21 +85,24 @@ impl Lane {
             Err(error) => causes(&error),
         };
         lock(&self.connections).retain(|_, known| !Arc::ptr_eq(known, &connection));
+        connection.room.close();
         connection.client.shutdown_now();
-        Err(Fault::lost(format_args!("no answer from {}: {why}", to.address)))
+        Err(lost(&why))
     }
 
-    fn connection(&self, to: &Master) -> Answer<Arc<Connection>> {
-        let mut connections = lock(&self.connections);
-        if let Some(known) = connections.get(&to.name).filter(|known| known.address == to.address) {
+    fn connection(&self, to: &Master, number: usize) -> Answer<Arc<Connection>> {
+        let (mut connections, place) = (lock(&self.connections), (to.name.clone(), number));
+        if let Some(known) = connections.get(&place).filter(|known| known.address == to.address) {
             return Ok(known.clone());
         }
         // The proxy stands for several brokers, and lists a member once for each of its connections.
-        let connection = match connections.values().find(|known| known.address == to.address) {
-            Some(shared) => shared.clone(),
+        let shared =
+            connections.iter().find(|(place, known)| place.1 == number && known.address == to.address);
+        let connection = match shared {
+            Some((_, shared)) => shared.clone(),
             None => Arc::new(self.open(to.address.clone())?),
         };
-        connections.insert(to.name.clone(), connection.clone());
+        connections.insert(place, connection.clone());
         Ok(connection)
     }
 
@@ -116,12 +136,23 @@ impl Lane {
                 secret.as_str(),
             ))));
         }
-        Ok(Connection { address, client, connects: Mutex::new((connects, 0)), _context: context })
+        Ok(Connection {
+            address,
+            room: Semaphore::new(ROOM),
+            client,
+            connects: Mutex::new((connects, 0)),
+            _context: context,
+        })
     }
 
     pub fn close(&self) {
         lock(&self.connections).clear();
     }
+}
+
+fn weight(command: &Command) -> u32 {
+    let least = if command.code() == code::ROUTE { ROUTE_WEIGHT } else { 1 };
+    command.body().len().div_ceil(BYTES_PER_WEIGHT).clamp(least, ROOM) as u32
 }
 
 impl Connection {
