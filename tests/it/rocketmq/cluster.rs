@@ -78,6 +78,10 @@ fn a_replica_is_not_consumed_until_it_is_master() {
     replica.end(SIGTERM);
     replica.command.args(["brokerRole=ASYNC_MASTER", "brokerId=0"]);
     replica.start();
+    // A broker that boots before it has reached its name server registers 10 s later.
+    until("the new master to register", || {
+        route(&cluster.name_server, &site.topic).contains(&replica.address)
+    });
     site.send_numbers(20..40);
     site.done(42);
     app.logs(&format!("is now at {}", replica.address)).stop();

@@ -22,7 +22,7 @@ pub use drill::{Group, Load, Member};
 pub use ledger::{Ledger, Tally, now_ms};
 pub use nix::sys::signal::Signal::{self, *};
 pub use process::{Output, Process, is_alive, signal};
-pub use remoting::Broker;
+pub use remoting::{Broker, route};
 pub use server::{Cluster, Server, Version, launcher};
 pub use service::{Kind, PASSWORD, Place, Rabbit, block_on, run_sql};
 pub use site::{Site, example, program};

@@ -28,6 +28,11 @@ pub fn ask(address: &str, code: i32, fields: Value, body: &[u8]) -> Response {
     Response { header: serde_json::from_slice(header).unwrap(), body: String::from_utf8_lossy(body).into() }
 }
 
+/// Empty if the name server knows no such topic.
+pub fn route(name_server: &str, topic: &str) -> String {
+    ask(name_server, 105, json!({"topic": topic}), b"").body
+}
+
 /// A broker's address.
 #[derive(Clone)]
 pub struct Broker(pub String);

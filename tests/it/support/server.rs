@@ -5,10 +5,9 @@ use std::process::Command;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use nix::sys::signal::Signal;
-use serde_json::json;
 use tempfile::TempDir;
 
-use super::{Broker, Output, Process, ROOT, free_port, now_ms, remoting, until};
+use super::{Broker, Output, Process, ROOT, free_port, now_ms, route, until};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Version {
@@ -122,9 +121,9 @@ impl Cluster {
     pub fn set_topic(&self, topic: &str, queues: usize) {
         self.brokers.iter().for_each(|broker| broker.set_topic(topic, queues, 6));
         for name_server in self.name_server.split(';') {
-            let route = || remoting::ask(name_server, 105, json!({"topic": topic}), b"").body;
             until("the topic's route", || {
-                route().matches(&format!("\"writeQueueNums\":{queues}")).count() == self.brokers.len()
+                route(name_server, topic).matches(&format!("\"writeQueueNums\":{queues}")).count()
+                    == self.brokers.len()
             });
         }
     }
