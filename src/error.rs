@@ -17,8 +17,8 @@ enum Nature {
     Passing,
     /// Trying again cannot help.
     Lasting,
-    /// The broker works, and has nowhere to put messages for this topic.
-    Missing(String),
+    /// The broker works, but not for this destination, which may be missing, full or forbidden.
+    OfDestination,
 }
 
 impl Error {
@@ -51,8 +51,8 @@ impl Error {
         Self::invalid(format_args!("this build of mqrun lacks the `{feature}` feature"))
     }
 
-    pub(crate) fn for_lack_of(self, topic: &str) -> Self {
-        Self { nature: Nature::Missing(topic.into()), ..self }
+    pub(crate) fn of_destination(self) -> Self {
+        Self { nature: Nature::OfDestination, ..self }
     }
 
     /// Whether trying again cannot help, as with a message that its broker could never take.
@@ -60,8 +60,8 @@ impl Error {
         self.nature == Nature::Lasting
     }
 
-    pub(crate) fn missing_topic(&self) -> Option<&str> {
-        if let Nature::Missing(topic) = &self.nature { Some(topic) } else { None }
+    pub(crate) fn is_of_destination(&self) -> bool {
+        self.nature == Nature::OfDestination
     }
 
     /// Says what the error happened on, and keeps its status.

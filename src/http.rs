@@ -10,8 +10,8 @@ use crate::config::Url;
 use crate::error::{Context, Result};
 
 pub(crate) const MAX_ANSWER_BYTES: usize = 1 << 20;
-/// Below the 5 s after which Node.js and others close an idle connection.
-pub(crate) const IDLE_LIFE: Duration = Duration::from_secs(4);
+/// Below the 2 s after which gunicorn closes an idle connection. Node.js and others wait 5 s.
+pub(crate) const IDLE_LIFE: Duration = Duration::from_secs(1);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// It follows no redirect.

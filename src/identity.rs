@@ -31,7 +31,11 @@ impl Identity {
         std::fs::write(&self.file, all).context(self.file.display())
     }
 
+    /// Leaves the file of another instance, which it can be after the state folder was deleted.
     pub fn forget(self) -> Result<()> {
+        if !std::fs::read_to_string(&self.file).context(self.file.display())?.starts_with(&self.member) {
+            return Ok(());
+        }
         std::fs::remove_file(&self.file).context(self.file.display())
     }
 }

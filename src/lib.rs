@@ -39,6 +39,7 @@ mod handler;
 mod hold;
 mod http;
 mod identity;
+mod json;
 mod lifecycle;
 mod message;
 mod nacos;

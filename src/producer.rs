@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use crate::backends::Backends;
-use crate::broker::Broker;
+use crate::broker::{Broker, Patience, Sent};
 use crate::config::{File, Source};
 use crate::error::Result;
 use crate::message::Outgoing;
@@ -54,7 +54,7 @@ impl Producer {
     /// Like [`send`](Self::send) for many, and much faster. Messages with one key keep their order.
     pub async fn send_all(&self, messages: &[Outgoing]) -> Result<()> {
         messages.iter().try_for_each(|message| self.broker.check(message))?;
-        self.broker.send(messages).await
+        Sent::all(&self.broker.send(messages, Patience::Brief).await)
     }
 
     /// Closes the connections. Its clones must not be used afterwards.

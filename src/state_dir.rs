@@ -19,7 +19,7 @@ pub(crate) fn create(folder: &Path) -> Result<()> {
 /// `mqrun.pid`, locked for as long as this value lives. The kernel unlocks it after a crash.
 pub(crate) struct Lock {
     path: PathBuf,
-    _file: File,
+    file: File,
 }
 
 impl Lock {
@@ -29,7 +29,7 @@ impl Lock {
         // An instance that was just killed needs a moment to let go.
         for _ in 0..25 {
             if let Some(file) = Self::try_take(&path).context(path.display())? {
-                return Ok(Self { path, _file: file });
+                return Ok(Self { path, file });
             }
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
@@ -39,6 +39,24 @@ impl Lock {
             pid.trim(),
             folder.display()
         )))
+    }
+
+    /// Ends if the file is deleted or replaced, after which it keeps no other instance out.
+    pub async fn lost(&self) -> Error {
+        while self.is_in_place() {
+            tokio::time::sleep(Duration::from_millis(250)).await;
+        }
+        Error::failed(format!(
+            "{} was deleted or replaced, so this instance no longer has its state folder",
+            self.path.display()
+        ))
+    }
+
+    fn is_in_place(&self) -> bool {
+        match (self.path.metadata(), self.file.metadata()) {
+            (Ok(found), Ok(ours)) => (found.dev(), found.ino()) == (ours.dev(), ours.ino()),
+            (Err(error), _) | (_, Err(error)) => error.kind() != std::io::ErrorKind::NotFound,
+        }
     }
 
     fn try_take(path: &Path) -> std::io::Result<Option<File>> {
@@ -59,7 +77,9 @@ impl Lock {
 
 impl Drop for Lock {
     fn drop(&mut self) {
-        if let Err(error) = fs::remove_file(&self.path) {
+        if self.is_in_place()
+            && let Err(error) = fs::remove_file(&self.path)
+        {
             tracing::warn!("cannot remove {}: {error}", self.path.display());
         }
     }

@@ -7,6 +7,26 @@ pub(crate) fn without_bom(bytes: &[u8]) -> &[u8] {
     bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes)
 }
 
+/// Where `widen` puts bytes, in Unicode's area for private use.
+const WIDENED: u32 = 0xF700;
+
+/// Gives each byte that is not UTF-8 a character of its own, so that different keys stay different.
+pub(crate) fn widen(bytes: &[u8]) -> Cow<'_, str> {
+    if let Ok(text) = str::from_utf8(bytes) {
+        return text.into();
+    }
+    let stand_in = |byte: &u8| char::from_u32(WIDENED + u32::from(*byte));
+    bytes
+        .utf8_chunks()
+        .flat_map(|chunk| chunk.valid().chars().chain(chunk.invalid().iter().filter_map(stand_in)))
+        .collect()
+}
+
+/// Shows what `widen` has replaced in the usual way.
+pub(crate) fn lossy(widened: &str) -> String {
+    widened.replace(|c| (WIDENED + 0x80..=WIDENED + 0xFF).contains(&u32::from(c)), "\u{fffd}")
+}
+
 /// Text from a message or a child, made safe for one line of a log or a terminal.
 pub(crate) fn printable(text: &str) -> Cow<'_, str> {
     let harmful = |c: char| c.is_control() && c != '\t';
@@ -18,6 +38,11 @@ pub(crate) fn printable(text: &str) -> Cow<'_, str> {
         if harmful(c) { safe.extend(c.escape_default()) } else { safe.push(c) }
     }
     safe.into()
+}
+
+/// With every other character escaped.
+pub(crate) fn ascii(text: &str) -> String {
+    text.chars().map(|c| if c.is_ascii() { c.into() } else { c.escape_default().to_string() }).collect()
 }
 
 pub(crate) fn rfc3339(time: SystemTime) -> String {

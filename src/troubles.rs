@@ -19,6 +19,7 @@ struct Trouble {
 
 impl Troubles {
     const REMIND: Duration = Duration::from_secs(30);
+    const SLOW: Duration = Duration::from_secs(10);
 
     pub fn report(&self, subject: &str, text: impl ToString) {
         let text = crate::text::printable(&text.to_string()).into_owned();
@@ -30,6 +31,19 @@ impl Troubles {
             _ => {
                 tracing::error!("{subject}: {text}; trying again");
                 open.insert(subject.into(), Trouble { text, logged: Instant::now(), seen: Instant::now() });
+            }
+        }
+    }
+
+    /// Reports `subject` for as long as `work` has taken more than a few seconds.
+    pub async fn while_slow<T>(&self, subject: &str, work: impl Future<Output = T>) -> T {
+        let mut work = std::pin::pin!(work);
+        loop {
+            match tokio::time::timeout(Self::SLOW, &mut work).await {
+                Ok(done) => return done,
+                Err(_) => {
+                    self.report(subject, "the broker has not confirmed it; it may be short of memory or disk")
+                }
             }
         }
     }
@@ -49,5 +63,28 @@ impl Troubles {
         let mut open = lock(&self.0);
         open.retain(|_, trouble| trouble.seen.elapsed() < 2 * Self::REMIND);
         open.iter().map(|(subject, trouble)| format!("{subject}: {}", trouble.text)).collect()
+    }
+}
+
+/// Set-ups that work now and can lose messages or records. Each is logged once, and shown for a minute
+/// after it was last seen, so that a short one still reaches an alert.
+#[derive(Default)]
+pub(crate) struct Warnings(Mutex<BTreeMap<String, Instant>>);
+
+impl Warnings {
+    /// How often to look again for what may still be wrong.
+    pub const RECHECK: Duration = Duration::from_secs(30);
+
+    pub fn report(&self, text: impl ToString) {
+        let text = crate::text::printable(&text.to_string()).into_owned();
+        if lock(&self.0).insert(text.clone(), Instant::now()).is_none() {
+            tracing::warn!("{text}");
+        }
+    }
+
+    pub fn list(&self) -> Vec<String> {
+        let mut open = lock(&self.0);
+        open.retain(|_, seen| seen.elapsed() < 2 * Self::RECHECK);
+        open.keys().cloned().collect()
     }
 }

@@ -6,6 +6,7 @@ pub(crate) mod desk;
 mod rabbitmq;
 #[cfg(feature = "rocketmq")]
 mod rocketmq;
+mod sink;
 mod sql;
 mod status;
 
@@ -17,29 +18,23 @@ use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
 use crate::config;
-use crate::error::Result;
-use crate::message::{Message, Outgoing};
+use crate::message::Message;
 use crate::troubles::Troubles;
 pub(crate) use check::check;
 #[cfg(feature = "rabbitmq")]
 pub(crate) use rabbitmq::RabbitMq;
 #[cfg(feature = "rocketmq")]
 pub(crate) use rocketmq::RocketMq;
-pub(crate) use sql::Sql;
+pub(crate) use sink::{Patience, Sent, Sink};
+pub(crate) use sql::{Sql, store_rows};
 pub(crate) use status::{Blocker, FeedStatus, Head, QueueStatus};
 
-pub(crate) trait Broker: Send + Sync {
+pub(crate) trait Broker: Sink {
     /// Joins in the background, and keeps trying while the broker cannot be reached.
     fn subscribe(self: Arc<Self>, subscription: Subscription) -> Arc<dyn Feed>;
 
     /// It connects when it is first used.
     fn desk(self: Arc<Self>, config: config::Consumer) -> Box<dyn desk::Desk>;
-
-    /// Refuses a message that this broker could never take. Each must pass it before it is sent.
-    fn check(&self, message: &Outgoing) -> Result<()>;
-
-    /// Succeeds only once the broker has confirmed every message. After an error, any may be stored.
-    fn send<'a>(&'a self, messages: &'a [Outgoing]) -> BoxFuture<'a, Result<()>>;
 
     fn close(&self) -> BoxFuture<'_, ()>;
 }
@@ -65,6 +60,11 @@ pub(crate) trait Feed: Send + Sync {
     /// How many times it has taken a queue.
     fn takeovers(&self) -> u64 {
         1
+    }
+
+    /// False until the broker has said that the topic exists, and whenever it last said otherwise.
+    fn has_topic(&self) -> bool {
+        true
     }
 
     /// Notified once when `take` may have something. A taker that gets a message passes it on.

@@ -10,6 +10,9 @@ use crate::message::Message;
 pub(crate) struct FeedStatus {
     pub queues: Vec<QueueStatus>,
     pub troubles: Vec<String>,
+    /// What works now, and can lose messages or records.
+    #[serde(default)]
+    pub warnings: Vec<String>,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]

@@ -1,5 +1,6 @@
 //! `mqrun dead list` and `dead replay`.
 
+use std::collections::BTreeSet;
 use std::num::NonZeroU32;
 use std::time::Duration;
 
@@ -60,15 +61,18 @@ impl Choice {
 pub(super) fn run(source: &Source, command: &Command) -> Result<()> {
     match command {
         Command::List(choice) => {
-            let count = choice.target.at_desk(source, async |bench| list(bench, choice).await)?;
+            let mut listed = Done::default();
+            choice.target.at_desk(source, async |bench| list(bench, choice, &mut listed).await)?;
+            let count = listed.count;
             if choice.target.json { Ok(()) } else { say(format_args!("{count} dead")) }
         }
         Command::Replay(options @ Replay { choice, dry_run, .. }) => {
-            let mut count = 0;
+            let mut done = Done::default();
             let ended = choice.target.at_desk(source, async |bench| match dry_run {
-                true => list(bench, choice).await.map(|listed| count = listed),
-                false => replay(bench, options, &mut count).await,
+                true => list(bench, choice, &mut done).await,
+                false => replay(bench, options, &mut done).await,
             });
+            let (count, ended) = (done.count, ended.and_then(|()| done.includes(&choice.id)));
             ended.map_err(|error| error.within(format_args!("{count} replayed")))?;
             let verb = if *dry_run { "would replay" } else { "replayed" };
             choice
@@ -78,18 +82,41 @@ pub(super) fn run(source: &Source, command: &Command) -> Result<()> {
     }
 }
 
-async fn list(bench: &mut Bench, choice: &Choice) -> Result<usize> {
-    let mut count = 0;
+/// The letters that were listed or replayed.
+#[derive(Default)]
+struct Done {
+    count: usize,
+    /// Kept only if ids were asked for.
+    ids: BTreeSet<String>,
+}
+
+impl Done {
+    fn add(&mut self, letter: &Found, choice: &Choice) {
+        self.count += 1;
+        self.ids.extend((!choice.id.is_empty()).then(|| letter.message.id().into()));
+    }
+
+    fn includes(&self, ids: &[String]) -> Result<()> {
+        match &ids.iter().filter(|id| !self.ids.contains(*id)).collect::<Vec<_>>()[..] {
+            [] => Ok(()),
+            missing => Err(Error::failed(format!(
+                "no dead letter to replay has the id {missing:?}; it is wrong, or replayed already"
+            ))),
+        }
+    }
+}
+
+async fn list(bench: &mut Bench, choice: &Choice, done: &mut Done) -> Result<()> {
     while let letters @ [_, ..] = &bench.desk.dead(false).await?[..] {
         for letter in letters.iter().filter(|letter| choice.admits(letter)) {
             choice.target.show(letter)?;
-            count += 1;
+            done.add(letter, choice);
         }
     }
-    Ok(count)
+    Ok(())
 }
 
-async fn replay(bench: &mut Bench, options: &Replay, count: &mut usize) -> Result<()> {
+async fn replay(bench: &mut Bench, options: &Replay, done: &mut Done) -> Result<()> {
     let (stop, mut due) = (stop_signals()?, Instant::now());
     let step = options.rate.map_or(usize::MAX, |rate| rate.get().div_ceil(20) as usize);
     let is_whole = |letter: &Found| {
@@ -113,7 +140,7 @@ async fn replay(bench: &mut Bench, options: &Replay, count: &mut usize) -> Resul
                 .map_or(Duration::ZERO, |rate| Duration::from_secs(some.len() as u64) / rate.get());
             due = due.max(Instant::now()) + pause;
             bench.desk.replay(some).await?;
-            *count += some.len();
+            some.iter().for_each(|letter| done.add(letter, &options.choice));
         }
     }
 }

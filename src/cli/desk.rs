@@ -34,7 +34,8 @@ impl Target {
     /// Undoes the desk's locks however `work` ends.
     pub fn at_desk<T>(&self, source: &Source, work: impl AsyncFnOnce(&mut Bench) -> Result<T>) -> Result<T> {
         let file = source.load_queues()?;
-        let (config, _flush) = (file.consumer(&self.consumer)?, super::log::warnings()?);
+        let config = file.consumer(&self.consumer)?;
+        super::log::warnings()?;
         block_on(async {
             let mut backends = Backends::default();
             let broker = backends.bare_broker(&file, &config.broker).await?;

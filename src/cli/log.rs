@@ -1,14 +1,26 @@
 //! Where the log of `mqrun run` goes.
 
-use std::io::IsTerminal;
+use std::io::{IsTerminal, Write};
 use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
+use std::sync::{Mutex, mpsc};
+use std::time::Duration;
 
 use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
+use tracing_subscriber::field::RecordFields;
 use tracing_subscriber::filter::Targets;
+use tracing_subscriber::fmt::FormatFields;
+use tracing_subscriber::fmt::format::{JsonFields, Writer};
 use tracing_subscriber::prelude::*;
 
 use crate::error::{Context, Error, Result};
+use crate::sync::lock;
+
+/// How long the exit waits for whoever reads stderr.
+const FLUSH_WAIT: Duration = Duration::from_millis(500);
+
+/// Flushes the log when it is dropped.
+static UNFLUSHED: Mutex<Option<WorkerGuard>> = Mutex::new(None);
 
 #[derive(clap::Args)]
 pub(super) struct Options {
@@ -28,12 +40,36 @@ enum Format {
 }
 
 /// For a command other than `run`.
-pub(super) fn warnings() -> Result<WorkerGuard> {
+pub(super) fn warnings() -> Result<()> {
     start(&Options { log_format: Some(Format::Text), log: "warn".into() })
 }
 
-/// The guard flushes the log when dropped.
-pub(super) fn start(options: &Options) -> Result<WorkerGuard> {
+/// Writes what is left of the log, and then the error. A reader that stalls does not hold up the exit.
+pub(super) fn finish(error: Option<Error>) {
+    // With stderr gone too, the status is all that can tell.
+    let tell = move || error.iter().for_each(|error| drop(writeln!(std::io::stderr(), "mqrun: {error}")));
+    let Some(guard) = lock(&UNFLUSHED).take() else { return tell() };
+    let (done, ended) = mpsc::channel::<()>();
+    std::thread::spawn(move || {
+        drop(guard);
+        tell();
+        drop(done);
+    });
+    _ = ended.recv_timeout(FLUSH_WAIT);
+}
+
+/// The JSON log gives a span its own `name`, so there the name of the consumer or resource is `subject`.
+struct SpanFields;
+
+impl<'a> FormatFields<'a> for SpanFields {
+    fn format_fields<R: RecordFields>(&self, mut writer: Writer<'a>, fields: R) -> std::fmt::Result {
+        let mut json = String::new();
+        JsonFields::new().format_fields(Writer::new(&mut json), fields)?;
+        writer.write_str(&json.replacen(r#""name":"#, r#""subject":"#, 1))
+    }
+}
+
+pub(super) fn start(options: &Options) -> Result<()> {
     // A bare level is for mqrun alone: its libraries log each failed request, which mqrun reports sparingly.
     let filter = match options.log.parse::<tracing::level_filters::LevelFilter>() {
         Ok(level) => Targets::new().with_target("mqrun", level),
@@ -47,7 +83,9 @@ pub(super) fn start(options: &Options) -> Result<WorkerGuard> {
         NonBlockingBuilder::default().buffered_lines_limit(16_384).finish(std::io::stderr());
     let lines = tracing_subscriber::fmt::layer().with_writer(writer).with_target(false);
     let layer = match options.log_format {
-        Some(Format::Json) => lines.json().flatten_event(true).with_span_list(false).boxed(),
+        Some(Format::Json) => {
+            lines.json().flatten_event(true).with_span_list(false).fmt_fields(SpanFields).boxed()
+        }
         Some(Format::Journald) => journald().context("cannot reach the journal")?.boxed(),
         None if stderr_is_journal()
             && let Ok(journal) = journald() =>
@@ -59,7 +97,8 @@ pub(super) fn start(options: &Options) -> Result<WorkerGuard> {
         }
     };
     tracing_subscriber::registry().with(layer).with(filter).try_init().context("cannot start the log")?;
-    Ok(guard)
+    *lock(&UNFLUSHED) = Some(guard);
+    Ok(())
 }
 
 fn journald() -> std::io::Result<tracing_journald::Layer> {

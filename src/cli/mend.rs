@@ -52,14 +52,20 @@ pub(super) fn peek(source: &Source, Peek { target, count }: &Peek) -> Result<()>
 
 pub(super) fn skip(source: &Source, Skip { target, id, dry_run }: &Skip) -> Result<()> {
     let request = Request::Skip { name: target.consumer.clone(), id: id.clone(), dry_run: *dry_run };
-    let is_found = match control::try_ask(source, &request)? {
-        Asked::Answered(reply) if reply.is_found => true,
-        _ => target.at_desk(source, async |bench| bench.desk.skip(id, *dry_run).await)?.is_some(),
-    };
+    let asked = control::try_ask(source, &request)?;
+    let is_handled = matches!(&asked, Asked::Answered(reply) if reply.is_found);
+    let is_found =
+        is_handled || target.at_desk(source, async |bench| bench.desk.skip(id, *dry_run).await)?.is_some();
     if !is_found {
         return Err(Error::failed(format!(
             "no message {id:?} is running here or is next in its queue; `status` and `peek` show those"
         )));
+    }
+    if matches!(asked, Asked::Answered(_)) && !is_handled && !dry_run {
+        let request = Request::Skipped { name: target.consumer.clone(), id: id.clone() };
+        if let Err(error) = control::try_ask(source, &request) {
+            tracing::warn!("the instance will send no alert for it: {error}");
+        }
     }
     let verb = if *dry_run { "would dead-letter" } else { "dead-lettered" };
     target.sum_up(format_args!("{verb} {id}"), json!({"skipped": id, "dry_run": dry_run}))

@@ -107,14 +107,10 @@ struct Scope {
 
 /// Runs the command line, and gives the status to exit with.
 pub fn main() -> ExitCode {
-    match execute(Cli::parse()) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            // With stderr gone too, the status is all that can tell.
-            drop(writeln!(std::io::stderr(), "mqrun: {error}"));
-            error.exit_code().into()
-        }
-    }
+    let error = execute(Cli::parse()).err();
+    let status = error.as_ref().map_or(0, |error| error.exit_code());
+    log::finish(error);
+    status.into()
 }
 
 fn execute(cli: Cli) -> Result<()> {
@@ -123,7 +119,7 @@ fn execute(cli: Cli) -> Result<()> {
         Command::Run(options) => {
             let mut supervisor = Supervisor::from_source(source)?;
             supervisor.reap_orphans = true;
-            let _flush = log::start(&options)?;
+            log::start(&options)?;
             block_on(supervisor.run())
         }
         Command::Demo => demo::show(),

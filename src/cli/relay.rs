@@ -8,7 +8,7 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
 use super::desk::{Bench, Target, stop_signals};
-use crate::broker::{Delivery, Farewell, Feed, Settlement, Subscription};
+use crate::broker::{Delivery, Farewell, Feed, Patience, Sent, Settlement, Subscription};
 use crate::config::{Kind, Source};
 use crate::error::{Error, Result};
 use crate::identity::Identity;
@@ -118,15 +118,15 @@ impl Relay<'_> {
 
     /// False if nothing was at hand.
     async fn pass_on(&self) -> Result<bool> {
-        let (mut deliveries, mut copies, mut bytes) = (Vec::new(), Vec::new(), 0);
+        let (mut deliveries, mut copies, mut bytes, mut any) = (Vec::new(), Vec::new(), 0, false);
         while deliveries.len() < BATCH
             && bytes < BATCH_BYTES
             && let Some(delivery) = Delivery::take(self.feed)
         {
+            any = true;
             let mut copy = Outgoing::copy_of(&delivery.message, self.to);
             if let Err(error) = self.bench.broker.check(&copy) {
-                tracing::error!(id = %crate::text::printable(copy.id()), "dead: {error}");
-                deliveries.push((delivery, Settlement::Dead { error: error.to_string() }));
+                dead_letter(delivery, &error);
                 continue;
             }
             // What keeps order for a message without a key is the queue that it is in.
@@ -135,12 +135,26 @@ impl Relay<'_> {
             copy.routing_key = delivery.message.property("__SHARDINGKEY").map(Into::into).or(by_queue);
             bytes += copy.content.weight();
             copies.push(copy);
-            deliveries.push((delivery, Settlement::Ack));
+            deliveries.push(delivery);
         }
-        self.bench.broker.send(&copies).await?;
-        self.bar.inc(copies.len() as u64);
-        let any = !deliveries.is_empty();
-        deliveries.into_iter().for_each(|(delivery, settlement)| delivery.settle(settlement));
-        Ok(any)
+        let mut failure = None;
+        for (delivery, sent) in
+            deliveries.into_iter().zip(self.bench.broker.send(&copies, Patience::Brief).await)
+        {
+            match sent {
+                Sent::Confirmed => {
+                    delivery.settle(Settlement::Ack);
+                    self.bar.inc(1);
+                }
+                Sent::Rejected(error) => dead_letter(delivery, &error),
+                Sent::Deferred(error) | Sent::Unknown(error) => failure = Some(error),
+            }
+        }
+        failure.map_or(Ok(any), Err)
     }
+}
+
+fn dead_letter(delivery: Delivery<'_>, error: &Error) {
+    tracing::error!(id = %crate::text::printable(delivery.message.id()), "dead: {error}");
+    delivery.settle(Settlement::Dead { error: error.to_string() });
 }

@@ -71,7 +71,7 @@ pub(super) fn send(source: &Source, options: &Options) -> Result<()> {
         file.kind_of(&file.choose_broker(options.broker.as_deref())?),
         &options.message([]),
     )?;
-    let _flush = super::log::warnings()?;
+    super::log::warnings()?;
     let body = match &options.file {
         Some(path) => Some(read(path)?),
         None => options.body.clone().map(OsString::into_vec),

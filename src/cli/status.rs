@@ -106,6 +106,7 @@ fn describe(status: &Status) -> Vec<String> {
         ));
         lines.extend(status.pid.iter().flat_map(|_| work(consumer)));
         lines.extend(warnings(&consumer.feed.troubles));
+        lines.extend(consumer.feed.warnings.iter().map(|warning| format!("  warning: {warning}")));
         let width = consumer.feed.queues.iter().map(|queue| queue.name.len()).max().unwrap_or(0);
         lines.extend(consumer.feed.queues.iter().flat_map(|one| queue(one, width)));
     }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 
 use super::locator::{AmqpUrl, SqlUrl};
-use super::values::check_address;
+use super::values::{Url, check_address};
 use super::{Declare, exactly_one, wrong};
 use crate::error::Result;
 
@@ -18,8 +18,12 @@ pub(crate) const LOCAL: &str = "local";
 pub(crate) struct Broker {
     /// RocketMQ's name servers, or its proxy: `host:port`, separated by `;`.
     rocketmq: Option<String>,
-    /// RabbitMQ's `amqp://` or `amqps://` URL.
-    pub rabbitmq: Option<AmqpUrl>,
+    /// RabbitMQ's `amqp://` or `amqps://` URL, or a list with one for each node of a cluster.
+    #[serde(default)]
+    pub rabbitmq: Vec<AmqpUrl>,
+    /// The URL of RabbitMQ's management API, where mqrun looks for policies that could drop its retries and dead
+    /// letters. Default: it does not look.
+    pub management: Option<Url>,
     /// A `sqlite://`, `mysql://` or `postgres://` URL.
     pub sql: Option<SqlUrl>,
     /// The `sql` broker, or `local`, where sends wait while this one is down.
@@ -102,7 +106,7 @@ impl Kind {
 
 impl Broker {
     pub fn kind(&self) -> Kind {
-        match (&self.rocketmq, &self.rabbitmq) {
+        match (&self.rocketmq, self.rabbitmq.first()) {
             (Some(_), _) => Kind::RocketMq,
             (_, Some(_)) => Kind::RabbitMq,
             _ => Kind::Sql,
@@ -118,7 +122,7 @@ impl Broker {
     pub(super) fn check(&mut self, folder: &Path) -> Result<()> {
         let kinds = [
             ("rocketmq", self.rocketmq.is_some()),
-            ("rabbitmq", self.rabbitmq.is_some()),
+            ("rabbitmq", !self.rabbitmq.is_empty()),
             ("sql", self.sql.is_some()),
         ];
         exactly_one("", kinds)?;
@@ -150,12 +154,13 @@ impl Broker {
 
     fn check_keys(&self) -> Result<()> {
         let (rocket, rabbit) = (self.kind() == Kind::RocketMq, self.kind() == Kind::RabbitMq);
-        let is_amqps = self.rabbitmq.as_ref().is_some_and(|url| url.0.0.scheme() == "amqps");
+        let is_amqps = rabbit && self.rabbitmq.iter().all(|url| url.0.0.scheme() == "amqps");
         for (key, given, fits, kinds) in [
             ("access_key", self.access_key.is_some(), rocket, "RocketMQ"),
             ("namespace", self.namespace.is_some(), rocket, "RocketMQ"),
             ("namespace_v2", self.namespace_v2.is_some(), rocket, "RocketMQ"),
             ("exchange", self.exchange.is_some(), rabbit, "RabbitMQ"),
+            ("management", self.management.is_some(), rabbit, "RabbitMQ"),
             ("declare", self.declare.is_some(), rabbit, "RabbitMQ"),
             ("tls", self.tls.is_some(), rocket || is_amqps, "RocketMQ and amqps:// URLs"),
         ] {

@@ -264,4 +264,6 @@ impl FromStr for StartFrom {
     }
 }
 
-deserialize_from_text!(Tags, StartFrom);
+deserialize_from_text!(StartFrom);
+// A tag is taken as it is written, even if YAML would read it as a number.
+deserialize_from_text!(@ deserialize_str: Tags);

@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use serde::Deserialize;
 
-use super::locator::Locator;
+use super::locator::RedisUrl;
 use super::values::{Span, deserialize_from_text};
 use super::{LOCAL, check_name};
 
@@ -12,7 +12,7 @@ use super::{LOCAL, check_name};
 #[cfg_attr(feature = "cli", derive(schemars::JsonSchema))]
 #[serde(default, rename = "Dedup|store")]
 pub(crate) struct Dedup {
-    /// An `sql` broker, or a `redis://` URL. No other instance sees `local`. Default: `local`.
+    /// An `sql` broker, or a `redis://` or `redis+sentinel://` URL. No other instance sees `local`. Default: `local`.
     pub store: StoreName,
     /// What makes two messages the same: `id`, `keys`, `property:NAME`, `body:/json/pointer` or
     /// `regex:PATTERN`. Default: `id`.
@@ -40,7 +40,7 @@ pub(crate) struct SerialBy {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum StoreName {
     Sql(String),
-    Redis(Locator),
+    Redis(RedisUrl),
 }
 
 impl FromStr for StoreName {
@@ -50,8 +50,7 @@ impl FromStr for StoreName {
         if check_name("", text).is_ok() {
             return Ok(Self::Sql(text.into()));
         }
-        let server = Locator::parse(text, &["redis", "rediss"]);
-        server.map(Self::Redis).map_err(|why| format!("not the name of an `sql` broker, so {why}"))
+        text.parse().map(Self::Redis).map_err(|why| format!("not the name of an `sql` broker, so {why}"))
     }
 }
 
@@ -68,6 +67,14 @@ pub(crate) enum KeyForm {
 #[derive(Clone, Debug)]
 pub(crate) struct Pattern(pub regex::bytes::Regex);
 
+impl Pattern {
+    /// Whether it is written for bytes, with Unicode switched off.
+    pub fn is_binary(&self) -> bool {
+        let flags = self.0.as_str().split("(?").skip(1).filter_map(|group| group.split([':', ')']).next());
+        flags.filter_map(|flags| flags.split_once('-')).any(|(_, off)| off.contains('u'))
+    }
+}
+
 impl PartialEq for Pattern {
     fn eq(&self, other: &Self) -> bool {
         self.0.as_str() == other.0.as_str()
@@ -83,10 +90,7 @@ impl FromStr for KeyForm {
             ("id", "") => Ok(Self::Id),
             ("keys", "") => Ok(Self::Keys),
             ("property", name) if !name.is_empty() => Ok(Self::Property(name.into())),
-            ("body", pointer) if pointer.starts_with('/') => {
-                let step = |step: &str| step.replace("~1", "/").replace("~0", "~");
-                Ok(Self::Body(pointer.split('/').skip(1).map(step).collect()))
-            }
+            ("body", pointer) if pointer.starts_with('/') => Ok(Self::Body(crate::json::steps(pointer))),
             ("regex", _) if !rest.is_empty() => match regex::bytes::Regex::new(rest) {
                 Ok(regex) if regex.captures_len() > 2 => {
                     Err("the pattern may capture one group; write the others as `(?:...)`".into())

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use reqwest::header::{HeaderMap, HeaderName, HeaderValue};
 use serde::Deserialize;
 
-use super::values::{Span, Url, Words};
+use super::values::{Scalar, Span, Url, Words};
 use super::{exactly_one, wrong};
 use crate::error::Result;
 
@@ -40,7 +40,8 @@ pub(crate) struct Handler {
     /// The statuses that dead-letter a message at once.
     pub dead_on: Vec<u16>,
     /// What a 2xx answer's JSON must hold to be an ack, as `{/pointer: value}`.
-    pub ack_when: BTreeMap<String, String>,
+    #[cfg_attr(feature = "cli", schemars(with = "BTreeMap<String, String>"))]
+    pub ack_when: BTreeMap<String, Scalar>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]

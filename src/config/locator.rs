@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
-use percent_encoding::percent_decode_str;
+use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 
 use super::values::deserialize_from_text;
 
@@ -48,6 +48,58 @@ impl FromStr for AmqpUrl {
 
     fn from_str(text: &str) -> Result<Self, String> {
         Locator::parse(text, &["amqp", "amqps"]).map(Self)
+    }
+}
+
+/// `redis://HOST/DB`, or `redis+sentinel://HOST,HOST/NAME/DB`. `rediss` in place of `redis` is for TLS.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct RedisUrl {
+    /// With Sentinel, its host and port mean nothing.
+    pub master: Locator,
+    /// The master's name, and those who know its address.
+    pub sentinels: Option<(String, Vec<Locator>)>,
+}
+
+impl FromStr for RedisUrl {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let parse =
+            |text: &str| Locator::parse(text, &["redis", "rediss", "redis+sentinel", "rediss+sentinel"]);
+        let (scheme, rest) = text.split_once("://").unwrap_or_default();
+        let Some(scheme) = scheme.to_lowercase().strip_suffix("+sentinel").map(String::from) else {
+            return parse(text).map(|master| Self { master, sentinels: None });
+        };
+        let wrong =
+            || "expected `redis+sentinel://HOST:PORT,HOST:PORT/NAME`, where NAME is the master's".to_owned();
+        let (authority, path) = rest.split_once('/').ok_or_else(wrong)?;
+        let (account, hosts) = authority.split_at(authority.rfind('@').map_or(0, |at| at + 1));
+        let mut master = parse(&format!("{scheme}://{account}master/{path}"))?;
+        let path = master.0.path()[1..].to_owned();
+        let (name, database) = path.split_once('/').unwrap_or((&path, ""));
+        master.0.set_path(database);
+        let option =
+            |wanted: &str| master.0.query_pairs().find(|(name, _)| name == wanted).map(|(_, value)| value);
+        let encoded =
+            |wanted| utf8_percent_encode(&option(wanted).unwrap_or_default(), NON_ALPHANUMERIC).to_string();
+        let sentinel = |host: &str| {
+            let (user, password) = (encoded("sentinel_username"), encoded("sentinel_password"));
+            let mut sentinel = parse(&format!("{scheme}://{user}:{password}@{}", host.trim()))?;
+            sentinel.0.set_port(sentinel.0.port().or(Some(26_379))).map_err(|()| wrong())?;
+            Ok(sentinel)
+        };
+        let sentinels = hosts.split(',').map(sentinel).collect::<Result<_, String>>()?;
+        let name = percent_decode_str(name).decode_utf8_lossy().into_owned();
+        if name.is_empty() { Err(wrong()) } else { Ok(Self { master, sentinels: Some((name, sentinels)) }) }
+    }
+}
+
+impl fmt::Display for RedisUrl {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.sentinels {
+            Some((name, _)) => write!(f, "the Redis master {name}"),
+            None => self.master.fmt(f),
+        }
     }
 }
 

@@ -32,7 +32,7 @@ pub(crate) use consumer::{Breaker, Consumer, DELAY_LEVELS, Prefetch, StartFrom, 
 pub(crate) use declare::Declare;
 pub(crate) use dedup::{KeyForm, StoreName};
 pub(crate) use handler::{Forward, Handler};
-pub(crate) use locator::{Locator, SqlUrl};
+pub(crate) use locator::{Locator, RedisUrl, SqlUrl};
 pub(crate) use nacos::Nacos;
 pub(crate) use observe::{Alert, MAX_ALERT_RETRIES, Occasion, Service};
 pub(crate) use order::Order;
@@ -40,7 +40,7 @@ pub(crate) use plan::{ALERT_WAIT, Additions, KILL_WAIT, Plan, SETTLE_WAIT};
 pub(crate) use reader::suggest;
 pub(crate) use resource::{Ready, Resource, Steps, When};
 pub(crate) use signals::Action;
-pub(crate) use values::{Place, Span, Url, Words};
+pub(crate) use values::{Place, Scalar, Span, Url, Words};
 use yaml::Node;
 
 const MAX_FILE_BYTES: u64 = 1 << 20;

@@ -12,8 +12,11 @@ use crate::error::Result;
 #[derive(Clone, PartialEq, Deserialize)]
 #[cfg_attr(feature = "cli", derive(schemars::JsonSchema))]
 pub(crate) struct Nacos {
-    /// `host:port` or a URL. Several are a list, or separated by commas.
+    /// `host:port` or a URL. Several are a list, or separated by commas. A bare host is tried on port 8848, and
+    /// then on 80.
     server: Vec<Servers>,
+    /// Where Nacos is on those servers, such as `/`. Default: the URL's path, or else `/nacos`.
+    pub context_path: Option<String>,
     /// The service that this instance belongs to.
     pub service: String,
     /// This instance's address, as Nacos has it.
@@ -45,10 +48,19 @@ impl FromStr for Servers {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let one = |server: &str| {
-            if server.contains("://") { server.parse() } else { format!("http://{server}").parse() }
+        let urls = |server: &str| match server.split_at(server.find('/').unwrap_or(server.len())) {
+            _ if server.contains("://") => vec![server.to_owned()],
+            (host, path) if host.ends_with(']') || !host.contains(':') => {
+                vec![format!("http://{host}:8848{path}"), format!("http://{server}")]
+            }
+            _ => vec![format!("http://{server}")],
         };
-        text.split([',', ';']).map(str::trim).map(one).collect::<Result<_, _>>().map(Self)
+        text.split([',', ';'])
+            .map(str::trim)
+            .flat_map(urls)
+            .map(|url| url.parse())
+            .collect::<Result<_, _>>()
+            .map(Self)
     }
 }
 
@@ -69,9 +81,14 @@ impl Nacos {
 
     pub(super) fn check(&mut self) -> Result<()> {
         // `${NAME:-}` leaves a setting out.
-        for setting in
-            [&mut self.namespace, &mut self.group, &mut self.cluster, &mut self.username, &mut self.password]
-        {
+        for setting in [
+            &mut self.context_path,
+            &mut self.namespace,
+            &mut self.group,
+            &mut self.cluster,
+            &mut self.username,
+            &mut self.password,
+        ] {
             setting.take_if(|text| text.is_empty());
         }
         for (key, is_empty) in [

@@ -63,6 +63,7 @@ pub(crate) enum Occasion {
     Lag,
     Resource,
     Outbox,
+    Warning,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -85,7 +86,7 @@ impl Default for Alert {
             webhook: None,
             secret: None,
             title: "mqrun".into(),
-            on: vec![Forced, Dead, Retries, Stalled, Lag, Resource, Outbox],
+            on: vec![Forced, Dead, Retries, Stalled, Lag, Resource, Outbox, Warning],
             every: Span::secs(10),
             retries: 3,
             stalled: Span::secs(300),

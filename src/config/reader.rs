@@ -86,7 +86,7 @@ impl<'a> Reader<'a> {
 
     fn text(&self, expected: &str) -> Result<String, Misread> {
         let text = match self.node {
-            Node::Scalar(text) => text,
+            Node::Scalar(text) | Node::Typed { written: text, .. } => text,
             Node::Fraction(_) => {
                 return self.refuse(format_args!("expected {expected}; quote it if it is text"));
             }
@@ -109,7 +109,10 @@ impl<'a> Reader<'a> {
     }
 
     fn parse<T: FromStr>(&self, expected: &str) -> Result<T, Misread> {
-        let text = self.text(expected)?.trim().to_lowercase();
+        let text = match self.node {
+            Node::Typed { value, .. } => value.clone(),
+            _ => self.text(expected)?.trim().to_lowercase(),
+        };
         text.parse().or_else(|_| self.refuse(format_args!("expected {expected}")))
     }
 
@@ -147,6 +150,7 @@ impl<'de> Deserializer<'de> for Reader<'_> {
         match self.node {
             Node::Null => self.locate(visitor.visit_unit()),
             Node::Scalar(_) => self.deserialize_string(visitor),
+            Node::Typed { value, .. } => self.locate(visitor.visit_str(value)),
             Node::Fraction(fraction) => self.locate(visitor.visit_f64(*fraction)),
             Node::List(_) => self.deserialize_seq(visitor),
             Node::Map(_) => self.deserialize_map(visitor),
@@ -165,6 +169,13 @@ impl<'de> Deserializer<'de> for Reader<'_> {
 
     fn deserialize_string<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Misread> {
         self.locate(visitor.visit_string(self.text("text")?))
+    }
+
+    fn deserialize_str<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Misread> {
+        match self.node {
+            Node::Typed { .. } => self.deserialize_string(visitor),
+            _ => self.deserialize_any(visitor),
+        }
     }
 
     fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Misread> {
@@ -199,7 +210,7 @@ impl<'de> Deserializer<'de> for Reader<'_> {
     ) -> Result<V::Value, Misread> {
         // A struct renamed to "a|b" may be written as the bare value of its key `b`.
         if let Some((_, key)) = name.split_once('|')
-            && matches!(self.node, Node::Scalar(_) | Node::Fraction(_) | Node::List(_))
+            && matches!(self.node, Node::Scalar(_) | Node::Typed { .. } | Node::Fraction(_) | Node::List(_))
         {
             let only = (key, Reader { path: self.path.clone(), ..self });
             return self.locate(visitor.visit_map(MapDeserializer::new([only].into_iter())));
@@ -230,7 +241,7 @@ impl<'de> Deserializer<'de> for Reader<'_> {
     }
 
     serde::forward_to_deserialize_any! {
-        i8 i16 i32 i64 u8 f32 f64 char str bytes byte_buf unit unit_struct newtype_struct tuple tuple_struct
+        i8 i16 i32 i64 u8 f32 f64 char bytes byte_buf unit unit_struct newtype_struct tuple tuple_struct
         identifier ignored_any
     }
 }

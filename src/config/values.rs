@@ -8,7 +8,8 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
-use serde::de::{self, Deserialize, Deserializer, Visitor};
+use serde::Deserialize;
+use serde::de::{self, Deserializer, Visitor};
 
 /// Reads a `FromStr` type inside a visitor, so that its error gets the key's path.
 pub(super) struct FromText<T>(pub PhantomData<T>);
@@ -30,10 +31,13 @@ impl<T: FromStr<Err = String>> Visitor<'_> for FromText<T> {
 }
 
 macro_rules! deserialize_from_text {
-    ($($type:ty),*) => {$(
+    ($($type:ty),*) => {
+        deserialize_from_text!(@ deserialize_any: $($type),*);
+    };
+    (@ $method:ident: $($type:ty),*) => {$(
         impl<'de> serde::Deserialize<'de> for $type {
             fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-                deserializer.deserialize_any($crate::config::values::FromText(std::marker::PhantomData))
+                deserializer.$method($crate::config::values::FromText(std::marker::PhantomData))
             }
         }
 
@@ -52,6 +56,22 @@ macro_rules! deserialize_from_text {
 pub(super) use deserialize_from_text;
 
 deserialize_from_text!(Span, Size, SignalName, Url, Limit);
+
+/// Text, or a number or a boolean as JSON would write it.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(try_from = "serde_json::Value")]
+pub(crate) struct Scalar(pub String);
+
+impl TryFrom<serde_json::Value> for Scalar {
+    type Error = &'static str;
+
+    fn try_from(value: serde_json::Value) -> Result<Self, Self::Error> {
+        value
+            .as_str()
+            .map(|text| Self(text.into()))
+            .ok_or("expected text, a whole number or a boolean; quote it if it is text")
+    }
+}
 
 /// A duration with a unit, such as `20s` or `1m 30s`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,5 +1,6 @@
 //! YAML text in, a plain tree out. The only file that names serde_yaml.
 
+use serde::de::{DeserializeSeed, Deserializer, Error as _, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde_yaml::Value;
 
 use crate::error::{Error, Result};
@@ -12,8 +13,13 @@ const MAX_EXPANDED_BYTES: usize = 16 << 20;
 #[derive(Clone, Debug)]
 pub(super) enum Node {
     Null,
-    /// Text, a whole number or a boolean: the key that it stands under decides which.
+    /// Text, or with a variable in it whatever the key that it stands under takes.
     Scalar(String),
+    /// A whole number or a boolean, such as `0x1F` or `True`. A key that takes text gets it as it is written.
+    Typed {
+        written: String,
+        value: String,
+    },
     /// Kept apart, because `1.10` would come back as `1.1`.
     Fraction(f64),
     List(Vec<Node>),
@@ -37,7 +43,11 @@ pub(super) fn parse(text: &str) -> Result<Node> {
     let budget = std::cell::Cell::new(MAX_EXPANDED_BYTES);
     serde::de::DeserializeSeed::deserialize(Weigh(&budget), serde_yaml::Deserializer::from_str(text))
         .map_err(invalid)?;
-    convert(serde_yaml::from_str(text).map_err(invalid)?)
+    let shape: Value = serde_yaml::from_str(text).map_err(invalid)?;
+    if shape.is_null() {
+        return Ok(Node::Null);
+    }
+    Convert(&shape).deserialize(serde_yaml::Deserializer::from_str(text)).map_err(Error::invalid)
 }
 
 /// What an editor does not show, and the parser does not name.
@@ -52,34 +62,70 @@ fn unseen_cause(text: &str) -> String {
     text.lines().zip(1..).find_map(cause).unwrap_or_default()
 }
 
-fn convert(value: Value) -> Result<Node> {
-    Ok(match value {
-        Value::Null => Node::Null,
-        Value::Bool(flag) => Node::Scalar(flag.to_string()),
-        Value::Number(number) => match number.as_f64() {
-            Some(fraction) if number.is_f64() => Node::Fraction(fraction),
-            _ => Node::Scalar(number.to_string()),
-        },
-        Value::String(text) => Node::Scalar(text),
-        Value::Sequence(items) => Node::List(items.into_iter().map(convert).collect::<Result<_>>()?),
-        Value::Mapping(mapping) => Node::Map(merge(mapping)?),
-        Value::Tagged(tagged) => {
-            return Err(Error::invalid(format!("the tag {} has no meaning here", tagged.tag)));
+/// Reads a document a second time, led by what the first reading found. serde_yaml gives a value as it is
+/// written only to one who asks for text.
+struct Convert<'a>(&'a Value);
+
+impl<'de> DeserializeSeed<'de> for Convert<'_> {
+    type Value = Node;
+
+    fn deserialize<D: Deserializer<'de>>(self, from: D) -> Result<Node, D::Error> {
+        let typed = |from: D, value: String| {
+            Ok(Node::Typed { written: serde::Deserialize::deserialize(from)?, value })
+        };
+        let node = match self.0 {
+            Value::Sequence(_) => return from.deserialize_seq(self),
+            Value::Mapping(_) => return from.deserialize_map(self),
+            Value::Bool(flag) => return typed(from, flag.to_string()),
+            Value::Number(number) => match number.as_f64() {
+                Some(fraction) if number.is_f64() => Node::Fraction(fraction),
+                _ => return typed(from, number.to_string()),
+            },
+            Value::Null => Node::Null,
+            Value::String(text) => Node::Scalar(text.clone()),
+            Value::Tagged(tagged) => {
+                return Err(D::Error::custom(format!("the tag {} has no meaning here", tagged.tag)));
+            }
+        };
+        from.deserialize_ignored_any(IgnoredAny).map(|_| node)
+    }
+}
+
+impl<'de> Visitor<'de> for Convert<'_> {
+    type Value = Node;
+
+    fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("a list or a mapping")
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Node, A::Error> {
+        let shapes = self.0.as_sequence().into_iter().flatten();
+        shapes
+            .filter_map(|shape| items.next_element_seed(Convert(shape)).transpose())
+            .collect::<Result<_, _>>()
+            .map(Node::List)
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<Node, A::Error> {
+        let mut all = Vec::new();
+        for (key, value) in self.0.as_mapping().into_iter().flatten() {
+            all.extend(entries.next_entry_seed(Convert(key), Convert(value))?);
         }
-    })
+        merge(all).map(Node::Map).map_err(A::Error::custom)
+    }
 }
 
 /// Applies `<<` depth first and in place. serde_yaml's own merge misses a merge inside a merge, and
 /// reorders keys, which would change the order of resources.
-fn merge(mapping: serde_yaml::Mapping) -> Result<Vec<(String, Node)>> {
+fn merge(mapping: Vec<(Node, Node)>) -> Result<Vec<(String, Node)>> {
     let mut entries = indexmap::IndexMap::new();
     for (key, value) in mapping {
-        let Node::Scalar(key) = convert(key)? else {
+        let (Node::Scalar(key) | Node::Typed { written: key, .. }) = key else {
             return Err(Error::invalid(
                 "a key must be plain text; inside { }, quote a value that holds ${...}",
             ));
         };
-        let sources = match (key.as_str(), convert(value)?) {
+        let sources = match (key.as_str(), value) {
             ("<<", Node::List(sources)) => sources,
             ("<<", source) => vec![source],
             (_, node) => {

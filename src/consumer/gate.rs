@@ -127,6 +127,18 @@ impl Pass<'_> {
 }
 
 impl Stores {
+    pub(super) async fn warnings(&self) -> Vec<String> {
+        let mut warnings = Vec::new();
+        for store in self.serial.iter().chain(&self.dedup) {
+            match store.warning().await {
+                Ok(warning) => warnings.extend(warning),
+                // A store that is down holds the consumer, and some keep their settings to themselves.
+                Err(error) => tracing::debug!("cannot ask for the store's settings: {error}"),
+            }
+        }
+        warnings
+    }
+
     pub(super) async fn probe(&self) -> Result<()> {
         for store in self.serial.iter().chain(&self.dedup) {
             crate::dedup::probe(&**store).await?;

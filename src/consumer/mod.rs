@@ -25,8 +25,10 @@ use crate::config;
 use crate::handler::Handler;
 use crate::hold::{Cause, Scope, Unit};
 use crate::lifecycle::{Event, Lifecycle};
+use crate::message::{Content, Message};
 use crate::pace::backoff;
 use crate::sync::lock;
+use crate::troubles::Warnings;
 pub(crate) use gate::Stores;
 pub(crate) use tally::{Activity, Counts, Incident};
 
@@ -63,6 +65,8 @@ struct Shared {
     state_dir: PathBuf,
     tally: tally::Tally,
     board: board::Board,
+    /// Those about its stores.
+    warnings: Warnings,
     feed: Mutex<Option<Arc<dyn Feed>>>,
 }
 
@@ -81,6 +85,7 @@ impl Consumer {
             state_dir: file.state_dir.clone(),
             tally: tally::Tally::new(file.metrics.is_some()),
             board: Default::default(),
+            warnings: Warnings::default(),
             feed: Mutex::default(),
         });
         let (setup, setups) = watch::channel(Arc::new(setup));
@@ -114,6 +119,16 @@ impl Consumer {
         lock(&self.shared.feed).clone()
     }
 
+    /// Whether it has joined and its broker has not shown it the topic.
+    pub fn lacks_topic(&self) -> bool {
+        self.feed().is_some_and(|feed| !feed.has_topic())
+    }
+
+    /// Counts a message that `skip` dead-lettered while no member had it.
+    pub fn note_skipped(&self, id: &str) {
+        self.shared.tally.note_dead(&Message::new(Content::unreadable(id, SKIPPED), 1), SKIPPED);
+    }
+
     /// This member's queues, and with `of_group` the others too.
     pub async fn queues(&self, of_group: bool) -> FeedStatus {
         let (mut status, desk) = (FeedStatus::default(), self.setup.borrow().desk.clone());
@@ -144,6 +159,7 @@ impl Consumer {
             Ok(Err(error)) => status.troubles.push(format!("asking for the lag: {error}")),
             Err(_) => status.troubles.push("asking for the lag: no answer in time".into()),
         }
+        status.warnings.extend(self.shared.warnings.list());
         status
     }
 
@@ -175,6 +191,7 @@ impl Consumer {
 async fn run(shared: Arc<Shared>, setups: watch::Receiver<Arc<Setup>>) {
     tokio::select! {
         () = work_shifts(&shared, setups.clone()) => {}
+        () = check_stores(&shared, setups.clone()) => {}
         () = lift_own_holds(&shared, Cause::Breaker, &setups) => {}
         () = lift_own_holds(&shared, Cause::Handler, &setups) => {}
         () = lift_own_holds(&shared, Cause::Store, &setups) => {}
@@ -199,6 +216,17 @@ async fn work_shifts(shared: &Arc<Shared>, mut setups: watch::Receiver<Arc<Setup
     }
 }
 
+async fn check_stores(shared: &Shared, mut setups: watch::Receiver<Arc<Setup>>) {
+    loop {
+        let stores = setups.borrow_and_update().stores.clone();
+        stores.warnings().await.iter().for_each(|warning| shared.warnings.report(warning));
+        tokio::select! {
+            Ok(()) = setups.changed() => {}
+            () = sleep(Warnings::RECHECK) => {}
+        }
+    }
+}
+
 async fn lift_own_holds(shared: &Shared, cause: Cause, setups: &watch::Receiver<Arc<Setup>>) {
     let scope = Scope::One(shared.unit.clone());
     loop {
@@ -209,7 +237,7 @@ async fn lift_own_holds(shared: &Shared, cause: Cause, setups: &watch::Receiver<
         } else {
             // A probe can pass while messages still cannot, as with a bad certificate.
             let holds = shared.tally.unreachable.fetch_add(1, Relaxed);
-            sleep(backoff(holds, PROBE_INTERVAL, Duration::from_secs(10))).await;
+            sleep(backoff(holds, PROBE_INTERVAL, Duration::from_secs(60))).await;
             while probe(cause, setups).await.is_err() {
                 sleep(PROBE_INTERVAL).await;
             }

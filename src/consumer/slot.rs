@@ -169,6 +169,9 @@ impl Slot {
         if !config.retry.max.allows(attempt) {
             return self.dead(message, error);
         }
+        if let Some(why) = message.content.no_retry.filter(|_| !config.ordered) {
+            return self.dead(message, format!("{why}; it failed with: {error}"));
+        }
         let delay = delay.unwrap_or_else(|| config.backoff(attempt)).min(crate::config::Span::LONGEST);
         shared.tally.note_retry(message, &error);
         let wait = humantime::format_duration(delay);

@@ -1,17 +1,18 @@
 //! Connections to SQLite, MySQL and PostgreSQL, for the queue, the outbox and dedup. Knows their
 //! tables, and nothing of what they mean.
 
+mod connection;
 pub(crate) mod row;
 mod schema;
 mod setup;
 mod statement;
 
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
-use sqlx::{AnyConnection, AssertSqlSafe, Connection};
+
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::timeout;
 
@@ -19,6 +20,7 @@ use crate::config::{KILL_WAIT, SqlUrl};
 use crate::error::{Error, Result, causes};
 use crate::sync::lock;
 use crate::text::printable;
+use connection::{Connection, Route};
 pub(crate) use row::Row;
 pub(crate) use schema::Dialect;
 pub(crate) use statement::{Statement, sql};
@@ -33,7 +35,9 @@ const SERVER_CONNECTIONS: usize = 8;
 pub(crate) struct Database {
     pub dialect: Dialect,
     url: SqlUrl,
-    idle: Mutex<Vec<(AnyConnection, Instant)>>,
+    idle: Mutex<Vec<(Connection, Instant)>>,
+    /// MySQL's `max_allowed_packet`. It closes the connection on a larger statement, often without a word.
+    largest_statement: AtomicUsize,
     permits: Semaphore,
     has_tables: AtomicBool,
 }
@@ -41,7 +45,7 @@ pub(crate) struct Database {
 /// One connection. It is closed, which rolls back, if it is dropped midway or after an error.
 pub(crate) struct Session<'a> {
     database: &'a Database,
-    connection: Option<AnyConnection>,
+    connection: Option<Connection>,
     in_transaction: bool,
     _permit: SemaphorePermit<'a>,
 }
@@ -60,8 +64,14 @@ impl Database {
         }
         sqlx::any::install_default_drivers();
         let permits = Semaphore::new(dialect.pick([1, connections, connections]));
-        let database =
-            Self { dialect, url: url.clone(), idle: Mutex::default(), permits, has_tables: false.into() };
+        let database = Self {
+            dialect,
+            url: url.clone(),
+            idle: Mutex::default(),
+            largest_statement: usize::MAX.into(),
+            permits,
+            has_tables: false.into(),
+        };
         match database.session().await.map(drop) {
             Err(error) if dialect == Dialect::Sqlite || error.is_permanent() => return Err(error),
             _ => {}
@@ -101,6 +111,20 @@ impl Database {
         self.session().await?.run(statement).await
     }
 
+    /// Succeeds if the database takes this change, which is then rolled back, or refuses only its values.
+    pub async fn rehearse(&self, statement: Statement) -> Result<()> {
+        let mut session = self.begin().await?;
+        match session.run(statement).await {
+            Ok(_) => session.end("ROLLBACK").await,
+            Err(error) if error.is_permanent() => Ok(()),
+            Err(error) => Err(error),
+        }
+    }
+
+    pub fn largest_statement(&self) -> usize {
+        self.largest_statement.load(Relaxed)
+    }
+
     /// Only tidies: all that was committed is already stored.
     pub async fn close(&self) {
         self.permits.close();
@@ -112,13 +136,13 @@ impl Database {
     }
 
     async fn bounded<T>(&self, work: impl Future<Output = sqlx::Result<T>>) -> Result<T> {
-        let fault = |error| {
-            let why = if let sqlx::Error::Database(error) = &error {
-                error.message().into()
-            } else {
-                causes(&error)
-            };
-            Error::failed(format!("{:.300}", printable(&why)))
+        let brief = |why: &str| format!("{:.300}", printable(why));
+        let fault = |error| match &error {
+            sqlx::Error::Database(error) if connection::is_about_values(&self.url, &**error) => {
+                Error::lasting(brief(error.message()))
+            }
+            sqlx::Error::Database(error) => Error::failed(brief(error.message())),
+            _ => Error::failed(brief(&causes(&error))),
         };
         let done = crate::pace::within(TIMEOUT, async { work.await.map_err(fault) }).await;
         done.map_err(|error| error.within(&self.url))
@@ -140,47 +164,71 @@ impl Session<'_> {
         self.database.dialect
     }
 
-    fn take(&mut self) -> Result<AnyConnection> {
-        self.connection
-            .take()
-            .ok_or_else(|| Error::failed(format!("{}: the connection is gone", self.database.url)))
+    fn gone(&self) -> Error {
+        Error::failed(format!("{}: the connection is gone", self.database.url))
     }
 
     pub async fn rows(&mut self, statement: Statement) -> Result<Vec<Row>> {
-        let (mut connection, query) = (self.take()?, statement.finish(self.dialect()));
+        let is_own = self.begin_if_pooled().await?;
+        let mut connection = self.connection.take().ok_or_else(|| self.gone())?;
+        let query = statement.finish(self.dialect());
         let fetch = async {
             let (text, values) = query?;
-            sqlx::query_with(AssertSqlSafe(text), values).fetch_all(&mut connection).await
+            connection.fetch(text, values).await
         };
         let rows = self.database.bounded(fetch).await?;
         self.connection = Some(connection);
+        if is_own {
+            self.commit().await?;
+        }
         Ok(rows.into_iter().map(Row).collect())
     }
 
     /// Returns how many rows it touched.
     pub async fn run(&mut self, statement: Statement) -> Result<u64> {
-        let (mut connection, query) = (self.take()?, statement.finish(self.dialect()));
+        let is_own = self.begin_if_pooled().await?;
+        let count = self.execute(statement).await?;
+        if is_own {
+            self.commit().await?;
+        }
+        Ok(count)
+    }
+
+    async fn execute(&mut self, statement: Statement) -> Result<u64> {
+        let mut connection = self.connection.take().ok_or_else(|| self.gone())?;
+        let query = statement.finish(self.dialect());
         let execute = async {
             let (text, values) = query?;
-            match sqlx::Arguments::len(&values) {
-                // MySQL cannot prepare every statement.
-                0 => sqlx::raw_sql(AssertSqlSafe(text)).execute(&mut connection).await,
-                _ => sqlx::query_with(AssertSqlSafe(text), values).execute(&mut connection).await,
-            }
+            connection.execute(text, values).await
         };
-        let done = self.database.bounded(execute).await?;
+        let count = self.database.bounded(execute).await?;
         self.connection = Some(connection);
-        Ok(done.rows_affected())
+        Ok(count)
+    }
+
+    /// A pooler could give the steps of one statement to different sessions. Says whether it began one.
+    async fn begin_if_pooled(&mut self) -> Result<bool> {
+        let must = !self.in_transaction
+            && self.connection.as_ref().is_some_and(|open| open.route() == Route::Pooled);
+        if must {
+            self.begin().await?;
+        }
+        Ok(must)
     }
 
     async fn begin(&mut self) -> Result<()> {
         self.in_transaction = true;
-        let begin = self.dialect().pick(["BEGIN IMMEDIATE", "BEGIN", "BEGIN ISOLATION LEVEL READ COMMITTED"]);
-        self.run(sql(begin)).await.map(drop)
+        let begin = self.connection.as_ref().ok_or_else(|| self.gone())?.begin();
+        self.execute(sql(begin)).await.map(drop)
     }
 
     pub async fn commit(&mut self) -> Result<()> {
-        self.run(sql("COMMIT")).await?;
+        self.end("COMMIT").await
+    }
+
+    async fn end(&mut self, verb: &str) -> Result<()> {
+        let end = self.connection.as_ref().ok_or_else(|| self.gone())?.end(verb);
+        self.execute(sql(end)).await?;
         self.in_transaction = false;
         Ok(())
     }

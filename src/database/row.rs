@@ -11,9 +11,8 @@ use crate::message::{Content, Outgoing};
 use crate::pace::fitting;
 use crate::text::{epoch_millis, from_epoch_millis, printable};
 
-/// What [`bind_content`] supplies, and its place in VALUES.
-pub(crate) const CONTENT_IN: (&str, &str) =
-    ("id, topic, tag, message_keys, properties, sent_at, due_at, body", "?, ?, ?, ?, ?, ?, {now} + ?, ?");
+/// What [`bind_content`] supplies. For `due_at` it is the delay, to which the statement adds the time.
+pub(crate) const CONTENT_IN: &str = "id, topic, tag, message_keys, properties, sent_at, due_at, body";
 /// Well below every database's limit on bound values.
 pub(crate) const ROWS_AT_ONCE: usize = 512;
 /// Below the smallest `max_allowed_packet` that MySQL has had by default.
@@ -85,10 +84,13 @@ pub(crate) fn bind_content(statement: Statement, Outgoing { content, delay, .. }
 }
 
 /// Splits messages into what one INSERT can hold.
-pub(crate) fn portions(mut messages: &[Outgoing]) -> impl Iterator<Item = &[Outgoing]> {
+pub(crate) fn portions(
+    mut messages: &[Outgoing],
+    largest_statement: usize,
+) -> impl Iterator<Item = &[Outgoing]> {
     std::iter::from_fn(move || {
         let sizes = messages.iter().take(ROWS_AT_ONCE).map(|message| message.content.weight());
-        let count = fitting(sizes, BYTES_AT_ONCE).max(1);
+        let count = fitting(sizes, BYTES_AT_ONCE.min(largest_statement / 2)).max(1);
         messages.split_off(..count)
     })
 }

@@ -42,6 +42,7 @@ const TABLES: [Table; 5] = [
             "failures BIGINT NOT NULL DEFAULT 0",
             "dead INTEGER NOT NULL DEFAULT 0",
             "leased_by {name}",
+            // While no member has the row: 0, or minus the time at which `due_at` was set.
             "leased_until BIGINT NOT NULL DEFAULT 0",
             BODY,
         ],

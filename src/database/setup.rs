@@ -1,12 +1,9 @@
 //! Opens a connection, and on the first one checks the tables or creates them.
 
-use std::os::unix::ffi::OsStrExt;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
-use sqlx::{AnyConnection, Connection};
-
+use super::connection::{BUSY_WAIT, Connection};
 use super::schema::VERSION;
 use super::{Dialect, Session, sql};
 use crate::config::SqlUrl;
@@ -14,7 +11,6 @@ use crate::error::{Error, Result};
 
 /// Up to this size, every page of an SQLite file is checked before it is written to.
 const CHECKED_BYTES: u64 = 32 << 20;
-const BUSY_WAIT: Duration = Duration::from_secs(4);
 
 impl Session<'_> {
     pub(super) async fn connect(&mut self) -> Result<()> {
@@ -41,25 +37,13 @@ impl Session<'_> {
     }
 
     async fn dial(&mut self) -> Result<()> {
-        let (url, settings) = match &self.database.url {
-            SqlUrl::Sqlite(path) => (
-                format!(
-                    "sqlite:/{}?mode=rwc",
-                    percent_encode(&path.as_os_str().as_bytes()[1..], NON_ALPHANUMERIC)
-                ),
-                format!("PRAGMA busy_timeout = {}; PRAGMA synchronous = FULL", BUSY_WAIT.as_millis()),
-            ),
-            // No gap locks, and each statement sees what others have committed.
-            SqlUrl::MySql(server) => {
-                (server.0.to_string(), "SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED".into())
-            }
-            // A queue's table is often all but empty when it is planned for, and large soon after.
-            SqlUrl::Postgres(server) => {
-                (server.0.to_string(), "SET enable_seqscan = off; SET jit = off".into())
-            }
-        };
-        self.connection = Some(self.database.bounded(AnyConnection::connect(&url)).await?);
-        self.run(sql(settings)).await.map(drop)
+        self.connection = Some(self.database.bounded(Connection::open(&self.database.url)).await?);
+        if self.dialect() == Dialect::MySql
+            && let Some(row) = self.rows(sql("SELECT CAST(@@max_allowed_packet AS SIGNED)")).await?.first()
+        {
+            self.database.largest_statement.store(row.number(0)? as usize, Relaxed);
+        }
+        Ok(())
     }
 
     async fn check_pages(&mut self) -> Result<()> {

@@ -1,13 +1,13 @@
 //! Finds a message's key, and turns it into the digest that a store holds.
 
 use std::borrow::Cow;
-use std::collections::HashMap;
 
-use serde_json::value::RawValue;
 use sha2::{Digest as _, Sha256};
 
 use crate::config::KeyForm;
+use crate::json;
 use crate::message::Content;
+use crate::text::widen;
 
 /// Of one size and compared as bytes, so that no store's collation or length limit can merge two keys.
 pub(crate) type Digest = [u8; 32];
@@ -25,34 +25,25 @@ pub(crate) fn digest(parts: &[&[u8]]) -> Digest {
 /// None if the message has no such key, or an empty one.
 pub(crate) fn find<'a>(form: &KeyForm, content: &'a Content) -> Option<Cow<'a, [u8]>> {
     let key: Cow<[u8]> = match form {
-        KeyForm::Id => content.id.as_bytes().into(),
+        KeyForm::Id => content.unique_id.as_ref().unwrap_or(&content.id).as_bytes().into(),
         KeyForm::Keys => content.keys.join(" ").into_bytes().into(),
         KeyForm::Property(name) => content.properties.get(name)?.as_bytes().into(),
-        KeyForm::Body(steps) => in_json(&content.body, steps)?,
+        KeyForm::Body(steps) => in_json(&content.body, steps)?.into(),
         KeyForm::Regex(pattern) => {
-            let found = pattern.0.captures(&content.body)?;
-            found.get(found.len() - 1)?.as_bytes().into()
+            // `.` matches no byte outside UTF-8, so a key in GBK would be cut short.
+            let text = (!pattern.is_binary()).then(|| widen(&content.body));
+            let found = pattern.0.captures(text.as_ref().map_or(&content.body, |text| text.as_bytes()))?;
+            found.get(found.len() - 1)?.as_bytes().to_vec().into()
         }
     };
     Some(key).filter(|key| !key.is_empty())
 }
 
 /// A number counts as it is written, since a float would merge large ones.
-fn in_json<'a>(body: &'a [u8], steps: &[String]) -> Option<Cow<'a, [u8]>> {
-    let mut value: &RawValue = serde_json::from_slice(crate::text::without_bom(body)).ok()?;
-    for step in steps {
-        value = match value.get().starts_with('[') {
-            true => {
-                serde_json::from_str::<Vec<&RawValue>>(value.get()).ok()?.get(step.parse::<usize>().ok()?)?
-            }
-            false => serde_json::from_str::<HashMap<String, &RawValue>>(value.get()).ok()?.get(step)?,
-        };
-    }
-    match value.get() {
-        "null" => None,
-        text if text.starts_with('"') => Some(serde_json::from_str::<String>(text).ok()?.into_bytes().into()),
-        text => Some(text.as_bytes().into()),
-    }
+fn in_json(body: &[u8], steps: &[String]) -> Option<Vec<u8>> {
+    let text = json::text(body);
+    let value = json::find(serde_json::from_str(&text).ok()?, steps).filter(|value| value.get() != "null")?;
+    Some(json::plain(value).as_bytes().into())
 }
 
 #[cfg(test)]

@@ -29,6 +29,11 @@ pub(crate) trait Store: Send + Sync {
         Box::pin(std::future::ready(Ok(false)))
     }
 
+    /// Why it may forget records before their time, if it says so.
+    fn warning(&self) -> BoxFuture<'_, Result<Option<String>>> {
+        Box::pin(std::future::ready(Ok(None)))
+    }
+
     /// The statement by which a handler records a digest as done, for some milliseconds.
     fn insert(&self) -> Option<&'static str> {
         None

@@ -7,11 +7,12 @@ use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use redis::aio::MultiplexedConnection;
-use redis::{AsyncConnectionConfig, Client, Script};
+use redis::sentinel::{Sentinel, SentinelNodeConnectionInfo};
+use redis::{AsyncConnectionConfig, Client, ConnectionInfo, IntoConnectionInfo, RedisResult, Script};
 use tokio::sync::Mutex;
 
 use super::{LEASE, Round, Store, Verdict};
-use crate::config::Locator;
+use crate::config::RedisUrl;
 use crate::error::{Context, Result};
 
 /// The number is the format's version.
@@ -41,32 +42,57 @@ end
 return verdicts";
 
 pub(crate) struct Redis {
-    server: Locator,
-    client: Client,
+    server: RedisUrl,
+    /// With Sentinel, all but its address.
+    master: ConnectionInfo,
     script: Script,
     connection: Mutex<Option<MultiplexedConnection>>,
 }
 
 impl Redis {
-    pub fn new(server: &Locator) -> Result<Self> {
+    pub fn new(server: &RedisUrl) -> Result<Self> {
         // The error says only that the program has chosen a provider already.
         drop(rustls::crypto::aws_lc_rs::default_provider().install_default());
-        let client = Client::open(server.0.as_str()).context(server)?;
-        Ok(Self { server: server.clone(), client, script: Script::new(ROUND), connection: Mutex::default() })
+        let master = server.master.0.as_str().into_connection_info().context(server)?;
+        Ok(Self { server: server.clone(), master, script: Script::new(ROUND), connection: Mutex::default() })
     }
 
-    async fn invoke(&self, round: &Round<'_>) -> redis::RedisResult<Vec<u8>> {
-        let mut connection = {
-            let mut known = self.connection.lock().await;
-            let config =
-                AsyncConnectionConfig::new().set_connection_timeout(TIMEOUT).set_response_timeout(TIMEOUT);
-            match &*known {
-                Some(connection) => connection.clone(),
-                None => known
-                    .insert(self.client.get_multiplexed_async_connection_with_config(&config).await?)
-                    .clone(),
-            }
+    async fn client(&self) -> RedisResult<Client> {
+        let Some((name, sentinels)) = &self.server.sentinels else {
+            return Client::open(self.master.clone());
         };
+        let mut master = SentinelNodeConnectionInfo::default()
+            .set_redis_connection_info(self.master.redis_settings().clone());
+        if self.server.master.0.scheme() == "rediss" {
+            master = master.set_tls_mode(redis::TlsMode::Secure);
+        }
+        Sentinel::build(sentinels.iter().map(|sentinel| sentinel.0.as_str()).collect())?
+            .async_master_for(name, Some(&master))
+            .await
+    }
+
+    /// After an error the connection is dropped, so that the next one asks the sentinels again.
+    async fn ask<T>(&self, work: impl AsyncFnOnce(MultiplexedConnection) -> RedisResult<T>) -> Result<T> {
+        let answer = async { work(self.connection().await?).await }.await;
+        if answer.is_err() {
+            *self.connection.lock().await = None;
+        }
+        answer.context(&self.server)
+    }
+
+    async fn connection(&self) -> RedisResult<MultiplexedConnection> {
+        let mut known = self.connection.lock().await;
+        if let Some(connection) = &*known {
+            return Ok(connection.clone());
+        }
+        let config =
+            AsyncConnectionConfig::new().set_connection_timeout(TIMEOUT).set_response_timeout(TIMEOUT);
+        Ok(known
+            .insert(self.client().await?.get_multiplexed_async_connection_with_config(&config).await?)
+            .clone())
+    }
+
+    async fn invoke(&self, round: &Round<'_>, mut connection: MultiplexedConnection) -> RedisResult<Vec<u8>> {
         let (mut call, mut count) = (self.script.prepare_invoke(), 0);
         call.arg(round.holder).arg(round.keep.as_millis() as u64).arg(LEASE.as_millis() as u64);
         let kinds = [&round.finished, &round.released, &round.renewed, &round.wanted];
@@ -86,16 +112,33 @@ impl Redis {
 impl Store for Redis {
     fn round<'a>(&'a self, round: &'a Round<'a>) -> BoxFuture<'a, Result<Vec<Verdict>>> {
         async move {
-            let answers = self.invoke(round).await;
-            if answers.is_err() {
-                *self.connection.lock().await = None;
-            }
+            let answers = self.ask(async |connection| self.invoke(round, connection).await).await?;
             let verdict = |answer| match answer {
                 0 => Verdict::Granted,
                 1 => Verdict::Done,
                 _ => Verdict::Busy,
             };
-            Ok(answers.context(&self.server)?.into_iter().map(verdict).collect())
+            Ok(answers.into_iter().map(verdict).collect())
+        }
+        .boxed()
+    }
+
+    /// Each key has a time to live, so the `volatile-` policies evict them too.
+    fn warning(&self) -> BoxFuture<'_, Result<Option<String>>> {
+        async {
+            let ask =
+                async |mut connection| redis::cmd("INFO").arg("memory").query_async(&mut connection).await;
+            let memory: redis::InfoDict = self.ask(ask).await?;
+            let has_limit = memory.get::<u64>("maxmemory") != Some(0);
+            let policy =
+                memory.get::<String>("maxmemory_policy").filter(|policy| has_limit && policy != "noeviction");
+            Ok(policy.map(|policy| {
+            format!(
+                "{} has the maxmemory-policy {policy}, so when it is full it forgets claims and records, and \
+                 messages run again; set it to noeviction",
+                self.server
+            )
+        }))
         }
         .boxed()
     }

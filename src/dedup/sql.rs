@@ -14,6 +14,9 @@ use crate::error::Result;
 
 const INSERT_DONE: &str = "INSERT INTO mqrun_done (digest, ends_at) VALUES ";
 
+/// In milliseconds. A claim that ends later was made before the clock was set back, and is not being renewed.
+const LONGEST_CLAIM: i64 = 2 * LEASE.as_millis() as i64;
+
 /// What the tables say of a key. Of two things, the later here counts.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 enum Found {
@@ -113,7 +116,9 @@ async fn claim(session: &mut Session<'_>, round: &Round<'_>) -> Result<Vec<Verdi
     );
     if !free.is_empty() {
         if free.iter().any(|key| found.contains_key(key)) {
-            let void = sql("DELETE FROM mqrun_claims WHERE (ends_at <= {now} OR holder IN ");
+            let void = sql(format!(
+                "DELETE FROM mqrun_claims WHERE (ends_at - {{now}} NOT BETWEEN 1 AND {LONGEST_CLAIM} OR holder IN "
+            ));
             let holders = round.previous.iter().map(String::as_str).chain([round.holder]);
             session.run(among(void.list(holders).push(") AND"), &free)).await?;
             session.run(among(sql("DELETE FROM mqrun_done WHERE ends_at <= {now} AND"), &free)).await?;
@@ -158,6 +163,7 @@ async fn look(
             None => Found::Done,
             Some(holder) if holder == round.holder => Found::Ours,
             Some(holder) if round.previous.contains(&holder) => Found::Expired,
+            Some(_) if row.number(1)? > LONGEST_CLAIM => Found::Expired,
             Some(_) => Found::Theirs,
         };
         if let Some(key) = row.bytes(0)?.and_then(|key| Digest::try_from(key).ok()) {

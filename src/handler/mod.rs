@@ -62,7 +62,9 @@ impl Handler {
     pub async fn probe(&self) -> Result<()> {
         match self {
             Self::Http(http) => http.probe().await,
-            _ => Ok(()),
+            Self::Exec(exec) => exec.probe(),
+            Self::Forward(forward) => forward.probe().await,
+            Self::Function(_) | Self::Worker(_) => Ok(()),
         }
     }
 

@@ -78,6 +78,15 @@ pub(crate) struct Content {
     pub sent_at: SystemTime,
     /// Why the message could not be decoded. It is then dead-lettered without an attempt.
     pub defect: Option<String>,
+    /// Set where `id` may be shared with other messages. Dedup and copies then go by this one.
+    pub unique_id: Option<String>,
+    /// On RocketMQ, the broker's id of the original, if a copy may have to be completed from it.
+    pub origin: Option<String>,
+    /// Why its broker could store no retry of it.
+    pub no_retry: Option<&'static str>,
+    /// The headers that are not text, so that a copy on RabbitMQ keeps their types.
+    #[cfg(feature = "rabbitmq")]
+    pub typed_headers: lapin::types::FieldTable,
 }
 
 impl Content {
@@ -91,6 +100,11 @@ impl Content {
             body,
             sent_at,
             defect: None,
+            unique_id: None,
+            origin: None,
+            no_retry: None,
+            #[cfg(feature = "rabbitmq")]
+            typed_headers: Default::default(),
         }
     }
 

@@ -24,7 +24,9 @@ impl Outgoing {
     }
 
     pub(crate) fn copy_of(message: &Message, topic: &str) -> Self {
-        let content = Content { topic: topic.into(), ..(*message.content).clone() };
+        let mut content =
+            Content { topic: topic.into(), origin: None, no_retry: None, ..(*message.content).clone() };
+        content.id = content.unique_id.take().unwrap_or(content.id);
         Self { content, delay: Duration::ZERO, exchange: None, routing_key: None }
     }
 

@@ -101,7 +101,7 @@ impl Api {
             self.is_v3 = !self.is_v3;
             (status, text) = self.attempt(call).await?;
         }
-        if is_denied(status) && self.login.take().is_some() {
+        if is_denied(status) && self.login.take_if(|(token, _)| token.is_ok()).is_some() {
             (status, text) = self.attempt(call).await?;
         }
         let answer: Value = serde_json::from_str(&text).unwrap_or_default();
@@ -113,6 +113,11 @@ impl Api {
             (Call::Read, 410) => Ok(Value::Null),
             (Call::Beat, _) if UNKNOWN_INSTANCE.contains(&code) => Ok(answer),
             (_, 200) if code == 0 || !self.is_v3 => Ok(answer),
+            _ if is_denied(status)
+                && let Some((Err(refusal), _)) = &self.login =>
+            {
+                Err(refusal.clone())
+            }
             _ if is_denied(status) => Err(Error::failed(format!(
                 "HTTP {status}; check `username`, `password` and the user's rights"
             ))),
@@ -136,9 +141,9 @@ impl Api {
     fn request(&self, method: Method, path: &str) -> reqwest::RequestBuilder {
         let (Url(server), client) = &self.servers[0];
         let mut url = server.clone();
-        let root =
-            Some(server.path().trim_end_matches('/')).filter(|root| !root.is_empty()).unwrap_or("/nacos");
-        url.set_path(&format!("{root}/{path}"));
+        let of_url = Some(server.path()).filter(|root| !root.trim_matches('/').is_empty());
+        let root = self.config.context_path.as_deref().or(of_url).unwrap_or("nacos").trim_matches('/');
+        url.set_path(format!("{root}/{path}").trim_start_matches('/'));
         client.request(method, url).timeout(TIMEOUT)
     }
 
@@ -185,12 +190,13 @@ impl Api {
         }
     }
 
+    /// None also if the login is refused: a server with authentication off needs none, and may have no users.
     async fn token(&mut self) -> Result<Option<String>> {
         let (Some(user), Some(password)) = (&self.config.username, &self.config.password) else {
             return Ok(None);
         };
         if let Some((token, _)) = self.login.as_ref().filter(|(_, until)| Instant::now() < *until) {
-            return token.clone().map(Some);
+            return Ok(token.clone().ok());
         }
         let log_in = |path| {
             send(
@@ -221,7 +227,7 @@ impl Api {
             ),
         };
         self.login = Some((token.clone(), Instant::now() + life));
-        token.map(Some)
+        Ok(token.ok())
     }
 }
 

@@ -82,6 +82,10 @@ impl Pages {
     async fn readiness(&self) -> (StatusCode, String) {
         let status = self.observed.status(Depth::Counts).await;
         match status.holds.first() {
+            None if let Some(one) = status.consumers.iter().find(|one| one.lacks_topic) => (
+                StatusCode::SERVICE_UNAVAILABLE,
+                format!("consumer {} has not found {}\n", one.name, one.topic),
+            ),
             None if status.mq_run == 1 => (StatusCode::OK, "ready\n".into()),
             None => (StatusCode::SERVICE_UNAVAILABLE, format!("{}\n", status.phase)),
             Some(hold) => {

@@ -39,6 +39,9 @@ pub(crate) struct ConsumerStatus {
     pub state: String,
     /// The causes of the holds on it.
     pub held_by: Vec<String>,
+    /// Whether it has joined, and its broker has not shown it the topic.
+    #[serde(default)]
+    pub lacks_topic: bool,
     /// Of all the queues that are known.
     pub lag: Option<u64>,
     /// For this member's queues, if nothing more arrived.

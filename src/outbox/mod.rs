@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use tracing::warn;
 
 use crate::broker::desk::Desk;
-use crate::broker::{Broker, Feed, Subscription};
+use crate::broker::{Broker, Feed, Patience, Sent, Sink, Subscription};
 use crate::database::Database;
 use crate::error::Result;
 use crate::message::Outgoing;
@@ -50,20 +50,35 @@ impl Outbox {
         OutboxStatus { broker: self.name.clone(), waiting, set_aside, troubles }
     }
 
-    async fn send_or_keep(&self, messages: &[Outgoing]) -> Result<()> {
-        let is_behind = self
-            .has_rows()
-            .await
-            .map_err(|error| error.within("cannot tell whether sends wait in the outbox"))?;
-        if !is_behind {
-            match crate::pace::within(PATIENCE, self.broker.send(messages)).await {
-                Err(error) if !error.is_permanent() => {
-                    warn!("broker {}: {error}; keeping sends in the outbox", self.name)
-                }
-                sent => return sent,
+    /// Keeps only what the broker has neither confirmed nor refused for good.
+    async fn send_or_keep(&self, messages: &[Outgoing]) -> Vec<Sent> {
+        let mut results = match self.has_rows().await {
+            Ok(true) => return self.insert(messages).await,
+            Ok(false) => self.send_now(messages).await,
+            Err(error) => {
+                let error = error.within("cannot tell whether sends wait in the outbox");
+                return vec![Sent::Deferred(error); messages.len()];
+            }
+        };
+        let is_open = |index: &usize| matches!(results[*index], Sent::Deferred(_) | Sent::Unknown(_));
+        let open: Vec<usize> = (0..messages.len()).filter(is_open).collect();
+        if let Some(error) = open.first().and_then(|first| results[*first].error()) {
+            warn!("broker {}: {error}; keeping sends in the outbox", self.name);
+            let to_keep: Vec<Outgoing> = open.iter().map(|index| messages[*index].clone()).collect();
+            for (index, kept) in open.into_iter().zip(self.insert(&to_keep).await) {
+                results[index] = match (&results[index], kept) {
+                    (Sent::Unknown(_), Sent::Deferred(error)) => Sent::Unknown(error),
+                    (_, kept) => kept,
+                };
             }
         }
-        self.insert(messages).await.map_err(|error| error.within("the outbox did not store it"))
+        results
+    }
+
+    async fn send_now(&self, messages: &[Outgoing]) -> Vec<Sent> {
+        let send = async { Ok(self.broker.send(messages, Patience::Brief).await) };
+        let results = crate::pace::within(PATIENCE, send).await;
+        results.unwrap_or_else(|silence| vec![Sent::Unknown(silence); messages.len()])
     }
 }
 
@@ -76,15 +91,22 @@ impl Broker for Outbox {
         self.broker.clone().desk(config)
     }
 
+    fn close(&self) -> BoxFuture<'_, ()> {
+        self.broker.close()
+    }
+}
+
+impl Sink for Outbox {
     fn check(&self, message: &Outgoing) -> Result<()> {
         self.broker.check(message)
     }
 
-    fn send<'a>(&'a self, messages: &'a [Outgoing]) -> BoxFuture<'a, Result<()>> {
+    fn send<'a>(&'a self, messages: &'a [Outgoing], _: Patience) -> BoxFuture<'a, Vec<Sent>> {
         self.send_or_keep(messages).boxed()
     }
 
-    fn close(&self) -> BoxFuture<'_, ()> {
-        self.broker.close()
+    /// The table takes what the broker does not.
+    fn probe<'a>(&'a self, like: &'a Outgoing) -> BoxFuture<'a, Result<()>> {
+        self.database.rehearse(self.insertion(std::slice::from_ref(like))).boxed()
     }
 }

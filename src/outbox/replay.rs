@@ -1,5 +1,6 @@
 //! Sends what waits in the table, by one instance at a time.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -9,21 +10,49 @@ use tracing::{info, warn};
 
 use super::Outbox;
 use super::table::Pick;
+use crate::broker::{Patience, Sent};
 use crate::config::SETTLE_WAIT;
 use crate::dedup::{Claims, key};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::identity::Identity;
 use crate::lifecycle::{Lifecycle, Machine};
 use crate::message::Outgoing;
+use crate::pace::backoff;
 use crate::text::printable;
 
 const LOOK_EVERY: Duration = Duration::from_millis(100);
 const AFTER_FAULT: Duration = Duration::from_secs(1);
 
-/// Topics that the broker lacks. Their rows wait, and hold up no others.
-struct Missing {
-    topics: Vec<String>,
-    tried_at: Instant,
+const LONGEST_WAIT: Duration = Duration::from_secs(60);
+const SUBJECT: &str = "replaying";
+
+#[derive(Default)]
+struct Progress {
+    /// Confirmed, and still in the table. Nothing more is sent until they are removed.
+    confirmed: Vec<i64>,
+    /// Set while the broker as a whole fails. One row at a time then finds out whether it works.
+    outage: Option<Setback>,
+    /// Topics that the broker does not take. Their rows wait, and hold up no others.
+    blocked: BTreeMap<String, Setback>,
+}
+
+struct Setback {
+    error: Error,
+    retry_at: Instant,
+    /// Sends in a row that may each have left a copy.
+    unknowns: u32,
+}
+
+impl Setback {
+    fn after(earlier: Option<&Self>, error: Error, is_unknown: bool) -> Self {
+        let unknowns = earlier.map_or(0, |earlier| earlier.unknowns) + u32::from(is_unknown);
+        let wait = if is_unknown { backoff(unknowns, AFTER_FAULT, LONGEST_WAIT) } else { AFTER_FAULT };
+        Self { error, retry_at: Instant::now() + wait, unknowns }
+    }
+
+    fn is_due(&self) -> bool {
+        self.retry_at <= Instant::now()
+    }
 }
 
 impl Outbox {
@@ -49,26 +78,31 @@ impl Outbox {
     }
 
     async fn keep_replaying(&self, claims: &Claims, lifecycle: &Lifecycle) {
-        let mut missing = Missing { topics: Vec::new(), tried_at: Instant::now() };
+        let mut progress = Progress::default();
         loop {
-            let wait = match self.take_turn(claims, &mut missing, lifecycle).await {
-                Ok(()) => {
-                    self.troubles.clear("replaying");
-                    LOOK_EVERY
-                }
-                Err(error) => {
-                    self.troubles.report("replaying", error);
-                    AFTER_FAULT
-                }
-            };
+            let turn = self.take_turn(claims, &mut progress, lifecycle).await;
+            match turn.as_ref().err().or(progress.outage.as_ref().map(|outage| &outage.error)) {
+                Some(error) => self.troubles.report(SUBJECT, error),
+                None => self.troubles.clear(SUBJECT),
+            }
+            for (topic, setback) in &progress.blocked {
+                self.troubles.report(&subject(topic), &setback.error);
+            }
+            let wait = if turn.is_ok() { LOOK_EVERY } else { AFTER_FAULT };
             if timeout(wait, lifecycle.until(Machine::is_stopping)).await.is_ok() {
                 return;
             }
         }
     }
 
-    async fn take_turn(&self, claims: &Claims, missing: &mut Missing, lifecycle: &Lifecycle) -> Result<()> {
+    async fn take_turn(&self, claims: &Claims, progress: &mut Progress, lifecycle: &Lifecycle) -> Result<()> {
+        self.remove_confirmed(progress).await?;
         if !self.has_rows().await? {
+            // Another instance, or an operator, has dealt with them.
+            std::mem::take(progress).blocked.keys().for_each(|topic| self.troubles.clear(&subject(topic)));
+            return Ok(());
+        }
+        if progress.outage.as_ref().is_some_and(|outage| !outage.is_due()) {
             return Ok(());
         }
         let _turn = tokio::select! {
@@ -76,22 +110,14 @@ impl Outbox {
             () = lifecycle.until(Machine::is_stopping) => return Ok(()),
         };
         let mut sent = 0;
-        while !lifecycle.read(Machine::is_stopping) {
-            self.try_missing(missing).await?;
-            let rows = self.read(Pick::AllBut(&missing.topics)).await?;
+        while !lifecycle.read(Machine::is_stopping) && progress.outage.as_ref().is_none_or(Setback::is_due) {
+            let rows = self.next_rows(progress).await?;
             if rows.is_empty() {
                 break;
             }
-            match self.deliver(rows).await {
-                Ok(count) => sent += count,
-                Err(error) => match error.missing_topic() {
-                    Some(topic) => {
-                        self.troubles.report(&subject(topic), &error);
-                        missing.topics.push(topic.into());
-                    }
-                    None => return Err(error),
-                },
-            }
+            self.deliver(rows, progress).await?;
+            sent += progress.confirmed.len();
+            self.remove_confirmed(progress).await?;
         }
         if sent > 100 {
             info!("replayed {sent} messages");
@@ -99,28 +125,22 @@ impl Outbox {
         Ok(())
     }
 
-    async fn try_missing(&self, missing: &mut Missing) -> Result<()> {
-        if missing.tried_at.elapsed() < AFTER_FAULT {
-            return Ok(());
-        }
-        for topic in missing.topics.clone() {
-            match self.deliver(self.read(Pick::FirstOf(&topic)).await?).await {
-                Ok(_) => {
-                    self.troubles.clear(&subject(&topic));
-                    missing.topics.retain(|other| *other != topic);
-                }
-                Err(error) if error.missing_topic().is_some() => {
-                    self.troubles.report(&subject(&topic), error)
-                }
-                Err(error) => return Err(error),
+    async fn next_rows(&self, progress: &mut Progress) -> Result<Vec<(i64, Outgoing)>> {
+        let blocked: Vec<String> = progress.blocked.keys().cloned().collect();
+        let pick = if progress.outage.is_some() { Pick::FirstOfAllBut } else { Pick::AllBut };
+        let mut rows = self.read(pick(&blocked)).await?;
+        // One that is due goes along with each batch, so that neither starves the other.
+        let due = progress.blocked.iter().filter(|(_, setback)| setback.is_due());
+        if let Some(topic) = due.min_by_key(|(_, setback)| setback.retry_at).map(|(topic, _)| topic.clone()) {
+            match self.read(Pick::FirstOf(&topic)).await?.pop() {
+                Some(first) => rows.insert(0, first),
+                None => self.unblock(&topic, progress),
             }
         }
-        missing.tried_at = Instant::now();
-        Ok(())
+        Ok(rows)
     }
 
-    /// Removes each row once it is confirmed, and says how many were.
-    async fn deliver(&self, rows: Vec<(i64, Outgoing)>) -> Result<usize> {
+    async fn deliver(&self, rows: Vec<(i64, Outgoing)>, progress: &mut Progress) -> Result<()> {
         let (mut seqs, mut messages) = (Vec::new(), Vec::new());
         for (seq, message) in rows {
             if let Err(error) = self.broker.check(&message) {
@@ -130,22 +150,55 @@ impl Outbox {
                 messages.push(message);
             }
         }
-        // Only sending them one by one shows which of a batch the broker refuses.
-        let (mut sent, mut next, mut step) = (0, 0, messages.len());
-        while next < messages.len() {
-            let part = next..next + step;
-            match self.broker.send(&messages[part.clone()]).await {
-                Ok(()) => sent += self.remove(&seqs[part]).await.map(|()| step)?,
-                Err(error) if error.is_permanent() && step == 1 => self.set_aside(seqs[next], &error).await?,
-                Err(error) if error.is_permanent() => {
-                    step = 1;
-                    continue;
-                }
-                Err(error) => return Err(error),
-            }
-            next += step;
+        // A broker that is down can get no copy, so waiting for it must not lengthen the wait.
+        if let (Some(outage), Some(first)) = (&progress.outage, messages.first())
+            && let Err(error) = self.broker.probe(first).await
+            && !error.is_of_destination()
+        {
+            progress.outage = Some(Setback::after(Some(outage), error, false));
+            return Ok(());
         }
-        Ok(sent)
+        let results = self.troubles.while_slow(SUBJECT, self.broker.send(&messages, Patience::Endless)).await;
+        let (earlier_outage, mut rejected, mut setbacks) =
+            (progress.outage.take(), Vec::new(), BTreeMap::new());
+        for ((seq, message), sent) in seqs.into_iter().zip(&messages).zip(results) {
+            let (topic, is_unknown) = (&message.content.topic, matches!(sent, Sent::Unknown(_)));
+            match sent {
+                Sent::Confirmed => {
+                    progress.confirmed.push(seq);
+                    self.unblock(topic, progress);
+                }
+                Sent::Rejected(error) => rejected.push((seq, error)),
+                Sent::Deferred(error) | Sent::Unknown(error) if error.is_of_destination() => {
+                    let setback = || Setback::after(progress.blocked.get(topic), error, is_unknown);
+                    setbacks.entry(topic.clone()).or_insert_with(setback);
+                }
+                Sent::Deferred(error) | Sent::Unknown(error) => {
+                    progress
+                        .outage
+                        .get_or_insert_with(|| Setback::after(earlier_outage.as_ref(), error, is_unknown));
+                }
+            }
+        }
+        progress.blocked.extend(setbacks);
+        for (seq, error) in rejected {
+            self.set_aside(seq, &error).await?;
+        }
+        Ok(())
+    }
+
+    fn unblock(&self, topic: &str, progress: &mut Progress) {
+        if progress.blocked.remove(topic).is_some() {
+            self.troubles.clear(&subject(topic));
+        }
+    }
+
+    async fn remove_confirmed(&self, progress: &mut Progress) -> Result<()> {
+        if !progress.confirmed.is_empty() {
+            self.remove(&progress.confirmed).await?;
+            progress.confirmed.clear();
+        }
+        Ok(())
     }
 }
 

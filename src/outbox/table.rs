@@ -3,17 +3,20 @@
 use std::time::Duration;
 
 use super::Outbox;
-use crate::database::row::{CONTENT_IN, ROWS_AT_ONCE, bind_content, brief, content_out, portions};
+use crate::broker::{Sent, store_rows};
+use crate::database::row::{CONTENT_IN, ROWS_AT_ONCE, bind_content, brief, content_out};
 use crate::database::{Row, Statement, sql};
 use crate::error::{Error, Result};
 use crate::message::Outgoing;
 use crate::pace::fitting;
+use crate::text::ascii;
 
 const BATCH_BYTES: usize = 4 << 20;
 
 /// Which rows to read.
 pub(super) enum Pick<'a> {
     FirstOf(&'a str),
+    FirstOfAllBut(&'a [String]),
     AllBut(&'a [String]),
 }
 
@@ -35,28 +38,33 @@ impl Outbox {
         Ok(((all - aside).unsigned_abs(), aside.unsigned_abs()))
     }
 
-    pub(super) async fn insert(&self, messages: &[Outgoing]) -> Result<()> {
-        let ((columns, values), mut session) = (CONTENT_IN, self.database.begin().await?);
+    pub(super) async fn insert(&self, messages: &[Outgoing]) -> Vec<Sent> {
+        store_rows(&self.database, messages, |portion| self.insertion(portion), "the outbox did not store it")
+            .await
+    }
+
+    pub(super) fn insertion(&self, messages: &[Outgoing]) -> Statement {
         let bind = |insert, message: &Outgoing| {
             bind_content(insert, message)
                 .bind(&self.name)
                 .bind(message.exchange.clone())
                 .bind(message.routing_key.clone())
         };
-        for portion in portions(messages) {
-            let insert =
-                sql(format!("INSERT INTO mqrun_outbox ({columns}, broker, exchange, routing_key) VALUES "));
-            session.run(insert.rows(&format!("({values}, ?, ?, ?)"), portion, bind)).await?;
-        }
-        session.commit().await
+        // With no time in it, a row is not delayed by a clock that is set back.
+        let row = "(?, ?, ?, ?, ?, ?, coalesce({now} + nullif(?, 0), 0), ?, ?, ?, ?)";
+        sql(format!("INSERT INTO mqrun_outbox ({CONTENT_IN}, broker, exchange, routing_key) VALUES "))
+            .rows(row, messages, bind)
     }
 
     pub(super) async fn read(&self, pick: Pick<'_>) -> Result<Vec<(i64, Outgoing)>> {
         let select = self.waiting("seq, length(body)");
-        let (select, most) = match pick {
-            Pick::FirstOf(topic) => (select.push(" AND topic = ?").bind(topic), 1),
-            Pick::AllBut([]) => (select, ROWS_AT_ONCE),
-            Pick::AllBut(topics) => (select.push(" AND topic NOT IN ").list(topics), ROWS_AT_ONCE),
+        let most = if matches!(pick, Pick::AllBut(_)) { ROWS_AT_ONCE } else { 1 };
+        let select = match pick {
+            Pick::FirstOf(topic) => select.push(" AND topic = ?").bind(topic),
+            Pick::AllBut([]) | Pick::FirstOfAllBut([]) => select,
+            Pick::AllBut(topics) | Pick::FirstOfAllBut(topics) => {
+                select.push(" AND topic NOT IN ").list(topics)
+            }
         };
         let rows = self.database.rows(select.push(&format!(" ORDER BY seq LIMIT {most}"))).await?;
         let sized = rows
@@ -66,7 +74,9 @@ impl Outbox {
         let count = fitting(sized.iter().map(|(_, size)| *size), BATCH_BYTES).max(1);
         let Some(chosen) = sized.get(..count) else { return Ok(Vec::new()) };
         let content = content_out(self.database.dialect);
-        let columns = format!("seq, CAST(due_at - {{now}} AS {{integer}}), exchange, routing_key, {content}");
+        // An application's row has the same time in both columns unless it is delayed.
+        let delay = "CAST(CASE WHEN due_at = sent_at THEN 0 ELSE due_at - {now} END AS {integer})";
+        let columns = format!("seq, {delay}, exchange, routing_key, {content}");
         let seqs: Vec<i64> = chosen.iter().map(|(seq, _)| *seq).collect();
         let select =
             sql(format!("SELECT {columns} FROM mqrun_outbox WHERE seq IN ")).list(seqs).push(" ORDER BY seq");
@@ -79,7 +89,8 @@ impl Outbox {
 
     pub(super) async fn set_aside(&self, seq: i64, error: &Error) -> Result<()> {
         let update = sql("UPDATE mqrun_outbox SET set_aside = 1, last_error = ? WHERE seq = ?");
-        self.database.run(update.bind(brief(&error.to_string())).bind(seq)).await?;
+        // Every encoding that a database may have holds ASCII.
+        self.database.run(update.bind(ascii(&brief(&error.to_string()))).bind(seq)).await?;
         tracing::error!("row {seq} can never be sent, and is set aside: {error}");
         Ok(())
     }

@@ -3,18 +3,39 @@
 
 use std::io::{self, PipeReader, PipeWriter};
 use std::os::fd::{AsFd, AsRawFd};
+use std::sync::OnceLock;
 
 use nix::errno::Errno;
 use nix::libc;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
 use nix::unistd::{Pid, getpid, getppid};
 
 /// Missing from the libc crate.
 const F_SETSIG: libc::c_int = 10;
 
+/// The soft and the hard limit on open files that mqrun was started with, once it has raised the first.
+static FILE_LIMIT: OnceLock<(libc::rlim_t, libc::rlim_t)> = OnceLock::new();
+
+/// Each child takes several descriptors here. Children get the old limit, which `select` depends on.
+pub(crate) fn raise_file_limit() -> nix::Result<()> {
+    let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    FILE_LIMIT.get_or_init(|| (soft, hard));
+    setrlimit(Resource::RLIMIT_NOFILE, hard, hard)
+}
+
+/// glibc keeps freed memory for as long as anything above it is in use.
+pub(crate) fn release_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it only gives back pages that are free, and may be called from any thread.
+    unsafe {
+        libc::malloc_trim(0)
+    };
+}
+
 /// Gives the child default signal handling and only its three standard descriptors.
 pub(super) fn start_clean(command: &mut tokio::process::Command, on_orphaned: Signal) {
-    let parent = getpid();
+    let (parent, file_limit) = (getpid(), FILE_LIMIT.get().copied());
     let prepare = move || {
         // Covers the moment before the tether is tied.
         nix::sys::prctl::set_pdeathsig(on_orphaned)?;
@@ -38,6 +59,9 @@ pub(super) fn start_clean(command: &mut tokio::process::Command, on_orphaned: Si
                     libc::fcntl(descriptor, libc::F_SETFD, libc::FD_CLOEXEC);
                 }
             }
+        }
+        if let Some((soft, hard)) = file_limit {
+            setrlimit(Resource::RLIMIT_NOFILE, soft, hard)?;
         }
         Ok(())
     };

@@ -19,7 +19,7 @@ use crate::config::{KILL_WAIT, Place, Words};
 use crate::error::{Context, Error, Result};
 use crate::pace::backoff;
 use crate::sync::lock;
-pub(crate) use linux::unread_bytes;
+pub(crate) use linux::{raise_file_limit, release_memory, unread_bytes};
 pub(crate) use output::{Lines, Log};
 pub(crate) use table::reap_orphans;
 

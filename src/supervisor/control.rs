@@ -28,11 +28,27 @@ const MAX_REQUEST_BYTES: usize = 16 << 10;
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "command", rename_all = "lowercase")]
 pub(crate) enum Request {
-    Stop { force: bool },
+    Stop {
+        force: bool,
+    },
     Reload,
-    Pause { name: Option<String>, reason: Option<String> },
-    Resume { name: Option<String> },
-    Skip { name: String, id: String, dry_run: bool },
+    Pause {
+        name: Option<String>,
+        reason: Option<String>,
+    },
+    Resume {
+        name: Option<String>,
+    },
+    Skip {
+        name: String,
+        id: String,
+        dry_run: bool,
+    },
+    /// The command has dead-lettered it by itself, and the instance is to count and alert it.
+    Skipped {
+        name: String,
+        id: String,
+    },
     Status,
 }
 
@@ -159,6 +175,10 @@ async fn carry_out(request: Request, operator: &Operator, mut ending: Ending) ->
         Request::Pause { name, reason } => operator.pause(name.as_deref(), reason).await,
         Request::Resume { name } => operator.resume(name.as_deref()).await,
         Request::Skip { name, id, dry_run } => return operator.skip(&name, &id, dry_run).await,
+        Request::Skipped { name, id } => {
+            operator.roster.consumer(&name).inspect(|consumer| consumer.note_skipped(&id));
+            Ok(())
+        }
         Request::Status => Ok(()),
     };
     done.map(|()| false)

@@ -45,6 +45,11 @@ pub(super) async fn live(plan: Plan, mut parts: Parts) -> Result<Ended> {
     let lifecycle = Lifecycle::new(flag, plan.file.grace.0);
     // Before the pid file exists, so that whoever reads it can signal at once.
     let signals = parts.owns_process.then(|| signals::catch(&plan.signals, &lifecycle.flag)).transpose()?;
+    if parts.owns_process
+        && let Err(error) = crate::process::raise_file_limit()
+    {
+        tracing::warn!("cannot raise the limit on open files: {error}");
+    }
     let lock = Lock::take(&plan.file.state_dir).await?;
     let socket = control::Server::bind(&plan.file.state_dir)?;
     let mut place = Place { cwd: plan.file.folder.clone(), env: BTreeMap::new() };
@@ -75,6 +80,7 @@ pub(super) async fn live(plan: Plan, mut parts: Parts) -> Result<Ended> {
     tokio::select! {
         biased;
         () = lifecycle.until(Machine::is_stopping) => {}
+        error = lock.lost() => lifecycle.fail(error),
         () = serve_reloads(reloads, &parts, &roster, &operator, &systemd) => {}
     }
 
@@ -150,6 +156,14 @@ fn start_chores(parts: &Parts, lifecycle: &Lifecycle, run_file: RunFile) {
             loop {
                 tokio::time::sleep(Duration::from_millis(100)).await;
                 runtime.spawn(async {});
+            }
+        });
+    }
+    if parts.owns_process {
+        tokio::spawn(async {
+            loop {
+                tokio::time::sleep(Duration::from_secs(10)).await;
+                crate::process::release_memory();
             }
         });
     }

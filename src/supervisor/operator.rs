@@ -61,12 +61,18 @@ impl Operator {
     }
 
     pub fn save_pauses(&self) -> Result<()> {
+        self.save_pauses_with(None)
+    }
+
+    /// `new` takes the place of a pause of the same scope.
+    fn save_pauses_with(&self, new: Option<&Hold>) -> Result<()> {
+        let stays = |hold: &&Hold| hold.lasting && new.is_none_or(|new| new.scope != hold.scope);
         let saved = |hold: &Hold| Pause {
             name: if let Scope::One(unit) = &hold.scope { Some(unit.name().into()) } else { None },
             reason: hold.reason.clone(),
         };
         let pauses: Vec<_> =
-            self.lifecycle.read(|machine| machine.holds().filter(|hold| hold.lasting).map(saved).collect());
+            self.lifecycle.read(|machine| machine.holds().filter(stays).chain(new).map(saved).collect());
         pauses::save(&self.pauses_file, pauses)
     }
 
@@ -89,8 +95,12 @@ impl Operator {
     pub async fn pause(&self, name: Option<&str>, reason: Option<String>) -> Result<()> {
         self.refuse_if_stopping()?;
         let (scope, reason) = (self.scope(name)?, reason.unwrap_or_else(|| "paused by command".into()));
-        self.lifecycle.hold(Hold { lasting: true, ..Hold::new(scope.clone(), Cause::Operator, reason) });
-        let saved = self.save_pauses().map_err(|error| error.within("paused, but only until a restart"));
+        let hold = Hold::new(scope.clone(), Cause::Operator, reason);
+        self.lifecycle.hold(hold.clone());
+        let saved = self
+            .save_pauses_with(Some(&hold))
+            .map_err(|error| error.within("paused, but only until a restart"));
+        self.lifecycle.hold(Hold { lasting: saved.is_ok(), ..hold });
         let is_held = |machine: &Machine| machine.has_hold(&scope, Cause::Operator);
         self.lifecycle.until(|machine| machine.is_drained(&scope) || !is_held(machine)).await;
         if !self.lifecycle.read(|machine| machine.is_drained(&scope)) && !self.lifecycle.read(is_held) {

@@ -61,6 +61,7 @@ impl Operator {
             if depth > Depth::Counts {
                 status.feed = consumer.queues(depth == Depth::Group).await;
             }
+            status.lacks_topic = consumer.lacks_topic();
             (status.counts, status.activity) = (consumer.counts(), consumer.activity());
         }
         status.summed()

@@ -1,9 +1,11 @@
 //! Catches signals and turns them into what they stand for. None is passed on to a child.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use nix::sys::signal::{SigSet, Signal};
 use tokio::signal::unix::{self, SignalKind};
+use tokio::sync::mpsc;
 use tracing::{error, info};
 
 use super::operator::Operator;
@@ -11,6 +13,9 @@ use crate::config::Action;
 use crate::error::{Context, Result};
 use crate::hold::{Cause, Hold, RunFlag, Scope};
 use crate::lifecycle::Event;
+
+/// The kernel keeps no order between different signals that are pending together.
+const TOGETHER: Duration = Duration::from_millis(10);
 
 pub(super) struct Caught(Vec<(Signal, Action, unix::Signal)>);
 
@@ -30,20 +35,40 @@ pub(super) fn catch(actions: &[(Signal, Action)], flag: &RunFlag) -> Result<Caug
 
 impl Caught {
     pub fn forward(self, operator: &Arc<Operator>) {
+        let (switch, switches) = mpsc::unbounded_channel();
+        tokio::spawn(pause_and_resume(operator.clone(), switches));
         for (signal, action, mut stream) in self.0 {
-            let operator = operator.clone();
+            let (operator, switch) = (operator.clone(), switch.clone());
             tokio::spawn(async move {
                 while stream.recv().await.is_some() {
                     info!("got {signal}");
-                    act(&operator, signal, action).unwrap_or_else(|error| error!("{signal}: {error}"));
+                    match action {
+                        // Its task lasts as long as this one.
+                        Action::Pause | Action::Resume => drop(switch.send((signal, action))),
+                        _ => act(&operator, signal, action),
+                    }
                 }
             });
         }
     }
 }
 
-fn act(operator: &Operator, signal: Signal, action: Action) -> Result<()> {
+/// A pause and a resume that come together cancel out: whichever changes the state is taken as the first.
+async fn pause_and_resume(operator: Arc<Operator>, mut switches: mpsc::UnboundedReceiver<(Signal, Action)>) {
+    while let Some((signal, action)) = switches.recv().await {
+        tokio::time::sleep(TOGETHER).await;
+        let others: Vec<_> = std::iter::from_fn(|| switches.try_recv().ok()).collect();
+        if others.iter().all(|(_, other)| *other == action) {
+            act(&operator, signal, action);
+        } else {
+            info!("a pause and a resume came together, so nothing changes");
+        }
+    }
+}
+
+fn act(operator: &Operator, signal: Signal, action: Action) {
     let lifecycle = &operator.lifecycle;
+    let report = |error| error!("{signal}: {error}");
     match action {
         Action::Stop if signal == Signal::SIGINT => lifecycle.apply(Event::Interrupt),
         Action::Stop => lifecycle.apply(Event::Stop),
@@ -53,9 +78,8 @@ fn act(operator: &Operator, signal: Signal, action: Action) -> Result<()> {
         }
         Action::Resume => {
             lifecycle.lift(Scope::Everything, Cause::Operator);
-            operator.save_pauses()?;
+            operator.save_pauses().unwrap_or_else(report);
         }
-        Action::Reload => operator.ask_for_reload()?,
+        Action::Reload => operator.ask_for_reload().unwrap_or_else(report),
     }
-    Ok(())
 }

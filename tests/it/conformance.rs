@@ -10,6 +10,9 @@ macro_rules! on_every_broker {
         on_every_broker!(@ rocketmq_5, Site::on(&Cluster::shared(Version::V5), 4), $($test)*);
         on_every_broker!(@ rocketmq_4, Site::on(&Cluster::shared(Version::V4), 4), $($test)*);
         on_every_broker!(@ mariadb, Site::on_sql(Kind::MariaDb), $($test)*);
+        on_every_broker!(@ mysql_8, Site::on_sql(Kind::MySql), $($test)*);
+        on_every_broker!(@ rabbitmq_4_classic, Site::at_rabbit(&Place::new(Kind::RabbitMq4), "classic"), $($test)*);
+        on_every_broker!(@ rabbitmq_4_quorum, Site::at_rabbit(&Place::new(Kind::RabbitMq4), "quorum"), $($test)*);
         on_every_broker!(@ postgres, Site::on_sql(Kind::Postgres), $($test)*);
         on_every_broker!(@ rabbitmq_classic, Site::on_rabbit("classic"), $($test)*);
         on_every_broker!(@ rabbitmq_quorum, Site::on_rabbit("quorum"), $($test)*);

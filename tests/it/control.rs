@@ -133,3 +133,21 @@ fn commands_work_under_a_long_path_and_for_the_owner_only() {
     assert_eq!(app.wait(), 3);
     watch.logs("no instance is running");
 }
+
+#[test]
+fn a_pause_and_a_resume_at_once_leave_the_state_as_it_was() {
+    let site = Site::local().worker("");
+    let mut app = site.start();
+    let mut count = 0;
+    for (signals, phase) in [([SIGTTOU, SIGTTIN], "running"), ([SIGTTIN, SIGTTOU], "paused")] {
+        for _ in 0..10 {
+            signals.iter().for_each(|signal| app.signal(*signal));
+            count += 1;
+            app.logs_times("got SIGTTOU", count).logs_times("got SIGTTIN", count);
+            sleep_ms(100);
+            assert_eq!(site.status()["phase"], phase);
+        }
+        site.mqrun(&["pause"]).ok();
+    }
+    app.stop();
+}

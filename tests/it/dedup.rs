@@ -6,6 +6,7 @@ macro_rules! on_every_store {
     ($($test:ident),* $(,)?) => {
         on_every_store!(@ sqlite, Sqlite, $($test)*);
         on_every_store!(@ mariadb, MariaDb, $($test)*);
+        on_every_store!(@ mysql_8, MySql, $($test)*);
         on_every_store!(@ postgres, Postgres, $($test)*);
         on_every_store!(@ redis, Redis, $($test)*);
     };
@@ -104,7 +105,7 @@ fn a_copy_waits_for_a_live_claim_and_spends_no_retry(store: Place) {
     site.begun(1);
     // Draining, it takes no more and goes on renewing.
     site.write("mqrun.yaml", site.read("mqrun.yaml") + "grace: 5m");
-    site.mqrun(&["reload", "--state-dir", "first"]);
+    site.mqrun(&["reload", "--state-dir", "first"]).ok();
     first.signal(SIGUSR2);
     first.logs("draining: 1 running");
     site.send("copy", &["--key", "k"]);
@@ -206,4 +207,83 @@ fn a_forwarded_copy_is_not_skipped_for_its_original() {
     let mut app = site.start();
     site.done(1);
     app.stop();
+}
+
+#[test]
+fn a_key_in_a_gbk_body_is_found_whole() {
+    for key in ["body:/order", r#"regex:"order":"([^"]+)"#] {
+        let site = Site::local().with("", &format!("dedup: {{key: '{key}'}}, handler: {{exec: cat}}"));
+        // 订单 and 运单, each twice. The note ends in a character whose second byte is a backslash's.
+        for order in [b"A\xb6\xa9\xb5\xa5", b"A\xd4\xcb\xb5\xa5"].repeat(2) {
+            let body = [&b"{\"note\":\"\xe5\x5c\",\"order\":\""[..], order, b"\"}"].concat();
+            site.send_input(body, &["--file", "-"]).ok();
+        }
+        let _app = site.start();
+        let counts = || ["acked", "duplicates", "keyless"].map(|name| count(&site, ".mqrun", name));
+        until("all to be settled", || counts()[..2].iter().sum::<u64>() == 4);
+        assert_eq!(counts(), [2, 2, 0], "{key}");
+    }
+}
+
+#[test]
+fn a_redis_that_evicts_draws_a_warning() {
+    for policy in ["volatile-lru", "noeviction"] {
+        let redis = Service::new("redis", &["--maxmemory", "64mb", "--maxmemory-policy", policy]);
+        let site = Site::local().worker(&format!("dedup: '{}'", Kind::Redis.url(redis.port, "")));
+        site.send("a", &[]);
+        let mut app = site.start();
+        site.done(1);
+        if policy == "noeviction" {
+            assert!(!site.mqrun(&["status"]).ok().contains("warning"));
+        } else {
+            app.logs("has the maxmemory-policy volatile-lru");
+            site.mqrun(&["status"]).exits(0, "set it to noeviction");
+        }
+    }
+}
+
+#[test]
+fn records_outlive_a_failover_by_sentinel() {
+    let mut master = Service::new("redis", &[]);
+    let port = master.port.to_string();
+    let mut replica = Service::new(
+        "redis",
+        &["--replicaof", "127.0.0.1", &port, "--masteruser", "app", "--masterauth", PASSWORD],
+    );
+    replica.process.logs("Finished with success");
+    let (site, at) = (Site::local(), free_port());
+    site.write(
+        "sentinel.conf",
+        format!(
+            "bind 127.0.0.1\nport {at}\nrequirepass hush\nsentinel monitor shop 127.0.0.1 {port} 1\nsentinel auth-user shop app\n\
+             sentinel auth-pass shop {PASSWORD}\nsentinel down-after-milliseconds shop 3000\n"
+        ),
+    );
+    let mut sentinel = Process::spawn(site.command("redis-server").args(["sentinel.conf", "--sentinel"]));
+    sentinel.logs("+slave");
+    let store = format!(
+        "redis+sentinel://app:{PASSWORD}@127.0.0.1:{},127.0.0.1:{at}/shop/2?sentinel_password=hush",
+        free_port()
+    );
+    let site = site.worker(&format!("dedup: {{store: '{store}', key: keys}}"));
+    site.send("first", &["--key", "k"]);
+    let mut app = site.start();
+    let keys = || {
+        Output::of(site.command("redis-cli").args([
+            "-u",
+            &Kind::Redis.url(replica.port, "2"),
+            "eval",
+            "return redis.call('get', redis.call('randomkey') or '')",
+            "0",
+        ]))
+        .text
+    };
+    until("the replica to have the record", || keys().contains("done"));
+    master.process.end(SIGKILL);
+    site.send("copy", &["--key", "k"]);
+    site.send("other", &["--key", "l"]);
+    site.done(2);
+    until("the copy", || count(&site, ".mqrun", "duplicates") == 1);
+    app.logs("holding orders (store)").stop();
+    assert!(site.attempts("copy").is_empty() && !app.log().contains("hush") && !app.log().contains(PASSWORD));
 }

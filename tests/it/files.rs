@@ -105,3 +105,15 @@ fn a_newer_or_damaged_local_queue_is_refused_and_left_alone() {
     site.mqrun(&["send", "orders", "b"]).exits(1, "local.db");
     assert_eq!(site.read(".mqrun/local.db"), "not a database, though long enough to look like one");
 }
+
+#[test]
+fn text_that_looks_like_a_number_or_a_boolean_stays_as_it_is_written() {
+    let site = Site::local().with(
+        "x-env: &env {A: True, B: +86, C: 0x1F, D: 0o17, FALSE: -0}",
+        "tags: 0x2A, concurrency: 0x2, ordered: True, handler: {exec: [sh, -c, 'echo $0 $A $B $C $D $FALSE > got', +1], env: *env}",
+    );
+    site.send("a", &["--tag", "0x2A"]);
+    let _app = site.start();
+    until("the command", || site.read("got").ends_with('\n'));
+    assert_eq!(site.read("got"), "+1 True +86 0x1F 0o17 -0\n");
+}

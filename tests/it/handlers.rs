@@ -45,10 +45,9 @@ fn a_worker_gets_large_and_binary_bodies_intact() {
     let site = Site::local().worker("");
     for body in [&b""[..], b"\xff\x00", &[b'a'; 4 << 20]] {
         site.send_input(body, &["--file", "-"]).ok();
-        let mut crc = flate2::Crc::new();
-        crc.update(body);
+
         let mut app = site.start();
-        until("its checksum", || site.attempts(&format!("crc:{}:{}", crc.sum(), body.len())) == [1]);
+        until("its checksum", || site.attempts(&checksum(body)) == [1]);
         app.stop();
     }
 }
@@ -127,4 +126,85 @@ fn https_is_posted_to_only_with_a_trusted_certificate() {
     let mut app = site.start_with(&[("SSL_CERT_FILE", "ca.pem")]);
     until("the request", || site.attempts("a") == [1]);
     app.stop();
+}
+
+#[test]
+fn a_command_that_cannot_be_run_holds_the_consumer() {
+    use std::os::unix::fs::PermissionsExt;
+    let book = "#!/bin/sh\necho end $(cat) 0 >> ledger; echo \"$MQ_PROPERTIES\" > properties";
+    for (command, script, mode) in [
+        ("./book.sh", book, 0o644),
+        ("cd . && ./book.sh", book, 0o644),
+        ("./book.sh", "#!/no/such/interpreter", 0o755),
+    ] {
+        let site = Site::local().with("", &format!("retry: 0, handler: {{exec: {command}}}"));
+        let install = |script: &str, mode| {
+            site.write("book.new", script);
+            std::fs::set_permissions(site.path("book.new"), PermissionsExt::from_mode(mode)).unwrap();
+            std::fs::rename(site.path("book.new"), site.path("book.sh")).unwrap();
+        };
+        install(script, mode);
+        site.send("a b c", &["--property", "colour=红"]);
+        let mut app = site.start();
+        until("a hold or a death", || {
+            ["holding orders (handler)", "dead: "].iter().any(|text| app.log().contains(text))
+        });
+        install(book, 0o755);
+        assert_eq!(site.dead_letters(), 0);
+        site.done(3);
+        app.stop();
+        assert_eq!(site.read("properties").trim(), r#"{"colour":"红"}"#);
+    }
+}
+
+#[test]
+fn an_answer_counts_whatever_bytes_its_error_holds() {
+    let site = Site::local().with("", "concurrency: 1, handler: {worker: [python3, odd.py]}");
+    site.write(
+        "odd.py",
+        r#"import json, sys
+print('{"ready": true}', flush=True)
+for line, error in zip(sys.stdin, [rb"half \udc80", "缺货".encode("gbk"), "錦".encode("gbk")]):
+    sys.stdout.buffer.write(b'{"delivery": %d, "outcome": "dead", "error": "%s"}\n' % (json.loads(line)["delivery"], error))
+    sys.stdout.flush()"#,
+    );
+    site.send("a b c", &[]);
+    let mut app = site.start();
+    until("three dead letters", || site.dead_letters() == 3);
+    app.logs(r"half \udc80").stop();
+}
+
+#[test]
+fn http_keeps_to_what_servers_take_and_ask() {
+    let port = free_port();
+    let site = Site::local().with(
+        "",
+        &format!(
+            "concurrency: 1, retry: {{max: 1, backoff: 1ms}}, handler: {{http: 'http://127.0.0.1:{port}/'}}"
+        ),
+    );
+    let large = format!("large={}", "红".repeat(3000));
+    site.send("whole", &["--property", &large]);
+    site.sqlite(
+        ".mqrun/local.db",
+        "INSERT INTO mqrun_messages (id, topic, body) VALUES ('', 'orders', 'no-id')",
+    );
+    site.send("429:2", &[]);
+    let (_service, mut app) = (service(&site, port), site.start());
+    until("the retry", || site.attempts("429:2") == [1, 2]);
+    site.write("small-headers", "");
+    site.send("trimmed", &["--property", &large, "--property", "colour=red"]);
+    site.status_shows("4 acked");
+    app.stop();
+
+    let seen = site.seen();
+    assert!(seen[0]["headers"]["ce-properties"].as_str().unwrap().len() > 27_000);
+    assert!(seen[1]["headers"]["ce-id"].as_str().is_some_and(|id| !id.is_empty()));
+    assert!(seen[3]["at"].as_f64().unwrap() - seen[2]["at"].as_f64().unwrap() > 1.99);
+    assert_ne!(seen[3]["port"], seen[2]["port"], "gunicorn closes a connection that has rested for 2 s");
+    let last = &seen[5]["headers"];
+    assert_eq!(
+        json!([last["ce-attempt"], last["ce-omitted"], last["ce-properties"]]),
+        json!(["1", "1", "{%22colour%22:%22red%22}"])
+    );
 }

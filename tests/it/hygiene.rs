@@ -101,5 +101,9 @@ fn the_json_log_is_one_object_a_line() {
     app.stop();
     let lines: Vec<serde_json::Value> =
         app.log().lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    assert!(app.log().lines().all(|line| line.matches(r#""name":"#).count() <= 1));
+    assert!(
+        lines.iter().any(|line| line["span"] == serde_json::json!({"name": "resource", "subject": "app"}))
+    );
     assert!(lines.iter().any(|line| line["child"] == "app" && line["message"] == r#"a"b\u{1b}[2J"#));
 }

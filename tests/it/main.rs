@@ -1,7 +1,20 @@
 //! The real binary, with real signals, children and servers. `tests/run` starts what these need.
 
+/// Runs each of these functions as a test on RabbitMQ 3, and as one on RabbitMQ 4.
+macro_rules! on_both_rabbitmqs {
+    ($($test:ident),* $(,)?) => {
+        mod rabbitmq_3 {
+            $(#[test] fn $test() { super::$test(crate::support::Kind::RabbitMq) })*
+        }
+        mod rabbitmq_4 {
+            $(#[test] fn $test() { super::$test(crate::support::Kind::RabbitMq4) })*
+        }
+    };
+}
+
 mod conformance;
 mod control;
+mod databases;
 mod dedup;
 mod docs;
 mod examples;
@@ -15,8 +28,10 @@ mod nacos;
 mod observe;
 mod outbox;
 mod rabbitmq;
+mod released;
 mod resources;
 mod rocketmq;
 mod stop;
+mod strain;
 mod support;
 mod systemd;

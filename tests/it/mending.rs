@@ -44,12 +44,22 @@ fn a_poison_message_is_alerted_found_skipped_and_replayed() {
             &["lag 2 ", "this member", &format!("blocked by {id}: attempt 3 in "), "an outage"],
         );
         site.remove("outage");
-        site.mqrun(&["skip", "orders", "--id", "other"]).exits(1, "");
+        site.mqrun(&["skip", "orders", "--id", "other"]).exits(
+            1,
+            if site.read("mqrun.yaml").contains("rabbitmq") {
+                "is being consumed"
+            } else {
+                "no message \"other\""
+            },
+        );
         site.mqrun(&["skip", "orders", "--id", &id, "--dry-run"]).exits(0, "would dead-letter");
         assert!(dead(&site).is_empty());
         site.mqrun(&["skip", "orders", "--id", &id]).ok();
         site.done(1);
         until("the dead letter", || dead(&site) == ["poison"]);
+        site.alerted(&format!("1 dead; the last is {id}: skipped by an operator"));
+        site.mqrun(&["dead", "replay", "orders", "--id", "other"])
+            .exits(1, "no dead letter to replay has the id");
         site.mqrun(&["dead", "replay", "orders", "--dry-run"]).exits(0, "would replay 1");
         site.mqrun(&["dead", "replay", "orders", "--id", &id]).exits(0, "replayed 1");
         site.mqrun(&["dead", "replay", "orders"]).exits(0, "replayed 0");

@@ -129,3 +129,26 @@ fn it_speaks_v3_where_there_is_no_v1() {
     assert!(!site.path("registered").exists() && !app.log().contains("ERROR"));
     assert_eq!(app.log().matches("holding").count(), 2);
 }
+
+#[test]
+fn a_refused_login_is_no_fault_while_authentication_is_off() {
+    let site = Site::local();
+    let (_server, url) = site.stand_in("nacos3.py");
+    site.write("auth-off", "");
+    let section = format!(
+        "nacos: {{server: '{url}', service: shop, ip: 127.0.0.1, port: 1, register: true, username: nobody, password: unknown}}"
+    );
+    site.configure(&section, Site::WORKER);
+    site.start().stop();
+}
+
+#[test]
+fn a_bare_host_has_port_8848_and_the_context_path_can_be_the_root() {
+    // An address of its own, since the port is fixed.
+    let site = site("127.88.48.1", "register: true, context_path: /");
+    ["auth-off", "at-root"].iter().for_each(|file| site.write(file, ""));
+    let mut command = site.command("python3");
+    let _server =
+        Process::spawn(command.args([&format!("{ROOT}/tests/fixtures/nacos3.py"), "8848", "127.88.48.1"]));
+    site.start().stop();
+}

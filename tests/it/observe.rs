@@ -175,3 +175,38 @@ fn metrics_rules_and_the_dashboard_pass_promtool() {
         assert!(metrics.contains(&format!("\n{}", name.as_str())), "there is no metric {}", name.as_str());
     }
 }
+
+#[test]
+fn a_text_that_is_refused_blocks_no_later_alert() {
+    let site = Site::local();
+    let (_hooks, url) = site.stand_in("webhooks.py");
+    site.configure(&format!("alerts: [{}]", alert("dingtalk", &url, "every: 4s")), Site::WORKER);
+    site.write("censor", "");
+    site.send("dead", &[]);
+    let mut app = site.start();
+    site.alerted("orders (dead, 1 messages): this service refused the details");
+    app.logs("refused this alert: consumer orders: 1 dead");
+    app.end(SIGQUIT);
+    site.alerted("stopped by force");
+}
+
+#[test]
+fn it_is_not_ready_while_its_topic_is_missing() {
+    let (cluster, rabbit) = (Cluster::shared(Version::V5), Place::new(Kind::RabbitMq));
+    for is_rabbit in [false, true] {
+        let (mut site, address) = (Site::before_topic(&cluster), format!("127.0.0.1:{}", free_port()));
+        if is_rabbit {
+            site.broker = Some(format!("rabbitmq: '{}'", rabbit.url));
+        }
+        site.configure(&format!("metrics: '{address}'"), Site::WORKER);
+        let (mut app, ready) = (site.start(), || http("GET", &format!("http://{address}/readyz")));
+        app.logs("trying again");
+        assert_eq!(ready(), (503, format!("consumer orders has not found {}\n", site.topic)));
+        if is_rabbit {
+            rabbit.pika(&["declare", &site.topic, "{}"])
+        } else {
+            cluster.set_topic(&site.topic, 1)
+        }
+        until("it to be ready", || ready().0 == 200);
+    }
+}

@@ -241,3 +241,63 @@ fn rows_that_another_member_took_during_a_freeze_do_not_run_again() {
     frozen.stop();
     assert_eq!(["a", "b", "c"].map(|body| site.attempts(body).len()), [1; 3]);
 }
+
+fn insert_rows(site: &Site, table: &Place, topics: &[&str]) {
+    table.sql(&site.mqrun(&["schema", "sql"]).ok());
+    for (number, topic) in topics.iter().enumerate() {
+        table.sql(&format!(
+            "INSERT INTO mqrun_outbox (broker, topic, body) VALUES ('main', '{topic}', 'n-{number}')"
+        ));
+    }
+}
+
+#[test]
+fn a_full_queue_holds_up_its_own_rows_and_repeats_no_other() {
+    let table = Place::new(Kind::Sqlite);
+    let site = site(&table);
+    let full = format!("{}-full", site.topic);
+    site.place().pika(&["declare", &full, r#"{"x-max-length": 1, "x-overflow": "reject-publish"}"#]);
+    site.place().publish(&full, "filler", Default::default());
+    insert_rows(&site, &table, &[&site.topic, &full, &site.topic]);
+    let mut app = site.start();
+    site.done(2);
+    site.status_shows("its queue may be full");
+    sleep_ms(3000);
+    site.assert_exactly_once(2);
+    site.place()
+        .amqp(async |channel| channel.queue_purge(full.as_str().into(), Default::default()).await)
+        .unwrap();
+    until("the last row", || table.count("mqrun_outbox") == 0);
+    app.stop();
+    site.assert_exactly_once(2);
+    assert_eq!(site.place().depth(&full), Some(1));
+}
+
+#[test]
+fn a_send_keeps_only_what_the_broker_did_not_confirm() {
+    let table = Place::new(Kind::Sqlite);
+    let site = site(&table);
+    let messages = [&site.topic, "nowhere", &site.topic].map(|topic| mqrun::Outgoing::new(topic, "x"));
+    block_on(async {
+        mqrun::Producer::from_file(site.path("mqrun.yaml"), Some("main")).await?.send_all(&messages).await
+    })
+    .unwrap();
+    assert_eq!((table.count("mqrun_outbox"), site.place().depth(&site.topic)), (1, Some(2)));
+}
+
+#[test]
+fn rows_that_a_replica_does_not_confirm_are_sent_again_ever_more_slowly() {
+    let (cluster, table) = (Cluster::own(Version::V4, &["brokerRole=SYNC_MASTER"]), Place::new(Kind::Sqlite));
+    let mut site = Site::on(&cluster, 1);
+    site.store(&table);
+    let site = site.with_broker("outbox: shop");
+    insert_rows(&site, &table, &[site.topic.as_str(); 3]);
+    let (began, mut app) = (now_ms(), site.start());
+    app.logs("its disk or replica did not confirm");
+    sleep_ms(8000);
+    app.stop();
+    // All three once, and then the first alone after 2, 6, 14 s and so on.
+    let retries = ((now_ms() - began) / 1000 + 2).ilog2() - 1;
+    assert!((4..=3 + u64::from(retries)).contains(&cluster.brokers[0].end(&site.topic, 0)));
+    assert_eq!(table.count("mqrun_outbox"), 3);
+}

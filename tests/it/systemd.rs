@@ -161,3 +161,15 @@ fn the_debian_package_installs_and_runs_its_example() {
     sh("systemctl --user reload mqrun@example && systemctl --user stop mqrun@example");
     until("a clean stop", || systemd.journal(&[]).contains("exit status 0"));
 }
+
+#[test]
+fn it_outlasts_a_long_outage_at_the_start_and_a_childs_lack_of_memory() {
+    let site = Site::local().with("resources: {db: {start: test -e up}}", Site::WORKER);
+    let systemd = Systemd::new(&site, "RestartSec=100ms");
+    systemd.control("start").exits(1, "failed");
+    // systemd's own limit is five starts in ten seconds.
+    until("more restarts", || systemd.show("NRestarts").parse::<u32>().unwrap() > 8);
+    site.write("up", "");
+    until("it to run", || systemd.show("ActiveState") == "active");
+    assert_eq!(systemd.show("OOMPolicy"), "continue");
+}

@@ -1,19 +1,19 @@
 //! An operator's view of a queue. RabbitMQ shows a message only by delivering it, and takes back what
 //! was not acked when the channel closes.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use futures_util::FutureExt;
-use lapin::{BasicProperties, Channel, Connection};
+use lapin::{Channel, Connection};
 
 use super::RabbitMq;
-use super::annex::Annex;
-use super::envelope::{self, Envelope};
-use super::link::{bounded, look};
+use super::envelope::{Envelope, Held};
+use super::link::{bounded, find, is_refusal, look};
 use super::session::LINGER;
-use crate::broker::QueueStatus;
+use super::side_queue::SideQueue;
 use crate::broker::desk::{Desk, Found, SKIPPED, Task};
+use crate::broker::{Patience, QueueStatus, Sent};
 use crate::config;
 use crate::error::{Error, Result};
 
@@ -23,15 +23,16 @@ pub(super) struct RabbitDesk {
     broker: Arc<RabbitMq>,
     config: config::Consumer,
     line: Option<(Connection, Channel)>,
-    /// Of the messages that were last fetched, by tag.
-    properties: HashMap<i64, BasicProperties>,
+    /// The messages that were last fetched and are not acked, by tag, and their queue.
+    held: BTreeMap<i64, Held>,
+    held_from: String,
     /// Counted at the start, since a replayed message may die again meanwhile.
     dead_left: Option<u32>,
 }
 
 impl RabbitDesk {
     pub fn new(broker: Arc<RabbitMq>, config: config::Consumer) -> Self {
-        Self { broker, config, line: None, properties: HashMap::new(), dead_left: None }
+        Self { broker, config, line: None, held: BTreeMap::new(), held_from: String::new(), dead_left: None }
     }
 
     async fn channel(&mut self) -> Result<Channel> {
@@ -45,18 +46,30 @@ impl RabbitDesk {
 
     async fn fetch(&mut self, queue: &str, most: usize) -> Result<Vec<Found>> {
         let (channel, mut all) = (self.channel().await?, Vec::new());
-        self.properties.clear();
+        self.renew().await?;
+        self.held_from = queue.into();
         while all.len() < most
             && let Some(got) = bounded(channel.basic_get(queue.into(), Default::default())).await?
         {
-            let lapin::message::Delivery { delivery_tag, properties, data, .. } = got.delivery;
-            let (message, place) =
-                (envelope::open(&self.config.topic, &properties, data), delivery_tag as i64);
-            let (died_at, error) = envelope::failure(&properties);
-            all.push(Found { queue: queue.into(), place, message, died_at, error });
-            self.properties.insert(place, properties);
+            let held = Held::new(&self.config.topic, got.delivery);
+            let (place, (died_at, error)) = (held.tag as i64, held.failure());
+            all.push(Found { queue: queue.into(), place, message: held.message.clone(), died_at, error });
+            self.held.insert(place, held);
         }
         Ok(all)
+    }
+
+    /// Each look counts towards a quorum queue's delivery limit, so a message that was returned before is
+    /// replaced by a copy at the back.
+    async fn renew(&mut self) -> Result<()> {
+        let places: Vec<i64> =
+            self.held.iter().filter(|(_, held)| held.was_returned).map(|(place, _)| *place).collect();
+        let queue = self.held_from.clone();
+        let renewed = self.pass_on(&places, |held| held.renewed(&queue)).await;
+        self.held.clear();
+        renewed.map_err(|error| {
+            error.within("looking again could make the broker drop a message, as it took no copy")
+        })
     }
 
     async fn next(&mut self, most: usize) -> Result<Vec<Found>> {
@@ -73,19 +86,18 @@ impl RabbitDesk {
     }
 
     /// Acks each once its copy is confirmed. It must be on the channel that they came by.
-    async fn pass_on(
-        &mut self,
-        all: &[Found],
-        copy: impl Fn(&BasicProperties, &Found) -> Envelope,
-    ) -> Result<()> {
-        let Some((_, channel)) = &self.line else { return Err(Error::failed("the connection is gone")) };
-        let copies: Vec<Envelope> =
-            all.iter().map(|found| copy(&self.properties[&found.place], found)).collect();
-        self.broker.publisher.publish(&copies).await?;
-        for found in all {
-            bounded(channel.basic_ack(found.place as u64, Default::default())).await?;
+    async fn pass_on(&mut self, places: &[i64], copy: impl Fn(&Held) -> Envelope) -> Result<()> {
+        let all: Vec<Held> = places.iter().filter_map(|place| self.held.remove(place)).collect();
+        if all.is_empty() {
+            return Ok(());
         }
-        Ok(())
+        let Some((_, channel)) = &self.line else { return Err(Error::failed("the connection is gone")) };
+        let copies: Vec<Envelope> = all.iter().map(copy).collect();
+        let results = self.broker.publisher.publish(&copies, Patience::Brief).await;
+        for (held, _) in all.iter().zip(&results).filter(|(_, sent)| sent.error().is_none()) {
+            bounded(channel.basic_ack(held.tag, Default::default())).await?;
+        }
+        Sent::all(&results)
     }
 }
 
@@ -94,7 +106,14 @@ impl Desk for RabbitDesk {
         async {
             let queue = look(&self.channel().await?, &self.config.topic).await?;
             let owner = (queue.consumer_count() > 0).then(|| format!("{} consumers", queue.consumer_count()));
-            let (name, lag) = (self.config.topic.clone(), Some(queue.message_count().into()));
+            let head = match &self.line {
+                Some((connection, _)) if self.config.ordered => {
+                    find(connection, &SideQueue::Head(self.config.topic.clone()).name()).await?
+                }
+                _ => None,
+            };
+            let waiting = queue.message_count() + head.map_or(0, |head| head.message_count());
+            let (name, lag) = (self.config.topic.clone(), Some(waiting.into()));
             Ok(vec![QueueStatus { name, lag, owner, ..QueueStatus::default() }])
         }
         .boxed()
@@ -112,12 +131,9 @@ impl Desk for RabbitDesk {
                 ));
             }
             let found = self.next(1).await?.pop().filter(|found| found.message.id() == id);
-            if !is_dry {
-                let dead = Annex::Dead(self.config.topic.clone());
-                self.pass_on(found.as_slice(), |original, found| {
-                    Envelope::failed(original, &found.message, SKIPPED, dead.clone())
-                })
-                .await?;
+            if let Some(found) = found.as_ref().filter(|_| !is_dry) {
+                let dead = SideQueue::Dead(self.config.topic.clone());
+                self.pass_on(&[found.place], |held| held.failed(SKIPPED, dead.clone())).await?;
             }
             Ok(found)
         }
@@ -126,11 +142,11 @@ impl Desk for RabbitDesk {
 
     fn dead(&mut self, _: bool) -> Task<'_, Vec<Found>> {
         async {
-            let queue = Annex::Dead(self.config.topic.clone()).name();
+            let queue = SideQueue::Dead(self.config.topic.clone()).name();
             let left = match self.dead_left {
                 Some(left) => left,
                 None => match look(&self.channel().await?, &queue).await {
-                    Err(error) if error.to_string().contains("NOT_FOUND") => return Ok(Vec::new()),
+                    Err(error) if is_refusal(&error, "NOT_FOUND") => return Ok(Vec::new()),
                     found => found?.message_count(),
                 },
             };
@@ -142,19 +158,20 @@ impl Desk for RabbitDesk {
     }
 
     fn replay<'a>(&'a mut self, letters: &'a [Found]) -> Task<'a, ()> {
-        let queue = self.config.topic.clone();
-        self.pass_on(letters, move |original, letter| Envelope::copy(original, &letter.message, &queue, []))
-            .boxed()
+        let (queue, places): (_, Vec<i64>) =
+            (self.config.topic.clone(), letters.iter().map(|letter| letter.place).collect());
+        async move { self.pass_on(&places, |held| held.replayed(&queue)).await }.boxed()
     }
 
     fn close(&mut self) -> Task<'_, ()> {
         async {
-            let Some((connection, channel)) = self.line.take() else { return Ok(()) };
+            let renewed = self.renew().await;
+            let Some((connection, channel)) = self.line.take() else { return renewed };
             if channel.status().connected() {
                 tokio::time::sleep(LINGER).await;
                 bounded(channel.close(200, "done".into())).await?;
             }
-            bounded(connection.close(200, "done".into())).await
+            renewed.and(bounded(connection.close(200, "done".into())).await)
         }
         .boxed()
     }

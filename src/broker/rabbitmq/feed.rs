@@ -6,15 +6,16 @@ use std::time::Instant;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
-use lapin::BasicProperties;
+
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
 use super::RabbitMq;
+use super::envelope::Held;
 use crate::broker::{Blocker, Farewell, Feed, FeedStatus, QueueStatus, Settlement, Subscription, Ticket};
 use crate::message::Message;
 use crate::sync::lock;
-use crate::troubles::Troubles;
+use crate::troubles::{Troubles, Warnings};
 
 pub(super) struct RabbitFeed {
     pub broker: Arc<RabbitMq>,
@@ -23,6 +24,7 @@ pub(super) struct RabbitFeed {
     pub arrivals: Notify,
     pub work: Notify,
     pub troubles: Troubles,
+    pub warnings: Warnings,
     pub closing: CancellationToken,
     pub done: CancellationToken,
 }
@@ -44,15 +46,13 @@ pub(super) struct State {
     pub blocker: Option<Blocker>,
     pub leaving: bool,
     pub is_standing_by: bool,
-}
-
-pub(super) struct Held {
-    pub tag: u64,
-    pub properties: BasicProperties,
-    pub message: Message,
+    pub has_queue: bool,
 }
 
 impl State {
+    pub fn is_idle(&self) -> bool {
+        self.waiting.is_empty() && self.running.is_empty() && self.unconfirmed == 0
+    }
     fn take(&mut self) -> Option<(Ticket, Message)> {
         let held = self.waiting.pop_front()?;
         let taken = (Ticket { queue: self.session, offset: held.tag as i64 }, held.message.clone());
@@ -76,6 +76,10 @@ impl Feed for RabbitFeed {
         let mut state = lock(&self.state);
         state.waiting.front().filter(|held| state.blocker.is_some() && held.message.id() == id)?;
         state.take()
+    }
+
+    fn has_topic(&self) -> bool {
+        lock(&self.state).has_queue
     }
 
     fn arrivals(&self) -> &Notify {
@@ -149,7 +153,11 @@ impl Feed for RabbitFeed {
                 None => None,
             };
             let lag = lag.map(|queue| u64::from(queue.message_count()) + held as u64);
-            FeedStatus { queues: vec![QueueStatus { lag, ..queue }], troubles: self.troubles.list() }
+            FeedStatus {
+                queues: vec![QueueStatus { lag, ..queue }],
+                troubles: self.troubles.list(),
+                warnings: self.warnings.list(),
+            }
         }
         .boxed()
     }

@@ -1,12 +1,18 @@
 //! Connections, and what is declared on them.
 
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use async_compat::Compat;
 use lapin::options::{ExchangeDeclareOptions, QueueDeclareOptions};
-use lapin::tcp::{OwnedIdentity, OwnedTLSConfig};
+use lapin::tcp::{AMQPUriTcpExt, OwnedIdentity, OwnedTLSConfig};
 use lapin::types::{AMQPValue, FieldTable};
 use lapin::uri::AMQPUri;
-use lapin::{Channel, Connection, ConnectionProperties, ExchangeKind};
+use lapin::{AsyncTcpStream, Channel, Connection, ConnectionProperties, ExchangeKind};
+use tokio::net::{TcpStream, UnixStream};
 
 use crate::config::{self, Declare, Locator};
 use crate::error::{Context, Error, Result};
@@ -18,8 +24,10 @@ pub(super) const TIMEOUT: Duration = Duration::from_secs(10);
 const HEARTBEAT_SECONDS: u16 = 10;
 
 pub(super) struct Dialer {
-    server: Locator,
-    uri: AMQPUri,
+    /// The nodes of one cluster.
+    servers: Vec<(Locator, AMQPUri)>,
+    /// The one to try first.
+    preferred: AtomicUsize,
     authorities: Option<String>,
     identity: Option<[Vec<u8>; 2]>,
     declare: Declare,
@@ -41,19 +49,61 @@ pub(super) async fn look(channel: &Channel, queue: &str) -> Result<lapin::Queue>
         .await
 }
 
+/// Whether the broker closed the channel for this reason, such as `NOT_FOUND`.
+pub(super) fn is_refusal(error: &Error, code: &str) -> bool {
+    error.to_string().contains(&format!("{code} - "))
+}
+
+/// For requests that the broker may refuse, which closes their channel.
+pub(super) async fn on_spare_channel<T>(
+    connection: &Connection,
+    work: impl AsyncFnOnce(&Channel) -> Result<T>,
+) -> Result<T> {
+    let channel = bounded(connection.create_channel()).await?;
+    let done = work(&channel).await?;
+    bounded(channel.close(200, "done".into())).await.map(|()| done)
+}
+
+/// None if there is no such queue, or this user may not see it.
+pub(super) async fn find(connection: &Connection, queue: &str) -> Result<Option<lapin::Queue>> {
+    match on_spare_channel(connection, async |channel| look(channel, queue).await).await {
+        Err(error) if is_refusal(&error, "NOT_FOUND") || is_refusal(&error, "ACCESS_REFUSED") => Ok(None),
+        found => found.map(Some),
+    }
+}
+
+fn parse(server: &Locator) -> Result<(Locator, AMQPUri)> {
+    // lapin's own error quotes the URL.
+    let invalid = |_| Error::invalid(format!("{server} has options that are not valid"));
+    let mut uri: AMQPUri = server.0.as_str().parse().map_err(invalid)?;
+    uri.query.heartbeat.get_or_insert(HEARTBEAT_SECONDS);
+    if uri.vhost.is_empty() {
+        uri.vhost = "/".into();
+    }
+    Ok((server.clone(), uri))
+}
+
+/// Puts `raw_strings` between lapin and the broker. lapin takes only its runtime's own type of stream, so
+/// it gets one end of a local pair as that type.
+fn escaping(
+    broker: AsyncTcpStream<Compat<TcpStream>>,
+    failure: Arc<OnceLock<io::Error>>,
+) -> io::Result<AsyncTcpStream<Compat<TcpStream>>> {
+    let (near, mut far) = UnixStream::pair()?;
+    let mut broker = Compat::new(Box::new(broker));
+    tokio::spawn(async move {
+        if let Err(error) = super::raw_strings::relay(&mut far, &mut broker).await {
+            tracing::debug!("a connection to RabbitMQ ended: {error}");
+            failure.get_or_init(|| error);
+        }
+    });
+    let near = TcpStream::from_std(OwnedFd::from(near.into_std()?).into())?;
+    Ok(AsyncTcpStream::Plain(Compat::new(near)))
+}
+
 impl Dialer {
     pub fn new(config: &config::Broker) -> Result<Self> {
-        let server = config.rabbitmq.clone().ok_or_else(|| Error::invalid("`rabbitmq` is missing"))?.0;
-        // lapin's own error quotes the URL.
-        let mut uri: AMQPUri = server
-            .0
-            .as_str()
-            .parse()
-            .map_err(|_| Error::invalid(format!("{server} has options that are not valid")))?;
-        uri.query.heartbeat.get_or_insert(HEARTBEAT_SECONDS);
-        if uri.vhost.is_empty() {
-            uri.vhost = "/".into();
-        }
+        let servers = config.rabbitmq.iter().map(|url| parse(&url.0)).collect::<Result<_>>()?;
         let read = |path: &std::path::Path| std::fs::read_to_string(path).context(path.display());
         let (tls, declare) = (config.tls.as_ref(), config.declare.clone().unwrap_or_default());
         let authorities = tls.and_then(|tls| tls.ca.as_deref()).map(read).transpose()?;
@@ -61,7 +111,12 @@ impl Dialer {
             Some((cert, key)) => Some([read(cert)?.into(), read(key)?.into()]),
             None => None,
         };
-        Ok(Self { server, uri, authorities, identity, declare })
+        Ok(Self { servers, preferred: AtomicUsize::new(0), authorities, identity, declare })
+    }
+
+    /// The user, the password and the virtual host, with the first server's authorities.
+    pub fn account(&self) -> (&AMQPUri, Option<&str>) {
+        (&self.servers[0].1, self.authorities.as_deref())
     }
 
     pub fn is_classic(&self, queue: &str) -> bool {
@@ -70,19 +125,43 @@ impl Dialer {
 
     /// `name` shows in the broker's list of connections.
     pub async fn connect(&self, name: &str) -> Result<Connection> {
+        let (first, mut failures) = (self.preferred.load(Relaxed), Vec::new());
+        for index in (first..self.servers.len()).chain(0..first) {
+            let (server, uri) = &self.servers[index];
+            // Moved on before the answer, as a caller may not wait for a server that is silent.
+            self.preferred.store((index + 1) % self.servers.len(), Relaxed);
+            // Boxed, as the state of a TLS handshake would weigh on every future that may connect.
+            match Box::pin(self.connect_to(uri, name)).await {
+                Ok(connection) => {
+                    self.preferred.store(index, Relaxed);
+                    return Ok(connection);
+                }
+                Err(error) => failures.push(format!("{server}: {error}")),
+            }
+        }
+        Err(Error::failed(failures.join("; ")))
+    }
+
+    async fn connect_to(&self, uri: &AMQPUri, name: &str) -> Result<Connection> {
         let identity = self.identity.clone().map(|[pem, key]| OwnedIdentity::PKCS8 { pem, key });
         let tls = OwnedTLSConfig { identity, cert_chain: self.authorities.clone() };
         let properties = ConnectionProperties::default().with_connection_name(name.into());
+        let failure = Arc::new(OnceLock::new());
         let connect = async {
             let runtime = lapin::runtime::default_runtime()?;
-            let connection =
-                Connection::connect_uri_with_config(self.uri.clone(), properties, tls, runtime).await?;
+            let stream = uri.connect_with_config_async(tls.as_ref(), &runtime).await?;
+            let stream = std::sync::Mutex::new(Some(escaping(stream, failure.clone())?));
+            // lapin asks again only if it is told to recover connections.
+            let once = async move |_, _| {
+                Ok(crate::sync::lock(&stream).take().ok_or(io::Error::from(io::ErrorKind::NotConnected))?)
+            };
+            let connection = Connection::connector(uri.clone(), runtime, once, properties).await?;
             if self.declare != Declare::default() {
                 self.declare(&connection.create_channel().await?).await?;
             }
             Ok(connection)
         };
-        bounded(connect).await.map_err(|error| error.within(&self.server))
+        bounded(connect).await.map_err(|error| failure.get().map_or(error, |cause| Error::foreign(cause)))
     }
 
     async fn declare(&self, channel: &Channel) -> lapin::Result<()> {

@@ -1,12 +1,15 @@
 //! RabbitMQ, through lapin. A retry or a dead letter is a confirmed copy in a queue beside the original's.
 
-mod annex;
 mod desk;
 mod envelope;
 mod feed;
 mod link;
+mod preflight;
+mod properties;
 mod publish;
+mod raw_strings;
 mod session;
+mod side_queue;
 
 use std::sync::Arc;
 
@@ -14,7 +17,7 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 
 use super::desk::Desk;
-use super::{Broker, Feed, Subscription};
+use super::{Broker, Feed, Patience, Sent, Sink, Subscription};
 use crate::config::{self, Kind};
 use crate::error::{Error, Result};
 use crate::message::Outgoing;
@@ -25,13 +28,19 @@ pub(crate) struct RabbitMq {
     /// On a connection of its own, since a memory or disk alarm stalls any that publishes.
     publisher: publish::Publisher,
     exchange: String,
+    management: Option<config::Url>,
 }
 
 impl RabbitMq {
     pub fn new(config: &config::Broker) -> Result<Self> {
         let dialer = Arc::new(link::Dialer::new(config)?);
         let exchange = config.exchange.clone().unwrap_or_default();
-        Ok(Self { publisher: publish::Publisher::new(dialer.clone()), dialer, exchange })
+        let management = config.management.clone();
+        Ok(Self { publisher: publish::Publisher::new(dialer.clone()), dialer, exchange, management })
+    }
+
+    fn envelope(&self, message: &Outgoing) -> Result<Envelope> {
+        Envelope::of(message, &self.exchange).map_err(Error::invalid)
     }
 }
 
@@ -44,21 +53,28 @@ impl Broker for RabbitMq {
         Box::new(desk::RabbitDesk::new(self, config))
     }
 
+    fn close(&self) -> BoxFuture<'_, ()> {
+        self.publisher.close().boxed()
+    }
+}
+
+impl Sink for RabbitMq {
     fn check(&self, message: &Outgoing) -> Result<()> {
         super::check(Kind::RabbitMq, message)?;
-        Envelope::of(message, &self.exchange).map(drop).map_err(Error::invalid)
+        self.envelope(message).map(drop)
     }
 
-    fn send<'a>(&'a self, messages: &'a [Outgoing]) -> BoxFuture<'a, Result<()>> {
-        async {
-            let envelopes =
-                messages.iter().map(|message| Envelope::of(message, &self.exchange).map_err(Error::invalid));
-            self.publisher.publish(&envelopes.collect::<Result<Vec<_>>>()?).await
+    fn send<'a>(&'a self, messages: &'a [Outgoing], patience: Patience) -> BoxFuture<'a, Vec<Sent>> {
+        async move {
+            match messages.iter().map(|message| self.envelope(message)).collect::<Result<Vec<_>>>() {
+                Ok(envelopes) => self.publisher.publish(&envelopes, patience).await,
+                Err(unchecked) => vec![Sent::Deferred(unchecked); messages.len()],
+            }
         }
         .boxed()
     }
 
-    fn close(&self) -> BoxFuture<'_, ()> {
-        self.publisher.close().boxed()
+    fn probe<'a>(&'a self, like: &'a Outgoing) -> BoxFuture<'a, Result<()>> {
+        async { self.publisher.probe(&self.envelope(like)?).await }.boxed()
     }
 }

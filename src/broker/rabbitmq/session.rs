@@ -1,5 +1,6 @@
 //! One connection's worth of consuming: subscribe, pass deliveries in and outcomes out, and leave.
 
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -13,14 +14,15 @@ use tokio::time::{sleep, sleep_until};
 use tracing::Instrument;
 
 use super::RabbitMq;
-use super::annex::Annex;
-use super::envelope::{self, Envelope};
-use super::feed::{Held, RabbitFeed};
-use super::link::{bounded, fault, look};
-use crate::broker::{Settlement, Subscription};
+use super::envelope::{Envelope, Held};
+use super::feed::RabbitFeed;
+use super::link::{bounded, fault, find, is_refusal, look};
+use super::side_queue::SideQueue;
+use crate::broker::{Patience, Sent, Settlement, Subscription};
 use crate::error::{Error, Result};
-use crate::pace::backoff;
+use crate::pace::{backoff, within};
 use crate::sync::lock;
+use crate::troubles::Warnings;
 
 const SUBJECT: &str = "consuming";
 const COPYING: &str = "storing a retry or a dead letter";
@@ -29,6 +31,8 @@ const TAG: &str = "mqrun";
 pub(super) const LINGER: Duration = Duration::from_millis(50);
 const STANDBY_LOOK: Duration = Duration::from_millis(50);
 const AFTER_FAULT: Duration = Duration::from_millis(500);
+/// How long a stop waits for the copies that renew messages.
+const RENEW_WAIT: Duration = Duration::from_secs(3);
 
 /// An exclusive queue as a lock, which ends with its connection. False if another has it.
 pub(super) async fn try_lock(connection: &Connection, name: &str) -> Result<bool> {
@@ -36,15 +40,18 @@ pub(super) async fn try_lock(connection: &Connection, name: &str) -> Result<bool
     match bounded(channel.queue_declare(name.into(), QueueDeclareOptions::exclusive(), Default::default()))
         .await
     {
-        Err(error) if error.to_string().contains("RESOURCE_LOCKED") => Ok(false),
-        declared => declared.map(|_| true),
+        Err(error) if is_refusal(&error, "RESOURCE_LOCKED") => Ok(false),
+        declared => declared
+            .map(|_| true)
+            .map_err(|error| error.within(format_args!("an ordered consumer must declare {name}"))),
     }
 }
 
 impl RabbitFeed {
     pub fn start(broker: Arc<RabbitMq>, subscription: Subscription) -> Arc<Self> {
-        let (state, arrivals, work, troubles, closing, done) = Default::default();
-        let feed = Arc::new(Self { broker, subscription, state, arrivals, work, troubles, closing, done });
+        let (state, arrivals, work, troubles, warnings, closing, done) = Default::default();
+        let feed =
+            Arc::new(Self { broker, subscription, state, arrivals, work, troubles, warnings, closing, done });
         let task = feed.clone();
         let drive = async move {
             task.done.run_until_cancelled(task.drive()).await;
@@ -60,10 +67,11 @@ impl RabbitFeed {
         loop {
             let began = Instant::now();
             let Err(error) = self.session().await else { return };
-            self.troubles.report(SUBJECT, error);
+            self.troubles.report(SUBJECT, &error);
             {
                 // The broker has taken back all that was not acked.
                 let state = &mut *lock(&self.state);
+                state.has_queue &= !is_refusal(&error, "NOT_FOUND");
                 state.orphans += state.running.drain().count();
                 (state.session, state.channel, state.retry_at) = (state.session + 1, None, None);
                 state.unconfirmed *= usize::from(state.leaving);
@@ -85,17 +93,24 @@ impl RabbitFeed {
             return Ok(());
         };
         let channel = bounded(connection.create_channel()).await?;
-        if let Some(consumer) = self.subscribe(&connection, &channel).await? {
-            self.troubles.clear(SUBJECT);
-            lock(&self.state).channel = Some(channel.clone());
-            self.exchange(&channel, consumer).await?;
-        }
+        self.consume(&connection, &channel).await?;
         bounded(channel.close(200, "left".into())).await?;
         bounded(connection.close(200, "left".into())).await
     }
 
-    /// None if it was told to leave first.
-    async fn subscribe(&self, connection: &Connection, channel: &Channel) -> Result<Option<Consumer>> {
+    /// It asks again only while something is wrong, or policies can be seen.
+    async fn keep_checking(&self, connection: &Connection) -> Infallible {
+        loop {
+            let warnings = self.broker.preflight(connection, &self.subscription.config).await;
+            warnings.iter().for_each(|warning| self.warnings.report(warning));
+            if warnings.is_empty() && self.broker.management.is_none() {
+                return std::future::pending().await;
+            }
+            sleep(Warnings::RECHECK).await;
+        }
+    }
+
+    async fn consume(&self, connection: &Connection, channel: &Channel) -> Result<()> {
         let config = &self.subscription.config;
         // Quorum queues have no exclusive consumers, and a single active one must be declared so.
         while config.ordered
@@ -105,11 +120,22 @@ impl RabbitFeed {
         {
             self.troubles.clear(SUBJECT);
             lock(&self.state).is_standing_by = true;
+            lock(&self.state).has_queue = true;
             self.closing.run_until_cancelled(sleep(STANDBY_LOOK)).await;
         }
         lock(&self.state).is_standing_by = false;
+        let head = SideQueue::Head(config.topic.clone()).name();
+        let has_head = find(connection, &head).await?.is_some();
+        while has_head
+            && !lock(&self.state).leaving
+            && let Some(got) = bounded(channel.basic_get(head.as_str().into(), Default::default())).await?
+        {
+            lock(&self.state).waiting.push_back(Held::new(&config.topic, got.delivery));
+            self.arrivals.notify_one();
+            self.exchange(channel, None).await?;
+        }
         if lock(&self.state).leaving {
-            return Ok(None);
+            return Ok(());
         }
         // A quorum queue counts each message that is given back towards its delivery limit.
         let prefetch = if config.ordered { 1 } else { config.concurrency.min(config.prefetch.messages) };
@@ -120,23 +146,37 @@ impl RabbitFeed {
             Default::default(),
             Default::default(),
         );
-        bounded(consume).await.map(Some)
+        let consumer = bounded(consume).await?;
+        tokio::select! {
+            exchanged = self.exchange(channel, Some(consumer)) => exchanged,
+            never = self.keep_checking(connection) => match never {},
+        }
     }
 
-    /// Ends once the feed is closing and the broker has been told every outcome.
-    async fn exchange(&self, channel: &Channel, mut consumer: Consumer) -> Result<()> {
+    /// Ends once the broker has been told every outcome, and the feed is closing or has no `consumer`.
+    async fn exchange(&self, channel: &Channel, mut consumer: Option<Consumer>) -> Result<()> {
+        self.troubles.clear(SUBJECT);
+        lock(&self.state).channel = Some(channel.clone());
+        lock(&self.state).has_queue = true;
         let is_ordered = self.subscription.config.ordered;
         let (mut copies, mut acks, mut acked_at) = (FuturesUnordered::new(), Vec::new(), None);
-        let (mut is_cancelled, mut has_ended) = (false, false);
+        let is_subscribed = consumer.is_some();
+        let mut is_cancelled = !is_subscribed;
         loop {
             let is_closing = self.closing.is_cancelled();
             let (settled, is_leaving, retry_at) = {
                 let mut state = lock(&self.state);
                 (std::mem::take(&mut state.settled), state.leaving, state.retry_at)
             };
-            // On an ordered queue that would let the next member start beside the running handler.
-            if is_leaving && !is_ordered && !std::mem::replace(&mut is_cancelled, true) {
+            // On an ordered queue, a cancel would let the next member start beside the running handler. And
+            // only closing the channel keeps a message's place there, so most are left to that.
+            let must_renew = || lock(&self.state).waiting.iter().any(|held| held.was_returned);
+            let gives_back = is_leaving && (!is_ordered || (is_closing && must_renew()));
+            if gives_back && !std::mem::replace(&mut is_cancelled, true) {
                 bounded(channel.basic_cancel(TAG.into(), Default::default())).await?;
+            }
+            if gives_back {
+                acks.extend(self.give_back(channel).await?);
             }
             for (held, settlement) in settled {
                 match self.copy_of(&held, &settlement) {
@@ -150,21 +190,19 @@ impl RabbitFeed {
                 lock(&self.state).unconfirmed -= acks.drain(..).count();
                 acked_at = Some(Instant::now());
             }
-            if is_cancelled {
-                self.give_back(channel).await?;
-            }
+            let is_over = is_closing || (!is_subscribed && lock(&self.state).is_idle());
             let linger_ends = acked_at.map_or_else(Instant::now, |at| at + LINGER);
             tokio::select! {
                 biased;
-                delivery = consumer.next(), if !has_ended => match delivery {
-                    Some(delivery) => self.arrive(delivery.map_err(fault)?, &mut consumer)?,
-                    None if is_cancelled => has_ended = true,
-                    None => return Err(Error::failed("the broker ended the subscription; the queue may be gone")),
+                delivery = async { consumer.as_mut()?.next().await }, if consumer.is_some() => match (delivery, &mut consumer) {
+                    (Some(delivery), Some(consumer)) => self.arrive(delivery.map_err(fault)?, consumer)?,
+                    _ if is_cancelled => consumer = None,
+                    _ => return Err(Error::failed("the broker ended the subscription; the queue may be gone")),
                 },
                 Some(tag) = copies.next() => acks.push(tag),
                 () = self.work.notified() => {}
                 () = self.closing.cancelled(), if !is_closing => {}
-                () = sleep_until(linger_ends.into()), if is_closing && copies.is_empty() => return Ok(()),
+                () = sleep_until(linger_ends.into()), if is_over && copies.is_empty() => return Ok(()),
                 () = sleep_until(retry_at.unwrap_or(linger_ends).into()), if retry_at.is_some() => {
                     lock(&self.state).retry_at.take_if(|at| *at <= Instant::now());
                     self.arrivals.notify_one();
@@ -177,37 +215,71 @@ impl RabbitFeed {
     fn arrive(&self, first: Delivery, consumer: &mut Consumer) -> Result<()> {
         let more = std::iter::from_fn(|| consumer.next().now_or_never().flatten());
         for delivery in std::iter::once(Ok(first)).chain(more) {
-            let Delivery { delivery_tag: tag, properties, data, .. } = delivery.map_err(fault)?;
-            let message = envelope::open(&self.subscription.config.topic, &properties, data);
-            lock(&self.state).waiting.push_back(Held { tag, properties, message });
+            let held = Held::new(&self.subscription.config.topic, delivery.map_err(fault)?);
+            lock(&self.state).waiting.push_back(held);
         }
         self.arrivals.notify_one();
         Ok(())
     }
 
-    /// From 4.3 a nack costs no delivery, where closing the channel does.
-    async fn give_back(&self, channel: &Channel) -> Result<()> {
-        let tags: Vec<u64> = lock(&self.state).waiting.drain(..).map(|held| held.tag).collect();
-        let options = BasicNackOptions { multiple: false, requeue: true };
-        bounded(try_join_all(tags.iter().map(|tag| channel.basic_nack(*tag, options)))).await.map(drop)
+    /// A quorum queue drops a message that is returned too often, so one that was returned before is
+    /// replaced by a copy. Gives the tags of those, which must be acked.
+    async fn give_back(&self, channel: &Channel) -> Result<Vec<u64>> {
+        let config = &self.subscription.config;
+        let (to_renew, mut to_nack): (Vec<Held>, _) =
+            lock(&self.state).waiting.drain(..).partition(|held| held.was_returned);
+        let copy = |held: &Held| match held.renewed(&config.topic) {
+            copy if config.ordered => copy.by_way_of(SideQueue::Head(config.topic.clone())),
+            copy => copy,
+        };
+        let mut renewed = Vec::new();
+        if !to_renew.is_empty() {
+            let copies: Vec<Envelope> = to_renew.iter().map(copy).collect();
+            let publish = async { Ok(self.broker.publisher.publish(&copies, Patience::Brief).await) };
+            let results = within(RENEW_WAIT, publish).await;
+            let results = results.unwrap_or_else(|silence| vec![Sent::Unknown(silence); copies.len()]);
+            if let Err(error) = Sent::all(&results) {
+                tracing::warn!(
+                    "a message goes back without a copy, and so nears its delivery limit: {error}"
+                );
+            }
+            for (held, sent) in to_renew.into_iter().zip(results) {
+                if sent.error().is_none() { renewed.push(held.tag) } else { to_nack.push(held) }
+            }
+            lock(&self.state).unconfirmed += renewed.len();
+        }
+        if !config.ordered {
+            // From 4.3 a nack costs no delivery, where closing the channel does.
+            let options = BasicNackOptions { multiple: false, requeue: true };
+            bounded(try_join_all(to_nack.iter().map(|held| channel.basic_nack(held.tag, options)))).await?;
+        }
+        Ok(renewed)
     }
 
     fn copy_of(&self, held: &Held, settlement: &Settlement) -> Option<Envelope> {
-        let queue = &self.subscription.config.topic;
-        let (error, annex) = match settlement {
-            Settlement::Retry { delay, error } => (error, Annex::wait(queue, *delay)),
-            Settlement::Dead { error } => (error, Annex::Dead(queue.clone())),
+        let config = &self.subscription.config;
+        Some(match settlement {
+            Settlement::Retry { delay, error } if *delay == config.backoff(held.message.attempt()) => {
+                held.failed(error, SideQueue::for_backoff(&config.topic, *delay))
+            }
+            Settlement::Retry { delay, error } => {
+                held.failed(error, SideQueue::for_delay(&config.topic, *delay)).expiring(*delay)
+            }
+            Settlement::Dead { error } => held.failed(error, SideQueue::Dead(config.topic.clone())),
             Settlement::Ack | Settlement::GiveBack => return None,
-        };
-        Some(Envelope::failed(&held.properties, &held.message, error, annex))
+        })
     }
 
     /// Ends when the broker has confirmed it.
     async fn store(&self, copy: Envelope) {
-        while let Err(error) = self.broker.publisher.publish(std::slice::from_ref(&copy)).await {
+        let mut unknowns = 0;
+        loop {
+            let publish = self.broker.publisher.publish(std::slice::from_ref(&copy), Patience::Endless);
+            let results = self.troubles.while_slow(COPYING, publish).await;
+            let Err(error) = Sent::all(&results) else { return self.troubles.clear(COPYING) };
             self.troubles.report(COPYING, error);
-            sleep(AFTER_FAULT).await;
+            unknowns = if matches!(results[..], [Sent::Unknown(_)]) { unknowns + 1 } else { 0 };
+            sleep(backoff(unknowns, AFTER_FAULT, Duration::from_secs(30))).await;
         }
-        self.troubles.clear(COPYING);
     }
 }

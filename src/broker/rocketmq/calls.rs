@@ -1,9 +1,15 @@
 //! Turns each of a member's calls into its requests.
 
+use std::time::Duration;
+
 use super::group::Group;
 use super::member::call::{Answer, Ask, Call, QueueId, Reply, Request};
 use super::offsets::founding_lock;
 use super::wire::code;
+
+/// How often to ask whether a topic was made again, while messages flow and while none do.
+const BUSY_CHECK: Duration = Duration::from_secs(1);
+const IDLE_CHECK: Duration = Duration::from_secs(60);
 
 impl Group {
     pub async fn perform(&self, call: &Call) -> Answer {
@@ -19,7 +25,10 @@ impl Group {
                 drop(self.insist(to, self.command(code::UNREGISTER).with("clientID", member)).await?)
             }
             Request::Lock(queues) => return self.lock(to, queues).await.map(Reply::Locked),
-            Request::Unlock(queues) => self.unlock(to, member, queues).await?,
+            Request::Unlock(queues) => {
+                self.history.forget(queues);
+                self.unlock(to, member, queues).await?;
+            }
             Request::Free(queues) => {
                 let founding = self.topics.iter().map(|topic| founding_lock(topic, to));
                 let queues: Vec<QueueId> = queues.iter().cloned().chain(founding).collect();
@@ -29,10 +38,23 @@ impl Group {
             }
             Request::Establish { topic, shares, start } => self.establish(topic, shares, *start).await?,
             Request::Queue { id, ask, .. } => match ask {
-                Ask::Read => return self.read(to, id).await.map(Reply::Offset),
+                Ask::Read => return self.recall(to, id).await.map(Reply::Offset),
+                Ask::Commit(1..) if self.is_remade(to, id, BUSY_CHECK).await? => return Ok(Reply::Reset(0)),
                 Ask::Commit(offset) => self.commit(to, id, *offset).await?,
                 Ask::Pull { offset, messages, bytes, wait } => {
-                    return self.pull(to, id, *offset, (*messages, *bytes), *wait).await;
+                    let reply = self.pull(to, id, *offset, (*messages, *bytes), *wait).await?;
+                    let fresh_for = match &reply {
+                        Reply::Reset(_) => return Ok(reply),
+                        Reply::Pulled { next, .. } if next == offset && *offset == 0 => return Ok(reply),
+                        Reply::Pulled { next, .. } if next == offset => IDLE_CHECK,
+                        Reply::Pulled { .. } if *offset > 0 => BUSY_CHECK,
+                        _ => Duration::ZERO,
+                    };
+                    return Ok(if self.is_remade(to, id, fresh_for).await? {
+                        Reply::Reset(0)
+                    } else {
+                        reply
+                    });
                 }
                 Ask::SendBack { entry, level } => self.send_back(to, entry, *level).await?,
             },

@@ -12,8 +12,7 @@ use futures_util::future::try_join_all;
 use super::browse::{Placed, found, page, queues};
 use super::group::Group;
 use super::member::call::Entry;
-use super::send;
-use super::wire::frames::REPLAY_OF;
+use super::wire::frames::{self, REPLAY_OF};
 use crate::broker::desk::Found;
 use crate::config::StartFrom;
 use crate::error::{Error, Result};
@@ -81,16 +80,11 @@ impl Graveyard {
         lock(group, placed).await?;
         let mut end = 0;
         for Found { message, place, .. } in letters {
-            let more = [("RETRY_TOPIC", group.topics[0].to_string()), (REPLAY_OF, place.to_string())];
-            let marker = send::addressed(send::single(&message.content, &more)?, queue, &message.content)
-                .with("j", -1);
+            let marker =
+                group.copy(&message.content, queue, &[(REPLAY_OF, place.to_string())])?.with("j", -1);
             let stored = group.insist(to, marker).await?;
-            // The id that the broker gives ends in the message's position.
-            let id: String = stored.field("msgId")?;
-            let position =
-                id.get(id.len().saturating_sub(16)..).and_then(|hex| i64::from_str_radix(hex, 16).ok());
-            let position =
-                position.ok_or_else(|| Error::failed("the broker did not say where it stored the copy"))?;
+            let position = frames::position(&stored.field::<String>("msgId")?)
+                .ok_or_else(|| Error::failed("the broker did not say where it stored the copy"))?;
             let entry = Entry {
                 offset: stored.field("queueOffset")?,
                 position,

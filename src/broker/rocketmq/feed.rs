@@ -1,6 +1,7 @@
 //! Drives a member: makes its calls, brings back the answers, and reports what goes wrong.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Instant;
 
@@ -9,7 +10,7 @@ use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use serde::Deserialize;
 use serde_json::json;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, watch};
 use tokio::time::sleep_until;
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
@@ -18,11 +19,12 @@ use super::RocketMq;
 use super::group::{Group, WireQueue};
 use super::member::Member;
 use super::member::call::{Answer, Ask, Call, FaultKind, Reply, Request};
+use super::peers::Listing;
 use super::wire::{Command, code, json, status};
 use crate::broker::{Farewell, Feed, FeedStatus, Settlement, Subscription, Ticket};
 use crate::message::Message;
 use crate::sync::lock;
-use crate::troubles::Troubles;
+use crate::troubles::{Troubles, Warnings};
 
 pub(super) struct RocketFeed {
     group: Group,
@@ -31,6 +33,9 @@ pub(super) struct RocketFeed {
     /// Asks for a poll.
     stir: Notify,
     troubles: Troubles,
+    warnings: Warnings,
+    has_topic: AtomicBool,
+    listing: watch::Sender<Listing>,
     done: CancellationToken,
 }
 
@@ -51,12 +56,26 @@ impl RocketFeed {
                 !previous.is_empty(),
                 Instant::now(),
             );
-            let (arrivals, stir, troubles, done) = Default::default();
-            Self { group, member: Mutex::new(member), arrivals, stir, troubles, done }
+            let (arrivals, stir, troubles, warnings, has_topic, listing, done) = Default::default();
+            Self {
+                group,
+                member: Mutex::new(member),
+                arrivals,
+                stir,
+                troubles,
+                warnings,
+                has_topic,
+                listing,
+                done,
+            }
         });
         let task = feed.clone();
         let drive = async move {
-            task.done.run_until_cancelled(task.drive()).await;
+            tokio::select! {
+                () = task.done.cancelled() => {}
+                () = task.drive() => {}
+                () = task.group.compare_members(task.listing.subscribe(), &task.warnings) => {}
+            }
             task.group.control.close();
             task.group.pulls.close();
             task.done.cancel();
@@ -100,6 +119,9 @@ impl RocketFeed {
     }
 
     fn report(&self, call: &Call, answer: &Answer) {
+        if let (Call::Broker { to, .. }, Ok(Reply::Members(members))) = (call, answer) {
+            self.listing.send_replace(Some((to.clone(), members.clone())));
+        }
         let (to, request) = match call {
             Call::Route(topic) => return self.report_route(topic, answer),
             Call::Broker { to, request, .. } => (&to.name, request),
@@ -132,6 +154,17 @@ impl RocketFeed {
     fn report_route(&self, topic: &str, answer: &Answer) {
         if topic != &*self.group.topics[0] {
             return;
+        }
+        if let Ok(Reply::Route(shares)) = answer {
+            self.has_topic.store(shares.is_some(), Relaxed);
+            for share in shares.iter().flatten().filter(|share| (1..share.writable).contains(&share.readable))
+            {
+                self.warnings.report(format_args!(
+            "on broker {}, {topic} has {} write queues and only {} read queues, so nobody gets what is sent to the \
+             others; make the numbers equal with `mqadmin updateTopic`",
+            share.broker, share.writable, share.readable
+        ));
+            }
         }
         let trouble = match answer {
             Err(fault) => Some(format!("no name server gives its route: {}", fault.text)),
@@ -220,6 +253,10 @@ impl Feed for RocketFeed {
         lock(&self.member).takeovers()
     }
 
+    fn has_topic(&self) -> bool {
+        self.has_topic.load(Relaxed)
+    }
+
     fn arrivals(&self) -> &Notify {
         &self.arrivals
     }
@@ -251,6 +288,11 @@ impl Feed for RocketFeed {
 
     fn status(&self) -> BoxFuture<'_, FeedStatus> {
         let queues = lock(&self.member).status(Instant::now()).map(|(.., status)| status).collect();
-        std::future::ready(FeedStatus { queues, troubles: self.troubles.list() }).boxed()
+        std::future::ready(FeedStatus {
+            queues,
+            troubles: self.troubles.list(),
+            warnings: self.warnings.list(),
+        })
+        .boxed()
     }
 }

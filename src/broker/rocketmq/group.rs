@@ -7,13 +7,13 @@ use std::time::{Duration, SystemTime};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use super::history::History;
 use super::member::call::{Answer, Entry, Fault, Master, QueueId, Reply};
 use super::wire::{Command, Lane, Listener, code, frames, status};
-use super::{RocketMq, java_hash, send};
+use super::{RocketMq, java_hash};
 use crate::broker::Subscription;
 use crate::config::{self, Tags};
-use crate::message::Message;
-use crate::text::{epoch_millis, printable};
+use crate::text::epoch_millis;
 
 /// How long the broker may hold a pull. It looks at held ones only every 5 s, hence the wider timeout.
 const PULL_HOLD: Duration = Duration::from_secs(15);
@@ -33,6 +33,7 @@ pub(super) struct Group {
     /// Also the subscription's version: a broker keeps the highest that it has seen.
     pub began: i64,
     pub said_unchecked: AtomicBool,
+    pub history: History,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -64,6 +65,7 @@ impl Group {
             pulls: Lane::new(&broker.config, PULL_TIMEOUT, None),
             began: epoch_millis(SystemTime::now()),
             said_unchecked: AtomicBool::new(false),
+            history: History::default(),
             broker,
             subscription,
             name,
@@ -88,7 +90,7 @@ impl Group {
     }
 
     /// The kind of expression, and the expression.
-    fn expression(&self, topic: &str) -> (&'static str, String) {
+    pub fn expression(&self, topic: &str) -> (&'static str, String) {
         let config = &self.subscription.config;
         match &config.filter {
             _ if topic != &*self.topics[0] => ("TAG", "*".into()),
@@ -175,7 +177,7 @@ impl Group {
         if response.field::<i64>("offsetDelta").is_ok() {
             return Err(Fault::refused("mqrun cannot read static topics"));
         }
-        let (entries, is_whole) = match response.code() {
+        let (mut entries, is_whole) = match response.code() {
             status::SUCCESS => frames::decode(response.body(), offset, bytes, &self.broker.prefix)?,
             status::NOTHING_NEW | status::PULL_AGAIN => (Vec::new(), true),
             status::OFFSET_MOVED if response.remark() == "OFFSET_RESET" => {
@@ -184,6 +186,7 @@ impl Group {
             status::OFFSET_MOVED => return response.field("nextBeginOffset").map(Reply::Outside),
             _ => return Err(response.refusal()),
         };
+        self.complete(to, &mut entries).await?;
         let after = entries.last().map_or(offset, |last| last.offset + 1);
         let next = if is_whole { after.max(response.field("nextBeginOffset")?) } else { after };
         if wait && next == offset && response.code() == status::PULL_AGAIN {
@@ -204,27 +207,13 @@ impl Group {
             .with("unitMode", false);
         // The consumer's `retry.max` decides, and never the broker's.
         let response = self.control.ask(to, command.with("maxReconsumeTimes", i32::MAX)).await?;
-        if response.code() == status::SYSTEM_ERROR
-            && response.remark().contains("look message by offset failed")
-        {
-            return self.bury(to, &entry.message).await;
-        }
-        response.success().map(drop)
-    }
-
-    /// Dead-letters a message whose original the broker has deleted, and so cannot copy.
-    async fn bury(&self, to: &Master, message: &Message) -> Answer<()> {
-        let id = printable(message.id());
-        if message.content.defect.is_some() {
-            tracing::error!(%id, "the broker has deleted this message, so no copy of it can be made");
-            return Ok(());
-        }
-        let queue = QueueId { topic: self.topics[1].clone(), broker: to.name.clone(), number: 0 };
-        let command = send::single(&message.content, &[("RETRY_TOPIC", self.topics[0].to_string())])?;
-        // Sent to the retry topic with its retries spent, it goes to the dead letters.
-        let command = send::addressed(command, &queue, &message.content).with("j", 1).with("l", 0);
-        self.insist(to, command).await?;
-        tracing::error!(%id, "dead: the broker has deleted the original, so it cannot be retried");
-        Ok(())
+        let why = match response.remark() {
+            remark if remark.contains("look message by offset failed") => {
+                "the broker has deleted the original"
+            }
+            "PROPERTIES_SIZE_EXCEEDED" | "MESSAGE_ILLEGAL" => "the broker's copy of it would be too large",
+            _ => return response.success().map(drop),
+        };
+        self.bury(to, &entry.message, why).await
     }
 }

@@ -8,9 +8,12 @@ mod dead;
 mod desk;
 mod feed;
 mod group;
+mod history;
 mod join;
 mod member;
 mod offsets;
+mod origin;
+mod peers;
 mod send;
 mod wire;
 
@@ -20,7 +23,7 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 
 use super::desk::Desk;
-use super::{Broker, Feed, Subscription};
+use super::{Broker, Feed, Patience, Sent, Sink, Subscription};
 use crate::config;
 use crate::error::{Error, Result};
 use crate::message::Outgoing;
@@ -68,6 +71,14 @@ impl Broker for RocketMq {
         Box::new(desk::RocketDesk::new(self, config))
     }
 
+    fn close(&self) -> BoxFuture<'_, ()> {
+        self.name_servers.lane.close();
+        self.sender.lane.close();
+        std::future::ready(()).boxed()
+    }
+}
+
+impl Sink for RocketMq {
     fn check(&self, message: &Outgoing) -> Result<()> {
         super::check(config::Kind::RocketMq, message)?;
         for (name, value) in &message.content.properties {
@@ -80,14 +91,12 @@ impl Broker for RocketMq {
         Ok(())
     }
 
-    fn send<'a>(&'a self, messages: &'a [Outgoing]) -> BoxFuture<'a, Result<()>> {
+    fn send<'a>(&'a self, messages: &'a [Outgoing], _: Patience) -> BoxFuture<'a, Vec<Sent>> {
         self.sender.send(self, messages).boxed()
     }
 
-    fn close(&self) -> BoxFuture<'_, ()> {
-        self.name_servers.lane.close();
-        self.sender.lane.close();
-        std::future::ready(()).boxed()
+    fn probe<'a>(&'a self, like: &'a Outgoing) -> BoxFuture<'a, Result<()>> {
+        self.sender.probe(self, &like.content.topic).boxed()
     }
 }
 

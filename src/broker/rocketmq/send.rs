@@ -5,13 +5,14 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use futures_util::future::try_join_all;
+use futures_util::future::join_all;
 use tokio::sync::Semaphore;
 
 use super::member::call::{Answer, Fault, FaultKind, Master, QueueId, Share};
 use super::member::delay_level;
 use super::wire::{Command, Lane, code, frames, status};
 use super::{RocketMq, java_hash};
+use crate::broker::Sent;
 use crate::config::{self, DELAY_LEVELS};
 use crate::error::{Error, Result};
 use crate::message::{Content, Outgoing};
@@ -33,6 +34,23 @@ const TEMPLATE_QUEUES: i32 = 4;
 
 type Targets = Arc<Vec<(Option<Master>, QueueId)>>;
 
+/// A message, and its place among those that are sent together.
+type Numbered<'a> = (usize, &'a Outgoing);
+
+/// Why a request did not end with its messages confirmed.
+struct Miss {
+    fault: Fault,
+    may_be_stored: bool,
+    /// Whether asking again, or another broker, may help.
+    is_worth_retrying: bool,
+}
+
+impl From<Fault> for Miss {
+    fn from(fault: Fault) -> Self {
+        Self { may_be_stored: false, is_worth_retrying: fault.kind == FaultKind::Lost, fault }
+    }
+}
+
 pub(super) struct Sender {
     pub lane: Lane,
     routes: Mutex<HashMap<String, (Instant, Targets)>>,
@@ -53,43 +71,78 @@ impl Sender {
         }
     }
 
-    pub async fn send(&self, broker: &RocketMq, messages: &[Outgoing]) -> Result<()> {
-        let mut topics: BTreeMap<&str, Vec<&Outgoing>> = BTreeMap::new();
-        for message in messages {
-            topics.entry(&message.content.topic).or_default().push(message);
+    pub async fn send(&self, broker: &RocketMq, messages: &[Outgoing]) -> Vec<Sent> {
+        let mut topics: BTreeMap<&str, Vec<Numbered>> = BTreeMap::new();
+        for numbered @ (_, message) in messages.iter().enumerate() {
+            topics.entry(&message.content.topic).or_default().push(numbered);
         }
+        let mut results = vec![Sent::Confirmed; messages.len()];
+        let mut outage = None;
         for (topic, messages) in topics {
-            let sent = self.send_topic(broker, &broker.full_name(topic), messages).await;
-            sent.map_err(|fault| {
-                let text = format!("sending to {topic}: {}", crate::text::printable(&fault.text));
-                match fault.kind {
-                    FaultKind::NoTopic => Error::failed(text).for_lack_of(topic),
-                    FaultKind::Unfit => Error::lasting(text),
-                    FaultKind::Lost | FaultKind::Refused => Error::failed(text),
-                }
-            })?;
+            let failures = match &outage {
+                Some(error) => vec![(messages, Sent::Deferred(Error::clone(error)))],
+                None => self.send_topic(broker, topic, messages).await,
+            };
+            for (messages, sent) in failures {
+                lock(&self.routes).remove(&broker.full_name(topic));
+                outage = outage.or(sent
+                    .error()
+                    .filter(|error| !error.is_permanent() && !error.is_of_destination())
+                    .cloned());
+                messages.iter().for_each(|(index, _)| results[*index] = sent.clone());
+            }
         }
-        Ok(())
+        results
     }
 
-    async fn send_topic(&self, broker: &RocketMq, topic: &str, messages: Vec<&Outgoing>) -> Answer<()> {
-        let targets = self.targets(broker, topic).await?;
+    /// Whether a broker with a queue to write to answers.
+    pub async fn probe(&self, broker: &RocketMq, topic: &str) -> Result<()> {
+        let ask = async {
+            let full_name = broker.full_name(topic);
+            lock(&self.routes).remove(&full_name);
+            let mut targets = self.targets(broker, &full_name).await?.to_vec();
+            targets.dedup_by_key(|(_, queue)| queue.broker.clone());
+            let mut answer = Err(Fault::lost("none of its brokers has a master"));
+            for (master, queue) in
+                targets.iter().filter_map(|(master, queue)| Some((master.as_ref()?, queue)))
+            {
+                answer = self.lane.ask(master, Command::new(code::MAX_OFFSET).about(queue)).await.map(drop);
+                if answer.is_ok() {
+                    break;
+                }
+            }
+            answer
+        };
+        ask.await.map_err(|fault| error(topic, &fault))
+    }
+
+    /// Gives those that are not confirmed.
+    async fn send_topic<'a>(
+        &self,
+        broker: &RocketMq,
+        topic: &str,
+        messages: Vec<Numbered<'a>>,
+    ) -> Vec<(Vec<Numbered<'a>>, Sent)> {
+        let targets = match self.targets(broker, &broker.full_name(topic)).await {
+            Ok(targets) => targets,
+            Err(fault) => return vec![(messages, Sent::Deferred(error(topic, &fault)))],
+        };
         // Apart by whether they have a key, since only those without may go elsewhere.
-        let mut queues: BTreeMap<(usize, bool), Vec<&Outgoing>> = BTreeMap::new();
-        for message in messages {
+        let mut queues: BTreeMap<(usize, bool), Vec<Numbered>> = BTreeMap::new();
+        for numbered @ (_, message) in messages {
             // Only a relay sets a routing key here.
             let key = message.routing_key.as_ref().or(message.content.keys.first());
             let number = key.map_or_else(
                 || self.turn.fetch_add(1, Relaxed),
                 |key| java_hash(key).unsigned_abs() as usize,
             );
-            queues.entry((number % targets.len(), key.is_some())).or_default().push(message);
+            queues.entry((number % targets.len(), key.is_some())).or_default().push(numbered);
         }
         let mut sends = Vec::new();
         for ((target, is_keyed), messages) in &queues {
             sends.push(self.send_queue(&targets, *target, *is_keyed, messages));
         }
-        try_join_all(sends).await.map(drop).inspect_err(|_| drop(lock(&self.routes).remove(topic)))
+        join_all(sends).await.concat()
     }
 
     async fn targets(&self, broker: &RocketMq, topic: &str) -> Answer<Targets> {
@@ -115,7 +168,7 @@ impl Sender {
         };
         let targets: Targets = Arc::new(shares.into_iter().flat_map(queues).collect());
         if targets.is_empty() {
-            return Err(Fault::refused("no broker permits writing to it"));
+            return Err(Fault { kind: FaultKind::NoTopic, text: "no broker permits writing to it".into() });
         }
         let mut routes = lock(&self.routes);
         routes.retain(|_, (at, _)| at.elapsed() < ROUTE_LIFE);
@@ -123,77 +176,93 @@ impl Sender {
         Ok(targets)
     }
 
-    async fn send_queue(
+    /// Gives those that are not confirmed. After one that may yet be, it sends no more, to keep their order.
+    async fn send_queue<'a>(
         &self,
         targets: &Targets,
         mut target: usize,
         is_keyed: bool,
-        mut messages: &[&Outgoing],
-    ) -> Answer<()> {
-        let mut tries = 0;
-        while !messages.is_empty() {
+        mut messages: &[Numbered<'a>],
+    ) -> Vec<(Vec<Numbered<'a>>, Sent)> {
+        let (mut failures, mut tries, mut unknown, mut most) = (Vec::new(), 0, 0, BATCH_MESSAGES);
+        while let Some((_, first)) = messages.first() {
             let (master, queue) = &targets[target];
-            let fault = match self.send_some(master.as_ref(), queue, messages).await {
-                Ok(sent) => {
-                    (messages, tries) = (&messages[sent..], 0);
-                    continue;
-                }
-                Err(fault) => fault,
+            let (some, rest) = messages.split_at(batch_size(&messages[..most.min(messages.len())]));
+            let Err(miss) = self.send_some(master.as_ref(), queue, some).await else {
+                (messages, tries, unknown) = (rest, 0, 0);
+                continue;
             };
-            tries += 1;
-            if fault.kind != FaultKind::Lost || tries == TRIES {
-                return Err(Fault { text: format!("broker {}: {}", queue.broker, fault.text), ..fault });
+            let fault = Fault { text: format!("broker {}: {}", queue.broker, miss.fault.text), ..miss.fault };
+            let error = error(&first.content.topic, &fault);
+            if error.is_permanent() {
+                // Only sending them one by one shows which of a batch it refuses.
+                if some.len() == 1 {
+                    failures.push((some.to_vec(), Sent::Rejected(error)));
+                    messages = rest;
+                } else {
+                    most = 1;
+                }
+                continue;
             }
-            match (target..targets.len())
-                .chain(0..target)
-                .find(|other| !is_keyed && targets[*other].1.broker != queue.broker)
-            {
-                Some(other) => target = other,
-                None => tokio::time::sleep(Duration::from_millis(200) * tries).await,
+            tries += 1;
+            unknown = unknown.max(if miss.may_be_stored { some.len() } else { 0 });
+            let mut others = (target..targets.len()).chain(0..target);
+            match others.find(|other| !is_keyed && targets[*other].1.broker != queue.broker) {
+                Some(other) if tries < TRIES && miss.is_worth_retrying => target = other,
+                None if tries < TRIES && fault.kind == FaultKind::Lost => {
+                    tokio::time::sleep(Duration::from_millis(200) * tries).await
+                }
+                _ => {
+                    let (sent, unsent) = messages.split_at(unknown.min(messages.len()));
+                    failures.extend([
+                        (sent.to_vec(), Sent::Unknown(error.clone())),
+                        (unsent.to_vec(), Sent::Deferred(error)),
+                    ]);
+                    break;
+                }
             }
         }
-        Ok(())
+        failures
     }
 
-    /// Sends as many from the front as go in one request. A fault that may pass counts as lost.
-    async fn send_some(&self, to: Option<&Master>, queue: &QueueId, messages: &[&Outgoing]) -> Answer<usize> {
+    /// One request. A fault that may pass counts as lost.
+    async fn send_some(
+        &self,
+        to: Option<&Master>,
+        queue: &QueueId,
+        messages: &[Numbered<'_>],
+    ) -> Result<(), Miss> {
         let to = to.ok_or_else(|| Fault::lost("it has no master"))?;
         let _permit = self.in_flight.acquire().await;
-        let (mut batch, mut count) = (Vec::new(), 0);
-        let is_plain = |message: &&&Outgoing| {
-            message.delay.is_zero() && PLAIN_SIZES.contains(&message.content.body.len())
-        };
-        for message in messages.iter().take(BATCH_MESSAGES).take_while(is_plain) {
-            frames::append(&mut batch, &message.content);
-            count += 1;
-            if batch.len() >= BATCH_BYTES {
-                break;
-            }
-        }
-        let content = &messages[0].content;
-        let command = if count > 1 {
+        let first = messages[0].1;
+        let command = if messages.len() > 1 {
+            let mut batch = Vec::new();
+            messages.iter().for_each(|(_, message)| frames::append(&mut batch, &message.content));
             Command::new(code::SEND_BATCH)
                 .with("f", 0)
                 .with("i", "WAIT\u{1}true\u{2}")
                 .with("m", true)
                 .with_body(batch)
         } else {
-            single(content, self.delay(to, queue, messages[0].delay).await?.as_slice())?
+            single(&first.content, self.delay(to, queue, first.delay).await?.as_slice())?
         };
-        let command = addressed(command, queue, content);
-        let response = self.lane.ask(to, command).await?;
-        match response.code() {
-            status::SUCCESS => Ok(count.max(1)),
-            10..=12 => Err(Fault::refused(format_args!(
-                "it stored the message, but its disk or replica did not confirm (code {})",
-                response.code()
+        let unconfirmed = |fault: Fault| Miss { may_be_stored: true, ..fault.into() };
+        let response =
+            self.lane.ask(to, addressed(command, queue, &first.content)).await.map_err(unconfirmed)?;
+        let text = || response.refusal().text;
+        Err(match response.code() {
+            status::SUCCESS => return Ok(()),
+            code @ 10..=12 => unconfirmed(Fault::refused(format_args!(
+                "it stored the message, but its disk or replica did not confirm (code {code})"
             ))),
-            status::SYSTEM_ERROR | status::BUSY | status::UNAVAILABLE => {
-                Err(Fault::lost(response.refusal().text))
+            status::SYSTEM_ERROR | status::BUSY | status::UNAVAILABLE => Fault::lost(text()).into(),
+            status::ILLEGAL_MESSAGE => Fault::unfit(text()).into(),
+            // The route is out of date, as when a broker is being retired.
+            status::NO_PERMISSION | status::NO_TOPIC => {
+                Miss { is_worth_retrying: true, ..Fault { kind: FaultKind::NoTopic, text: text() }.into() }
             }
-            status::ILLEGAL_MESSAGE => Err(Fault::unfit(response.refusal().text)),
-            _ => Err(response.refusal()),
-        }
+            _ => response.refusal().into(),
+        })
     }
 
     /// The property that delays a message. Only 5.x has timers; 4.9 would ignore one.
@@ -219,6 +288,24 @@ impl Sender {
         }
         Ok(Some(("DELAY", level.to_string())))
     }
+}
+
+fn error(topic: &str, fault: &Fault) -> Error {
+    let text = format!("sending to {topic}: {}", crate::text::printable(&fault.text));
+    match fault.kind {
+        FaultKind::NoTopic => Error::failed(text).of_destination(),
+        FaultKind::Unfit => Error::lasting(text),
+        FaultKind::Lost | FaultKind::Refused => Error::failed(text),
+    }
+}
+
+/// How many from the front go in one request.
+fn batch_size(messages: &[Numbered<'_>]) -> usize {
+    let is_plain = |(_, message): &&Numbered| {
+        message.delay.is_zero() && PLAIN_SIZES.contains(&message.content.body.len())
+    };
+    let sizes = messages.iter().take_while(is_plain).map(|(_, message)| message.content.weight());
+    crate::pace::fitting(sizes, BATCH_BYTES).max(1)
 }
 
 /// The request that sends one message, with `more` of the broker's own properties.

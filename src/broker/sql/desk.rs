@@ -76,9 +76,10 @@ impl Desk for SqlDesk {
     fn skip<'a>(&'a mut self, id: &'a str, is_dry: bool) -> Task<'a, Option<Found>> {
         async move {
             let found = self.find(self.select().push(" AND dead = 0 AND id = ? ORDER BY seq LIMIT 1").bind(id)).await?.pop();
-            if let Some(Found { place, .. }) = found.as_ref().filter(|_| !is_dry) {
+            if let Some(Found { place, error, .. }) = found.as_ref().filter(|_| !is_dry) {
                 let bury = sql("UPDATE mqrun_messages SET dead = 1, due_at = {now}, last_error = ? WHERE seq = ? AND leased_until <= {now}");
-                if self.database.run(bury.bind(SKIPPED).bind(place)).await? == 0 {
+                let why = error.as_ref().map_or(SKIPPED.into(), |error| format!("{SKIPPED}; its last error: {error}"));
+                if self.database.run(bury.bind(why).bind(place)).await? == 0 {
                     return Err(Error::failed("a member has it now; run this where that member runs, or try again"));
                 }
             }
@@ -102,7 +103,7 @@ impl Desk for SqlDesk {
 
     fn replay<'a>(&'a mut self, letters: &'a [Found]) -> Task<'a, ()> {
         let revive = sql(
-            "UPDATE mqrun_messages SET dead = 0, failures = 0, due_at = {now}, last_error = NULL WHERE dead = 1 AND seq IN ",
+            "UPDATE mqrun_messages SET dead = 0, failures = 0, due_at = {now}, leased_until = -{now}, last_error = NULL WHERE dead = 1 AND seq IN ",
         );
         self.database
             .run(revive.list(letters.iter().map(|letter| letter.place)))

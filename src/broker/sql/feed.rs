@@ -12,6 +12,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
 use super::Sql;
+use super::clock::ClockWatch;
 use super::store::{self, Batch, LEASE, Room};
 use crate::broker::{Farewell, Feed, FeedStatus, QueueStatus, Settlement, Subscription, Ticket};
 use crate::error::Result;
@@ -27,6 +28,8 @@ pub(super) const LOOK_EVERY: Duration = Duration::from_millis(100);
 /// A replayed row, or one that commits after a later one, is not the newest, and waits up to this long.
 const REST: Duration = Duration::from_secs(3);
 const ROUNDS_BEFORE_REST: u32 = 16;
+/// Leases run out while the database is down. Their holders get this long to store their outcomes.
+const TRUCE: Duration = Duration::from_secs(10);
 
 pub(super) struct SqlFeed {
     broker: Arc<Sql>,
@@ -49,6 +52,7 @@ struct State {
     held: HashSet<i64>,
     /// When the oldest lease was taken or renewed.
     leased_at: Option<Instant>,
+    failed_at: Option<Instant>,
     leaving: bool,
     closing: bool,
 }
@@ -78,9 +82,17 @@ impl SqlFeed {
 
     async fn drive(&self) {
         let (mut previous, mut idle_rounds) = (self.subscription.previous.as_slice(), 0);
+        let mut clock = ClockWatch::default();
         loop {
             let (sent, closing) = (self.broker.sent.notified(), lock(&self.state).closing);
-            match self.round(previous, closing).await {
+            let round = async {
+                let claimed = self.round(previous, closing).await?;
+                if !closing {
+                    clock.look(&self.broker.database, &self.subscription.config.topic).await?;
+                }
+                Ok::<_, crate::error::Error>(claimed)
+            };
+            match round.await {
                 Ok(_) if closing => return self.done.cancel(),
                 Ok(claimed) => {
                     self.troubles.clear(SUBJECT);
@@ -88,7 +100,7 @@ impl SqlFeed {
                     idle_rounds = if claimed { 0 } else { ROUNDS_BEFORE_REST.min(idle_rounds + 1) };
                 }
                 Err(error) => {
-                    self.troubles.report(SUBJECT, error);
+                    self.note_failure(&error);
                     sleep(Duration::from_millis(200)).await;
                     continue;
                 }
@@ -101,6 +113,18 @@ impl SqlFeed {
             }
             if idle_rounds >= ROUNDS_BEFORE_REST && !self.has_business() {
                 self.rest().await;
+            }
+        }
+    }
+
+    fn note_failure(&self, error: &crate::error::Error) {
+        self.troubles.report(SUBJECT, error);
+        let mut state = lock(&self.state);
+        state.failed_at = Some(Instant::now());
+        // The database's encoding may lack a character of a handler's error.
+        for (_, settlement) in state.unwritten.iter_mut().filter(|_| error.is_permanent()) {
+            if let Settlement::Retry { error, .. } | Settlement::Dead { error } = settlement {
+                *error = crate::text::ascii(error);
             }
         }
     }
@@ -139,8 +163,10 @@ impl SqlFeed {
         };
         let renew = to_renew.is_some();
         let must_write = closing || renew || !settlements.is_empty() || !previous.is_empty();
-        if !must_write && (room.is_none() || !store::has_work(database, config).await?) {
-            return Ok(false);
+        match room {
+            _ if must_write => {}
+            Some(room) if store::has_work(database, config, room).await? => {}
+            _ => return Ok(false),
         }
         let mut batch = Batch::begin(database, config, member).await?;
         batch.settle(&settlements).await?;
@@ -187,6 +213,7 @@ impl SqlFeed {
             messages: prefetch.messages - state.waiting.len(),
             bytes: prefetch.bytes.0 - state.waiting_bytes,
             is_empty: state.waiting.is_empty(),
+            spares_lapsed: state.failed_at.is_some_and(|at| at.elapsed() < TRUCE),
         })
     }
 }
@@ -248,7 +275,7 @@ impl Feed for SqlFeed {
                 .map_err(|error| troubles.push(format!("counting: {error}")));
             let (name, state) = (config.topic.clone(), "consuming".into());
             let queue = QueueStatus { name, state, is_ours: true, ..queue.unwrap_or_default() };
-            FeedStatus { queues: vec![queue], troubles }
+            FeedStatus { queues: vec![queue], troubles, warnings: Vec::new() }
         }
         .boxed()
     }

@@ -1,7 +1,9 @@
 //! A work queue in one table, with leases. On SQLite in the state folder, it is the `local` broker.
 
+mod clock;
 mod desk;
 mod feed;
+mod insert;
 mod store;
 
 use std::sync::Arc;
@@ -11,11 +13,12 @@ use futures_util::future::BoxFuture;
 use tokio::sync::Notify;
 
 use super::desk::Desk;
-use super::{Broker, Feed, Subscription};
+use super::{Broker, Feed, Patience, Sent, Sink, Subscription};
 use crate::config::{self, Kind};
 use crate::database::Database;
 use crate::error::Result;
 use crate::message::Outgoing;
+pub(crate) use insert::store_rows;
 
 pub(crate) struct Sql {
     database: Arc<Database>,
@@ -54,23 +57,28 @@ impl Broker for Sql {
         Box::new(desk::SqlDesk::new(self.database.clone(), config))
     }
 
+    /// Its database may serve others, and is closed by whoever opened it.
+    fn close(&self) -> BoxFuture<'_, ()> {
+        std::future::ready(()).boxed()
+    }
+}
+
+impl Sink for Sql {
     fn check(&self, message: &Outgoing) -> Result<()> {
         super::check(Kind::Sql, message)
     }
 
-    fn send<'a>(&'a self, messages: &'a [Outgoing]) -> BoxFuture<'a, Result<()>> {
+    fn send<'a>(&'a self, messages: &'a [Outgoing], _: Patience) -> BoxFuture<'a, Vec<Sent>> {
         async {
-            store::insert(&self.database, messages)
-                .await
-                .map_err(|error| error.within("the queue did not store it"))?;
+            let results =
+                store_rows(&self.database, messages, store::insert, "the queue did not store it").await;
             self.sent.notify_waiters();
-            Ok(())
+            results
         }
         .boxed()
     }
 
-    /// Its database may serve others, and is closed by whoever opened it.
-    fn close(&self) -> BoxFuture<'_, ()> {
-        std::future::ready(()).boxed()
+    fn probe<'a>(&'a self, like: &'a Outgoing) -> BoxFuture<'a, Result<()>> {
+        self.database.rehearse(store::insert(std::slice::from_ref(like))).boxed()
     }
 }

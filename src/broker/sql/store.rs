@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use crate::broker::Settlement;
 use crate::config;
-use crate::database::row::{CONTENT_IN, ROWS_AT_ONCE, bind_content, brief, content_out, millis, portions};
+use crate::database::row::{CONTENT_IN, ROWS_AT_ONCE, bind_content, brief, content_out, millis};
 use crate::database::{Database, Row, Session, Statement, sql};
+use crate::dedup::key::digest;
 use crate::error::Result;
 use crate::message::{Message, Outgoing};
 use crate::pace::fitting;
@@ -14,8 +15,10 @@ use crate::pace::fitting;
 pub(super) const LEASE: Duration = Duration::from_secs(30);
 
 const DUE: &str = " AND dead = 0 AND due_at <= {now}";
-/// A row that was sent with a delay joins the order when it is due.
-pub(super) const IN_ORDER: &str = " AND dead = 0 AND (failures > 0 OR due_at <= {now})";
+/// A row that was sent with a delay joins the order when it is due, and any other whatever the clock says.
+pub(super) const IN_ORDER: &str =
+    " AND dead = 0 AND (failures > 0 OR due_at <= {now} OR due_at <= -leased_until)";
+const LAGGING: &str = " AND dead = 0 AND (due_at <= {now} OR due_at <= -leased_until)";
 
 /// One member's changes, which reach the disk together.
 pub(super) struct Batch<'a> {
@@ -31,15 +34,17 @@ pub(super) struct Room {
     pub bytes: usize,
     /// Whether one message may be taken even if it is larger than `bytes`.
     pub is_empty: bool,
+    /// Whether to leave rows whose lease has run out to the member that had them.
+    pub spares_lapsed: bool,
 }
 
-pub(super) async fn insert(database: &Database, messages: &[Outgoing]) -> Result<()> {
-    let ((columns, values), mut session) = (CONTENT_IN, database.begin().await?);
-    for portion in portions(messages) {
-        let insert = sql(format!("INSERT INTO mqrun_messages ({columns}) VALUES "));
-        session.run(insert.rows(&format!("({values})"), portion, bind_content)).await?;
-    }
-    session.commit().await
+pub(super) fn insert(messages: &[Outgoing]) -> Statement {
+    let row = "(?, ?, ?, ?, ?, ?, {now} + ?, ?, -{now})";
+    sql(format!("INSERT INTO mqrun_messages ({CONTENT_IN}, leased_until) VALUES ")).rows(
+        row,
+        messages,
+        bind_content,
+    )
 }
 
 /// The rows that this consumer subscribes to. More conditions can follow.
@@ -48,17 +53,18 @@ pub(super) fn select(columns: &str, config: &config::Consumer) -> Statement {
     if config.tags.0.is_empty() { select } else { select.push(" AND tag IN ").list(&config.tags.0) }
 }
 
-/// The rows that are next, each with its body's size and for how much longer it cannot be claimed.
-fn next_up(config: &config::Consumer, most: usize) -> Statement {
-    let wait = "CASE WHEN due_at > leased_until THEN due_at ELSE leased_until END - {now}";
+/// The rows that are next, each with its body's size and a number that is above 0 if it cannot be claimed.
+fn next_up(config: &config::Consumer, room: Room) -> Statement {
+    let lapsed_by = if room.spares_lapsed { "0" } else { "{now}" };
+    let wait = format!("CASE WHEN leased_until > {lapsed_by} THEN 1 ELSE due_at - {{now}} END");
     let select = select(&format!("seq, length(body), CAST({wait} AS {{integer}})"), config);
     if config.ordered {
         select.push(IN_ORDER).push(" ORDER BY seq LIMIT 1")
     } else {
         select
             .push(DUE)
-            .push(" AND leased_until <= {now} ORDER BY due_at, seq LIMIT ?")
-            .bind(most.min(ROWS_AT_ONCE) as i64)
+            .push(&format!(" AND leased_until <= {lapsed_by} ORDER BY due_at, seq LIMIT ?"))
+            .bind(room.messages.min(ROWS_AT_ONCE) as i64)
     }
 }
 
@@ -73,8 +79,8 @@ fn claimable(rows: Vec<Row>) -> Result<Vec<(i64, usize)>> {
 }
 
 /// Whether a claim would find anything. It takes no lock, so idle consumers can ask often.
-pub(super) async fn has_work(database: &Database, config: &config::Consumer) -> Result<bool> {
-    Ok(!claimable(database.rows(next_up(config, 1)).await?)?.is_empty())
+pub(super) async fn has_work(database: &Database, config: &config::Consumer, room: Room) -> Result<bool> {
+    Ok(!claimable(database.rows(next_up(config, Room { messages: 1, ..room })).await?)?.is_empty())
 }
 
 /// Whether it has no rows at all, due or not.
@@ -88,9 +94,24 @@ pub(super) async fn newest(database: &Database) -> Result<i64> {
 }
 
 pub(super) async fn lag(database: &Database, config: &config::Consumer) -> Result<u64> {
-    let rows =
-        database.rows(select("count(*)", config).push(if config.ordered { IN_ORDER } else { DUE })).await?;
+    let rows = database
+        .rows(select("count(*)", config).push(if config.ordered { IN_ORDER } else { LAGGING }))
+        .await?;
     rows.first().map_or(Ok(0), |row| row.number(0).map(i64::unsigned_abs))
+}
+
+/// Rows can commit out of order, so without this two members could each see another one first.
+async fn lock_topic(session: &mut Session<'_>, topic: &str) -> Result<()> {
+    // Members of the first release lock this row in place of the topic's.
+    session.rows(sql("SELECT version FROM mqrun_schema {share}")).await?;
+    let key = digest(&[b"order", topic.as_bytes()]);
+    let take = || sql("SELECT ends_at FROM mqrun_claims WHERE digest = ? {lock}").bind(&key[..]);
+    if session.rows(take()).await?.is_empty() {
+        let add = sql("INSERT INTO mqrun_claims (digest, holder, ends_at) VALUES (?, 'order', ?)");
+        session.run(add.bind(&key[..]).bind(i64::MAX).push(&session.dialect().or_keep("digest"))).await?;
+        session.rows(take()).await?;
+    }
+    Ok(())
 }
 
 impl<'a> Batch<'a> {
@@ -101,8 +122,7 @@ impl<'a> Batch<'a> {
     ) -> Result<Self> {
         let mut session = database.begin().await?;
         if config.ordered {
-            // Rows can commit out of order, so two members could each see another one first.
-            session.rows(sql("SELECT version FROM mqrun_schema {lock}")).await?;
+            lock_topic(&mut session, &config.topic).await?;
         }
         Ok(Self { session, config, member })
     }
@@ -122,7 +142,7 @@ impl<'a> Batch<'a> {
             };
             let update = sql(
                 "UPDATE mqrun_messages SET dead = ?, due_at = {now} + ?, last_error = ?, failures = failures + 1, \
-                leased_by = NULL, leased_until = 0 WHERE seq = ? AND leased_by = ?",
+                leased_by = NULL, leased_until = -{now} WHERE seq = ? AND leased_by = ?",
             );
             self.session
                 .run(update.bind(dead).bind(millis(delay)).bind(brief(error)).bind(seq).bind(self.member))
@@ -137,7 +157,7 @@ impl<'a> Batch<'a> {
 
     pub async fn claim(&mut self, room: Room) -> Result<Vec<(i64, Message)>> {
         let locking = if self.config.ordered { " {lock}" } else { " {skip}" };
-        let free = claimable(self.session.rows(next_up(self.config, room.messages).push(locking)).await?)?;
+        let free = claimable(self.session.rows(next_up(self.config, room).push(locking)).await?)?;
         let count = fitting(free.iter().map(|(_, size)| *size), room.bytes).max(room.is_empty.into());
         let seqs: Vec<i64> = free.iter().take(count).map(|(seq, _)| *seq).collect();
         if seqs.is_empty() || (self.config.ordered && self.is_any_leased().await?) {
@@ -174,7 +194,7 @@ impl<'a> Batch<'a> {
 
     pub async fn release(&mut self, member: &str) -> Result<()> {
         let release = sql(
-            "UPDATE mqrun_messages SET leased_by = NULL, leased_until = 0 WHERE topic = ? AND leased_by = ?",
+            "UPDATE mqrun_messages SET leased_by = NULL, leased_until = -due_at WHERE topic = ? AND leased_by = ?",
         );
         self.session.run(release.bind(&self.config.topic).bind(member)).await.map(drop)
     }

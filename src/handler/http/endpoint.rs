@@ -5,7 +5,7 @@ use std::sync::Mutex;
 use std::time::Instant;
 
 use hyper::client::conn::http1::{SendRequest, handshake};
-use hyper::header::{HOST, HeaderMap};
+use hyper::header::{HOST, HeaderMap, HeaderValue, RETRY_AFTER};
 use hyper::{Method, Request, StatusCode, Uri};
 use reqwest::Body;
 
@@ -21,6 +21,12 @@ pub(super) struct Endpoint {
     path: Uri,
     secure: Option<reqwest::Client>,
     idle: Mutex<Vec<(SendRequest<Body>, Instant)>>,
+}
+
+pub(super) struct Answer {
+    pub status: StatusCode,
+    pub retry_after: Option<HeaderValue>,
+    pub body: Vec<u8>,
 }
 
 pub(super) enum Fault {
@@ -50,7 +56,7 @@ impl Endpoint {
     }
 
     /// Stops reading once the answer is longer than [`MAX_ANSWER_BYTES`].
-    pub async fn post(&self, headers: HeaderMap, body: Body) -> Result<(StatusCode, Vec<u8>), Fault> {
+    pub async fn post(&self, headers: HeaderMap, body: Body) -> Result<Answer, Fault> {
         if let Some(client) = &self.secure {
             return Box::pin(self.post_securely(client.post(self.url.0.clone()).headers(headers).body(body)))
                 .await;
@@ -76,7 +82,11 @@ impl Endpoint {
         if answer.len() <= MAX_ANSWER_BYTES {
             lock(&self.idle).push((connection, Instant::now()));
         }
-        Ok((response.status(), answer))
+        Ok(Answer {
+            status: response.status(),
+            retry_after: response.headers_mut().remove(RETRY_AFTER),
+            body: answer,
+        })
     }
 
     async fn take_idle(&self) -> Option<SendRequest<Body>> {
@@ -98,10 +108,15 @@ impl Endpoint {
         Ok(connection)
     }
 
-    async fn post_securely(&self, request: reqwest::RequestBuilder) -> Result<(StatusCode, Vec<u8>), Fault> {
+    async fn post_securely(&self, request: reqwest::RequestBuilder) -> Result<Answer, Fault> {
         let exchange = async {
             let response = request.send().await?;
-            Ok((response.status(), http::read(Body::from(response), MAX_ANSWER_BYTES).await?))
+            let (status, retry_after) = (response.status(), response.headers().get(RETRY_AFTER).cloned());
+            Ok(Answer {
+                status,
+                retry_after,
+                body: http::read(Body::from(response), MAX_ANSWER_BYTES).await?,
+            })
         };
         exchange.await.map_err(reqwest::Error::without_url).map_err(|error| match error.is_connect() {
             true => Fault::Unreachable(

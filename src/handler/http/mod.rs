@@ -4,9 +4,8 @@ mod endpoint;
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
-use hyper::StatusCode;
 use hyper::header::{CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use serde_json::Value;
@@ -15,18 +14,23 @@ use super::Attempt;
 use crate::config::{self, Url};
 use crate::error::{Context, Error, Result};
 use crate::http::{MAX_ANSWER_BYTES, connect};
-use crate::message::{Message, Outcome};
-use crate::text::rfc3339;
-use endpoint::{Endpoint, Fault};
+use crate::json;
+use crate::message::{Content, Message, Outcome};
+use crate::pace::fitting;
+use crate::text::{lossy, printable, rfc3339};
+use endpoint::{Answer, Endpoint, Fault};
 
 /// What the CloudEvents HTTP binding escapes, beside all that is not ASCII.
 const ESCAPED: &AsciiSet = &CONTROLS.add(b' ').add(b'"').add(b'%');
+
+/// Most servers take 8 KiB, for the request line and all headers together or for each one.
+const USUAL_HEADER_BYTES: usize = 7500;
 
 pub(crate) struct Http {
     endpoint: Endpoint,
     headers: HeaderMap,
     dead_on: Vec<u16>,
-    ack_when: BTreeMap<String, String>,
+    ack_when: BTreeMap<String, config::Scalar>,
 }
 
 macro_rules! named {
@@ -52,12 +56,25 @@ impl Http {
     }
 
     pub(super) async fn post(&self, message: &Message) -> Attempt {
-        let error =
-            match self.endpoint.post(self.headers_for(message), message.content.body.clone().into()).await {
-                Ok((status, answer)) => return Attempt::Done(self.judge(status, &answer)),
-                Err(Fault::Unreachable(error)) => return Attempt::Unreachable(error.to_string()),
-                Err(Fault::Broken(error)) => error,
-            };
+        let (headers, body) = (self.headers_for(message), || message.content.body.clone().into());
+        let is_large = size(&headers) > USUAL_HEADER_BYTES;
+        let mut answer = self.endpoint.post(headers, body()).await;
+        // Some servers say so with 400, or by closing the connection.
+        let is_refused = match &answer {
+            Ok(answer) => matches!(answer.status.as_u16(), 400 | 413 | 431),
+            Err(fault) => matches!(fault, Fault::Broken(_)),
+        };
+        if is_large
+            && is_refused
+            && let Some(headers) = self.fewer_headers_for(message)
+        {
+            answer = self.endpoint.post(headers, body()).await;
+        }
+        let error = match answer {
+            Ok(answer) => return Attempt::Done(self.judge(&answer)),
+            Err(Fault::Unreachable(error)) => return Attempt::Unreachable(error.to_string()),
+            Err(Fault::Broken(error)) => error,
+        };
         // A dying service drops its connections a moment before it stops listening.
         tokio::time::sleep(Duration::from_millis(50)).await;
         match self.probe().await {
@@ -66,11 +83,34 @@ impl Http {
         }
     }
 
+    /// Leaves out the largest properties, then the keys, until the rest fits. None if that does not help.
+    fn fewer_headers_for(&self, message: &Message) -> Option<HeaderMap> {
+        let mut content = (*message.content).clone();
+        let mut by_size: Vec<_> = std::mem::take(&mut content.properties).into_iter().collect();
+        by_size.sort_by_cached_key(property_size);
+        let room = |content: &Content| {
+            USUAL_HEADER_BYTES.checked_sub(size(&self.headers_for(&Message::new(content.clone(), 1))))
+        };
+        let mut omitted = by_size.len();
+        if room(&content).is_none() {
+            omitted += std::mem::take(&mut content.keys).len();
+        }
+        by_size.truncate(fitting(by_size.iter().map(property_size), room(&content)?));
+        omitted -= by_size.len();
+        content.properties.extend(by_size);
+        let mut headers = self.headers_for(&Message::new(content, message.attempt()));
+        headers.insert("ce-omitted", omitted.into());
+        tracing::warn!(id = %printable(message.id()), "the service refused its headers, so {omitted} properties or keys are left out");
+        Some(headers)
+    }
+
     fn headers_for(&self, message: &Message) -> HeaderMap {
+        // CloudEvents needs an id, and takes two events with the same one for duplicates.
+        let made_up = message.id().is_empty().then(|| uuid::Uuid::new_v4().to_string());
         let properties = Some(&message.content.properties).filter(|all| !all.is_empty());
         let mut headers = HeaderMap::with_capacity(self.headers.len() + 9);
         for (name, value) in named! {
-            "ce-id": message.id(),
+            "ce-id": made_up.as_deref().unwrap_or(message.id()),
             "ce-source": &["/topics/", message.topic()].concat(),
             "ce-type": message.tag().unwrap_or(message.topic()),
             "ce-time": &rfc3339(message.sent_at()),
@@ -91,13 +131,13 @@ impl Http {
         headers
     }
 
-    fn judge(&self, status: StatusCode, answer: &[u8]) -> Outcome {
+    fn judge(&self, Answer { status, retry_after, body }: &Answer) -> Outcome {
         if status.is_success() {
-            self.check_answer(answer).map_or_else(Outcome::retry, |()| Outcome::Ack)
+            self.check_answer(body).map_or_else(Outcome::retry, |()| Outcome::Ack)
         } else if self.dead_on.contains(&status.as_u16()) {
             Outcome::dead(format_args!("HTTP {status}"))
         } else {
-            Outcome::retry(format_args!("HTTP {status}"))
+            Outcome::Retry { error: format!("HTTP {status}"), delay: retry_after.as_ref().and_then(wait) }
         }
     }
 
@@ -108,18 +148,41 @@ impl Http {
         if answer.len() > MAX_ANSWER_BYTES {
             return Err(Error::failed("`ack_when` cannot read an answer of more than 1 MiB"));
         }
-        let answer: Value = serde_json::from_slice(crate::text::without_bom(answer))
-            .context("`ack_when` needs an answer in JSON")?;
+        let text = json::text(answer);
+        let answer = serde_json::from_str(&text).context("`ack_when` needs an answer in JSON")?;
         for (pointer, wanted) in &self.ack_when {
-            let found = match answer.pointer(pointer) {
-                Some(Value::String(text)) => text.clone(),
-                Some(other) => other.to_string(),
-                None => return Err(Error::failed(format!("the answer has no {pointer}"))),
+            let missing = || Error::failed(format!("the answer has no {pointer}"));
+            let raw = json::find(answer, &json::steps(pointer)).ok_or_else(missing)?;
+            let found = match serde_json::from_str(raw.get()) {
+                Ok(Value::String(_)) | Err(_) => json::plain(raw),
+                Ok(other) => other.to_string().into(),
             };
-            if found != *wanted {
-                return Err(Error::failed(format!("the answer's {pointer} is {found:.100}")));
+            if found != wanted.0 {
+                return Err(Error::failed(format!("the answer's {pointer} is {:.100}", lossy(&found))));
             }
         }
         Ok(())
     }
+}
+
+fn size(headers: &HeaderMap) -> usize {
+    headers.iter().map(|(name, value)| name.as_str().len() + value.len() + ": \r\n".len()).sum()
+}
+
+/// What it adds to `ce-properties`.
+fn property_size(property: &(String, String)) -> usize {
+    utf8_percent_encode(&serde_json::json!(property).to_string(), ESCAPED).map(str::len).sum()
+}
+
+/// `Retry-After` has seconds or a date. It is at least a second, so that retries are not spent at once.
+fn wait(retry_after: &HeaderValue) -> Option<Duration> {
+    let text = retry_after.to_str().ok()?.trim();
+    let wait = match text.parse() {
+        Ok(seconds) => Duration::from_secs(seconds),
+        Err(_) => {
+            let until = SystemTime::from(chrono::DateTime::parse_from_rfc2822(text).ok()?);
+            until.duration_since(SystemTime::now()).unwrap_or_default()
+        }
+    };
+    Some(wait.max(Duration::from_secs(1)))
 }

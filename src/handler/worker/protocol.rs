@@ -1,9 +1,10 @@
 //! The JSON lines that pass between mqrun and a worker.
 
-use serde::Serialize;
-use serde_json::Value;
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
 
 use crate::config::Span;
+use crate::json;
 use crate::message::{Fields, Message, Outcome};
 
 pub(super) const READY_LINE: &str = r#"{"ready": true}"#;
@@ -35,32 +36,38 @@ pub(super) enum Said {
     Chatter,
 }
 
+/// Each value is read on its own, so that an error's text cannot spoil the outcome.
+#[derive(Deserialize)]
+struct Line<'a> {
+    #[serde(borrow)]
+    ready: Option<&'a RawValue>,
+    delivery: Option<&'a RawValue>,
+    outcome: Option<&'a RawValue>,
+    error: Option<&'a RawValue>,
+    delay: Option<&'a RawValue>,
+}
+
 pub(super) fn read(line: &[u8]) -> Said {
-    let line = crate::text::without_bom(line);
-    let Ok(Value::Object(fields)) = serde_json::from_slice(line) else { return Said::Chatter };
-    let field = |name| fields.get(name).filter(|value| !value.is_null());
-    let Some(delivery) = field("delivery") else {
-        return if field("ready") == Some(&Value::Bool(true)) { Said::Ready } else { Said::Chatter };
+    let text = json::text(line);
+    let is_object = text.trim_start().starts_with('{');
+    let Some(line) = serde_json::from_str::<Line>(&text).ok().filter(|_| is_object) else {
+        return Said::Chatter;
     };
-    let Some(delivery) = delivery.as_u64() else {
+    let Some(delivery) = line.delivery else {
+        return if line.ready.map(RawValue::get) == Some("true") { Said::Ready } else { Said::Chatter };
+    };
+    let Ok(delivery) = delivery.get().parse() else {
         return Said::Malformed("`delivery` must be the number it was given");
     };
-    let error = || match field("error") {
-        Some(Value::String(text)) => text.clone(),
-        Some(other) => other.to_string(),
-        None => "no reason given".into(),
-    };
-    let outcome = match field("outcome").and_then(Value::as_str).map(str::to_ascii_lowercase).as_deref() {
+    let error =
+        || line.error.map_or("no reason given".into(), |error| crate::text::lossy(&json::plain(error)));
+    let outcome = match line.outcome.map(|outcome| json::plain(outcome).to_ascii_lowercase()).as_deref() {
         Some("ack") => Outcome::Ack,
         Some("dead") => Outcome::Dead { error: error() },
-        Some("retry") => {
-            let delay =
-                field("delay").map(|delay| delay.as_str().map_or_else(|| delay.to_string(), Into::into));
-            match delay.map(|delay| delay.parse::<Span>()).transpose() {
-                Ok(delay) => Outcome::Retry { error: error(), delay: delay.map(|delay| delay.0) },
-                Err(why) => Outcome::retry(format_args!("{} (its `delay` was ignored: {why})", error())),
-            }
-        }
+        Some("retry") => match line.delay.map(|delay| json::plain(delay).parse::<Span>()).transpose() {
+            Ok(delay) => Outcome::Retry { error: error(), delay: delay.map(|delay| delay.0) },
+            Err(why) => Outcome::retry(format_args!("{} (its `delay` was ignored: {why})", error())),
+        },
         _ => return Said::Malformed("`outcome` must be ack, retry or dead"),
     };
     Said::Answer(delivery, outcome)

@@ -21,6 +21,9 @@ use crate::process::{Child, Lines, Log, Pipes, unread_bytes};
 /// How long to go on reading from a worker that has exited, or wait for one that closed its output.
 const LINGER: Duration = Duration::from_millis(200);
 
+/// Further messages wait unencoded while this much is unwritten, so that no body is held twice for long.
+const WRITE_AHEAD_BYTES: usize = 64 << 10;
+
 pub(super) struct Job {
     pub message: Message,
     pub reply: oneshot::Sender<Attempt>,
@@ -94,20 +97,17 @@ impl Session {
         hung: &CancellationToken,
     ) -> Error {
         let (input, output) = (&mut self.input, &mut self.output);
-        let mut batch = Vec::new();
+
         let mut is_hung = std::pin::pin!(hung.cancelled());
         let broken = loop {
             tokio::select! {
-                1.. = jobs.recv_many(&mut batch, 256) => {
-                    if let Err(error) = batch.drain(..).try_for_each(|job| input.queue(job, output)) {
+                Some(job) = jobs.recv(), if input.has_room() => {
+                    if let Err(error) = input.queue_at_hand(job, jobs, output) {
                         break error;
                     }
                 }
                 written = input.stdin.write(&input.unwritten), if !input.unwritten.is_empty() => match written {
-                    Ok(bytes) => {
-                        input.unwritten.advance(bytes);
-                        input.written += bytes as u64;
-                    }
+                    Ok(bytes) => input.wrote(bytes),
                     Err(error) => break Error::failed(error).within("cannot write to it"),
                 },
                 more = output.read_all_at_hand() => match more {
@@ -171,6 +171,32 @@ impl Session {
 }
 
 impl Input {
+    fn has_room(&self) -> bool {
+        self.unwritten.len() < WRITE_AHEAD_BYTES
+    }
+
+    fn wrote(&mut self, bytes: usize) {
+        self.unwritten.advance(bytes);
+        self.written += bytes as u64;
+        if self.unwritten.is_empty() && self.unwritten.try_reclaim(4 * WRITE_AHEAD_BYTES) {
+            self.unwritten = BytesMut::new();
+        }
+    }
+
+    fn queue_at_hand(
+        &mut self,
+        first: Job,
+        jobs: &mut mpsc::UnboundedReceiver<Job>,
+        output: &mut Output,
+    ) -> Result<()> {
+        self.queue(first, output)?;
+        while self.has_room()
+            && let Ok(job) = jobs.try_recv()
+        {
+            self.queue(job, output)?;
+        }
+        Ok(())
+    }
     fn queue(&mut self, job: Job, output: &mut Output) -> Result<()> {
         self.deliveries += 1;
         output.waiting.insert(self.deliveries, (self.written + self.unwritten.len() as u64, job.reply));

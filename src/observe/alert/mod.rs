@@ -56,7 +56,10 @@ impl Alerter {
 
     async fn keep_telling(&mut self, subject: &str, observed: &dyn Observed, ended: &CancellationToken) {
         let wants = |occasion| self.config.on.contains(&occasion);
-        let deepest = match (wants(Occasion::Lag), wants(Occasion::Stalled) || wants(Occasion::Outbox)) {
+        let deepest = match (
+            wants(Occasion::Lag),
+            [Occasion::Stalled, Occasion::Outbox, Occasion::Warning].into_iter().any(wants),
+        ) {
             (true, _) => Depth::Group,
             (_, true) => Depth::Own,
             _ => Depth::Counts,
@@ -91,10 +94,18 @@ impl Alerter {
     /// What is not delivered stays for the next time.
     async fn tell(&mut self, is_last: bool) -> Result<()> {
         let notes = self.news.next(self.outlet.room(), is_last);
-        if !notes.is_empty() {
-            self.outlet.send(&notes).await?;
-            self.news.told(notes.len());
+        if notes.is_empty() {
+            return Ok(());
         }
-        Ok(())
+        let sent = self.outlet.send(&notes).await;
+        match &sent {
+            Ok(()) => self.news.told(notes.len()),
+            Err(error) if error.is_permanent() => {
+                notes.iter().for_each(|note| error!("{} refused this alert: {}", self.outlet, note.text));
+                self.news.refused(notes.len());
+            }
+            Err(_) => {}
+        }
+        sent
     }
 }

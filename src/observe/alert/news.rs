@@ -25,6 +25,9 @@ pub(crate) struct Note {
     pub count: Option<u64>,
     pub text: String,
     pub cleared: bool,
+    /// Whether its text has been replaced, as the service refused it.
+    #[serde(skip)]
+    is_withheld: bool,
 }
 
 pub(super) struct News {
@@ -137,6 +140,11 @@ impl News {
                 format!("consumer {name} has been stalled for {}: {text}", Span(self.config.stalled.0))
             };
             self.set((Occasion::Stalled, name.clone()), stalls.first().map(stalled));
+            let warnings = Some(consumer.feed.warnings.join("; ")).filter(|all| !all.is_empty());
+            self.set(
+                (Occasion::Warning, name.clone()),
+                warnings.map(|all| format!("consumer {name}: {all}")),
+            );
             if let Some(lag) = consumer.lag {
                 self.set_level(
                     (Occasion::Lag, name.clone()),
@@ -188,7 +196,7 @@ impl News {
         if self.config.on.contains(&key.0) {
             self.untold.insert(
                 key.clone(),
-                Note { on: key.0, subject: key.1, count, text: harmless(&text), cleared },
+                Note { on: key.0, subject: key.1, count, text: harmless(&text), cleared, is_withheld: false },
             );
         }
     }
@@ -208,9 +216,29 @@ impl News {
                 count: Some(dead),
                 text,
                 cleared: false,
+                is_withheld: false,
             });
         }
         notes
+    }
+
+    /// The service will never take the first notes as they are. They are told without any text of a message
+    /// or an error, and dropped if that is refused too.
+    pub fn refused(&mut self, count: usize) {
+        let mut first = 0..count;
+        self.untold.retain(|_, note| {
+            if first.next().is_none() {
+                return true;
+            }
+            let count = note.count.map(|count| format!(", {count} messages")).unwrap_or_default();
+            let state = if note.cleared { "cleared: " } else { "" };
+            let on = format!("{:?}", note.on).to_lowercase();
+            note.text = format!(
+                "{state}{} ({on}{count}): this service refused the details, which are in the log",
+                note.subject
+            );
+            !std::mem::replace(&mut note.is_withheld, true)
+        });
     }
 
     pub fn told(&mut self, count: usize) {

@@ -79,8 +79,16 @@ impl Outlet {
             Some(format!("HTTP {status}: {answer}"))
         };
         refusal.map_or(Ok(()), |why| {
-            Err(Error::failed(format!("it refused the alert: {:.300}", printable(&self.masked(why)))))
+            let text = format!("it refused the alert: {:.300}", printable(&self.masked(why)));
+            Err(if self.is_about_text(status, &answer) { Error::lasting(text) } else { Error::failed(text) })
         })
+    }
+
+    /// Whether the service would refuse this text again, and may take another.
+    fn is_about_text(&self, status: reqwest::StatusCode, answer: &str) -> bool {
+        let code = serde_json::from_str::<Value>(answer).ok().and_then(|fields| fields["errcode"].as_i64());
+        matches!(status.as_u16(), 400 | 413 | 422)
+            || (self.service == Service::DingTalk && matches!(code, Some(430_101..=430_104 | 460_101)))
     }
 
     /// Three of the services say no with HTTP 200.

@@ -190,3 +190,101 @@ fn many_consumers_start_together() {
     app.stop();
     assert!(!app.log().contains("no answer from"), "{}", app.log());
 }
+
+#[test]
+fn a_topic_that_is_made_again_unseen_loses_nothing() {
+    for cluster in [Version::V5, Version::V4].map(Cluster::shared) {
+        let (site, broker) = (Site::on(&cluster, 1).worker(""), &cluster.brokers[0]);
+        site.send_numbers(0..10);
+        let mut app = site.start();
+        site.done(10);
+        // So that it takes the queue above offset 0.
+        app.stop();
+        let (mut app, mut sent) = (site.start(), 10);
+        until("its queue", || site.queues_of(".mqrun") == 1);
+        // Its old offset lies inside the new queue, and then past its end.
+        for count in [30, 5] {
+            app.signal(SIGSTOP);
+            broker.ask(215, json!({"topic": site.topic}), b"");
+            cluster.set_topic(&site.topic, 1);
+            site.send_numbers(sent..sent + count);
+            sent += count;
+            sleep_ms(1000);
+            app.signal(SIGCONT);
+            site.done(sent);
+            until("the commit", || broker.committed(&site.topic, 0) == count as u64);
+        }
+        app.stop();
+        site.assert_exactly_once(sent);
+    }
+}
+
+#[test]
+fn start_from_last_skips_nothing_after_a_lost_offset_and_a_cut_log() {
+    let mut cluster = Cluster::own(Version::V5, &[]);
+    let site = Site::on(&cluster, 1).worker("start_from: last");
+    site.send_numbers(0..20);
+    until("the broker to index them", || cluster.brokers[0].end(&site.topic, 0) == 20);
+    let mut app = site.start();
+    until("its queue", || site.queues_of(".mqrun") == 1);
+
+    // A replica that had none of it takes over.
+    app.signal(SIGSTOP);
+    let server = &mut cluster.servers[1];
+    server.end(SIGKILL);
+    std::fs::remove_dir_all(server.folder.path().join("store")).unwrap();
+    server.start();
+    cluster.set_topic(&site.topic, 1);
+    site.send_numbers(100..130);
+    app.signal(SIGCONT);
+    site.done(30);
+    app.stop();
+    site.assert_exactly_once(30);
+}
+
+#[test]
+fn a_send_goes_to_the_next_broker_when_its_route_is_out_of_date() {
+    let mut cluster = Cluster::own(Version::V5, &["autoCreateTopicEnable=false"]);
+    cluster.add(cluster.new_broker(&["brokerName=broker-b"]));
+    for is_deleted in [false, true] {
+        let site = Site::on(&cluster, 2);
+        let producer = block_on(mqrun::Producer::from_file(site.path("mqrun.yaml"), None)).unwrap();
+        let send = || block_on(producer.send_all(&vec![mqrun::Outgoing::new(&site.topic, "x"); 4])).unwrap();
+        send();
+        if is_deleted {
+            cluster.brokers[0].ask(215, json!({"topic": site.topic}), b"");
+        } else {
+            // A read-only broker refuses only the sends to such a topic.
+            cluster.brokers[0].set_queues(&site.topic, [2, 2], 6, true);
+            cluster.brokers[0].configure("brokerPermission=4");
+        }
+        send();
+        cluster.brokers[0].configure("brokerPermission=6");
+        until("all four", || {
+            (0..2).map(|queue| cluster.brokers[1].end(&site.topic, queue)).sum::<u64>() == 6
+        });
+    }
+}
+
+#[test]
+fn more_write_queues_than_read_queues_draw_a_warning() {
+    let cluster = Cluster::shared(Version::V5);
+    let site = Site::before_topic(&cluster);
+    cluster.brokers[0].set_queues(&site.topic, [2, 4], 6, false);
+    site.start().logs("has 4 write queues and only 2 read queues");
+}
+
+#[test]
+fn every_port_of_the_tests_servers_is_on_the_loopback() {
+    let cluster = Cluster::shared(Version::V5);
+    let listening = Output::of(std::process::Command::new("ss").arg("-Hltnp")).ok();
+    let ours: Vec<&str> = listening
+        .lines()
+        .filter(|line| line.contains(":1987") || line.contains(":1988") || line.contains(":1989"))
+        .collect();
+    assert!(
+        ours.len() >= 8 && ours.iter().all(|line| line.contains("127.0.0.1")),
+        "{}: {listening}",
+        cluster.name_server
+    );
+}

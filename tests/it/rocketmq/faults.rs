@@ -6,51 +6,55 @@ use std::net::TcpListener;
 use crate::support::faults::{self, Damage};
 use crate::support::*;
 
+/// What one member finishes between two commits, which come every 200 ms, with room for a starved machine.
+const SINCE_COMMIT: usize = faults::RATE;
+
 #[track_caller]
-fn loses_nothing(damage: Damage) -> Damage {
-    assert_eq!(damage.lost, 0, "{damage:?}");
+fn loses_nothing(damage: Damage, most_repeats: usize) -> Damage {
+    assert!(damage.lost == 0 && damage.repeated <= most_repeats, "{damage:?}");
     damage
 }
 
 #[test]
 fn a_killed_member_that_returns_frees_its_own_locks() {
     // Well within the life of those locks.
-    assert!(loses_nothing(faults::member_killed_and_back()).stalled_ms < 30_000);
+    assert!(loses_nothing(faults::member_killed_and_back(), SINCE_COMMIT).stalled_ms < 30_000);
 }
 
 #[test]
 fn a_killed_member_is_replaced_when_its_locks_expire() {
-    loses_nothing(faults::member_killed_for_good());
+    loses_nothing(faults::member_killed_for_good(), SINCE_COMMIT);
 }
 
 #[test]
 fn a_member_frozen_past_its_locks_loses_nothing() {
-    loses_nothing(faults::member_frozen(65));
+    loses_nothing(faults::member_frozen(65), SINCE_COMMIT);
 }
 
 #[test]
 fn a_killed_broker_loses_nothing() {
-    loses_nothing(faults::broker_ended(SIGKILL));
+    // Offsets reach its disk every 5 s, and the producer sends its last batch again.
+    loses_nothing(faults::broker_ended(SIGKILL), 6 * faults::RATE);
 }
 
 #[test]
 fn a_lost_name_server_costs_nothing() {
-    assert_eq!(loses_nothing(faults::name_server_lost()).repeated, 0);
+    loses_nothing(faults::name_server_lost(), 0);
 }
 
 #[test]
 fn a_cut_connection_loses_nothing() {
-    loses_nothing(faults::network(Flow::Cut, 5));
+    loses_nothing(faults::network(Flow::Cut, 5), 0);
 }
 
 #[test]
 fn a_stalled_connection_loses_nothing() {
-    loses_nothing(faults::network(Flow::Stalled, 20));
+    loses_nothing(faults::network(Flow::Stalled, 20), 0);
 }
 
 #[test]
 fn a_half_closed_connection_loses_nothing() {
-    loses_nothing(faults::network(Flow::HalfClosed, 5));
+    loses_nothing(faults::network(Flow::HalfClosed, 5), 0);
 }
 
 #[test]

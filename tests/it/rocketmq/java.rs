@@ -2,41 +2,14 @@
 
 use std::process::Command;
 
-use serde_json::json;
-
 use crate::support::*;
 
 /// The 5.3.3 client speaks to either broker.
-fn java(site: &Site, cluster: &Cluster, verb: &str) -> Command {
+pub fn java(site: &Site, cluster: &Cluster, verb: &str) -> Command {
     let mut command = launcher(Version::V5, "java", &site.path("java"));
     command.current_dir(site.path("")).arg(format!("{ROOT}/tests/fixtures/JavaClient.java"));
     command.args([verb, &cluster.name_server, &site.topic]);
     command
-}
-
-#[test]
-fn mqrun_reads_what_java_sends() {
-    for cluster in [Version::V5, Version::V4].map(Cluster::shared) {
-        let site = Site::on(&cluster, 4).worker("tags: 已付款");
-        Output::of(&mut java(&site, &cluster, "send")).ok();
-        let mut app = site.start();
-        site.done(8);
-        app.stop();
-        let crc = |kind: &str| {
-            let mut crc = flate2::Crc::new();
-            crc.update(kind.repeat(50_000).as_bytes());
-            format!("crc:{}:{}", crc.sum(), crc.amount())
-        };
-        let plain = ["committed", "batch-1", "batch-2", "delayed", "keyed"].map(String::from);
-        for name in plain.into_iter().chain(["LZ4", "ZSTD", "ZLIB"].map(crc)) {
-            assert_eq!(site.attempts(&name), [1], "{name}");
-        }
-        assert_eq!(site.seen().len(), 8);
-        for seen in site.seen() {
-            let labels = json!([seen["tag"], seen["keys"], seen["properties"]]);
-            assert_eq!(labels, json!(["已付款", ["订单-1", "second"], {}]));
-        }
-    }
 }
 
 #[test]

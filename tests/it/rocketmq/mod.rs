@@ -6,3 +6,4 @@ mod deploys;
 mod faults;
 mod java;
 mod offsets;
+mod others;

@@ -24,7 +24,9 @@ impl Load {
     pub fn with_bodies(site: &Site, per_second: usize, body: fn(usize) -> String) -> Self {
         let (stop, topic) = (Arc::new(AtomicBool::new(false)), site.topic.clone());
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-        let producer = runtime.block_on(Producer::from_file(site.path("mqrun.yaml"), None)).unwrap();
+        let producer = runtime
+            .block_on(Producer::from_file(site.path("mqrun.yaml"), site.broker.as_ref().map(|_| "main")))
+            .unwrap();
         let stopped = stop.clone();
         let send = async move {
             let (began, mut sent) = (Instant::now(), 0);
@@ -62,12 +64,15 @@ impl Drop for Load {
 pub enum Member {
     Worker,
     Rust,
+    /// The first release, with the file's worker.
+    Released,
 }
 
 /// Members that share a file and a ledger. Each message takes 20 ms.
 pub struct Group<'a> {
     site: &'a Site,
-    kind: Member,
+    /// Of those that join next.
+    pub kind: Member,
     started: usize,
     /// The oldest first, each with its state folder.
     pub members: VecDeque<(Process, String)>,
@@ -83,6 +88,7 @@ impl<'a> Group<'a> {
     pub fn spawn(&self, state_dir: &str) -> Process {
         let (program, argument) = match self.kind {
             Member::Worker => (program().into(), "run"),
+            Member::Released => (super::released_program(), "run"),
             Member::Rust => (example("member"), "mqrun.yaml"),
         };
         Process::spawn(

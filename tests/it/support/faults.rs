@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::*;
 
-const RATE: usize = 200;
+pub const RATE: usize = 200;
 
 #[derive(Debug)]
 pub struct Damage {

@@ -15,6 +15,8 @@ pub struct Ledger {
     read: u64,
     pub begins: Vec<(String, u64)>,
     pub ends: Vec<(String, u64)>,
+    /// As the Rust member notes them.
+    pub retries: usize,
     /// How often each body has ended.
     pub counts: HashMap<String, usize>,
 }
@@ -44,6 +46,8 @@ impl Ledger {
             let entry = (body.to_owned(), at.parse().unwrap());
             if event == "begin" {
                 self.begins.push(entry);
+            } else if event == "retry" {
+                self.retries += 1;
             } else if event == "end" {
                 *self.counts.entry(body.into()).or_default() += 1;
                 self.ends.push(entry);

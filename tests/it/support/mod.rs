@@ -24,8 +24,8 @@ pub use nix::sys::signal::Signal::{self, *};
 pub use process::{Output, Process, is_alive, signal};
 pub use remoting::{Broker, route};
 pub use server::{Cluster, Server, Version, launcher};
-pub use service::{Kind, PASSWORD, Place, Rabbit, block_on, run_sql};
-pub use site::{Site, example, program};
+pub use service::{Kind, PASSWORD, Place, Rabbit, Service, block_on, run_sql};
+pub use site::{Site, example, program, released_program};
 pub use web::{Nacos, alert, http};
 
 pub const ROOT: &str = env!("CARGO_MANIFEST_DIR");
@@ -47,6 +47,13 @@ pub fn within(limit: Duration, what: &str, mut condition: impl FnMut() -> bool) 
         std::thread::sleep((began.elapsed() / 20).clamp(Duration::from_millis(1), longest));
         asked = Instant::now();
     }
+}
+
+/// What worker.py calls a body that is long, or is not text.
+pub fn checksum(body: &[u8]) -> String {
+    let mut crc = flate2::Crc::new();
+    crc.update(body);
+    format!("crc:{}:{}", crc.sum(), body.len())
 }
 
 pub fn sleep_ms(millis: u64) {

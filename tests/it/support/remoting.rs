@@ -47,9 +47,13 @@ impl Broker {
 
     /// `perm` adds 4 for reading and 2 for writing.
     pub fn set_topic(&self, topic: &str, queues: usize, perm: u8) {
+        self.set_queues(topic, [queues; 2], perm, false);
+    }
+
+    pub fn set_queues(&self, topic: &str, [read, write]: [usize; 2], perm: u8, is_ordered: bool) {
         let fields = json!({
-            "topic": topic, "defaultTopic": "TBW102", "readQueueNums": queues, "writeQueueNums": queues, "perm": perm,
-            "topicFilterType": "SINGLE_TAG", "topicSysFlag": 0, "order": false,
+            "topic": topic, "defaultTopic": "TBW102", "readQueueNums": read, "writeQueueNums": write, "perm": perm,
+            "topicFilterType": "SINGLE_TAG", "topicSysFlag": 0, "order": is_ordered,
         });
         self.ask(17, fields, b"");
     }
@@ -67,7 +71,11 @@ impl Broker {
     }
 
     pub fn send(&self, topic: &str, queue: usize, flags: i32, body: &[u8]) {
-        let fields = json!({"a": "tests", "b": topic, "c": "TBW102", "d": 4, "e": queue, "f": flags, "g": 0, "h": 0, "i": "WAIT\u{1}true\u{2}"});
+        self.send_with(topic, queue, flags, "WAIT\u{1}true\u{2}", body);
+    }
+
+    pub fn send_with(&self, topic: &str, queue: usize, flags: i32, properties: &str, body: &[u8]) {
+        let fields = json!({"a": "tests", "b": topic, "c": "TBW102", "d": 4, "e": queue, "f": flags, "g": 0, "h": 0, "i": properties});
         self.ask(310, fields, body);
     }
 

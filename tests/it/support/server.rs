@@ -61,6 +61,10 @@ impl Server {
         self.process.take().unwrap().end(signal);
     }
 
+    pub fn pid(&self) -> u32 {
+        self.process.as_ref().unwrap().pid()
+    }
+
     pub fn signal(&self, signal: Signal) {
         self.process.as_ref().unwrap().signal(signal);
     }

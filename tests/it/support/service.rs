@@ -26,6 +26,9 @@ pub enum Kind {
     Postgres,
     Redis,
     RabbitMq,
+    /// Tests that need one of these two have `mysql_8` or `rabbitmq_4` in their names.
+    MySql,
+    RabbitMq4,
 }
 
 impl Kind {
@@ -36,13 +39,17 @@ impl Kind {
         format!("{self:?}").to_lowercase()
     }
 
+    pub fn is_rabbit(self) -> bool {
+        matches!(self, Self::RabbitMq | Self::RabbitMq4)
+    }
+
     /// As `tests/servers/with` has them.
     pub fn shared_port(self) -> u16 {
         19_896 + 10 * self as u16
     }
 
     pub fn url(self, port: u16, path: &str) -> String {
-        let scheme = ["", "mysql", "postgres", "redis", "amqp"][self as usize];
+        let scheme = ["", "mysql", "postgres", "redis", "amqp", "mysql", "amqp"][self as usize];
         format!("{scheme}://app:{PASSWORD}@127.0.0.1:{port}/{path}")
     }
 }
@@ -68,7 +75,7 @@ impl Place {
         until("the shared server, which tests/run starts", || {
             TcpStream::connect(("127.0.0.1", kind.shared_port())).is_ok()
         });
-        if !Kind::DATABASES.contains(&kind) {
+        if kind == Kind::Redis || kind.is_rabbit() {
             return at("");
         }
         let (name, first) = (Cluster::name(), at(if kind == Kind::Postgres { "postgres" } else { "" }));
@@ -110,6 +117,16 @@ impl Place {
         })
     }
 
+    /// Runs tests/fixtures/amqp.py.
+    #[track_caller]
+    pub fn pika(&self, arguments: &[&str]) {
+        let mut command = Command::new("/usr/bin/python3");
+        super::Output::of(
+            command.arg(format!("{ROOT}/tests/fixtures/amqp.py")).arg(&self.url).args(arguments),
+        )
+        .ok();
+    }
+
     /// How many messages wait in it. None if there is no such queue.
     pub fn depth(&self, queue: &str) -> Option<u64> {
         let passive = QueueDeclareOptions::default().passive();
@@ -142,6 +159,24 @@ pub fn run_sql(connection: &mut AnyConnection, statements: &str) -> sqlx::Result
     rows.iter().map(|row| row.try_get(0)).collect()
 }
 
+/// A Redis or a PgBouncer of one test's own.
+pub struct Service {
+    pub port: u16,
+    pub process: Process,
+    _folder: TempDir,
+}
+
+impl Service {
+    pub fn new(name: &str, settings: &[&str]) -> Self {
+        let (folder, port) = (TempDir::new().unwrap(), free_port());
+        let mut command = Command::new(format!("{ROOT}/tests/servers/service"));
+        let process =
+            Process::spawn(command.arg(name).arg(folder.path()).arg(port.to_string()).args(settings));
+        until(name, || TcpStream::connect(("127.0.0.1", port)).is_ok());
+        Self { port, process, _folder: folder }
+    }
+}
+
 /// A RabbitMQ of one test's own.
 pub struct Rabbit {
     pub place: Place,
@@ -152,7 +187,11 @@ pub struct Rabbit {
 
 impl Rabbit {
     pub fn new(settings: &[String]) -> Self {
-        let (folder, port, kind) = (TempDir::new().unwrap(), free_port(), Kind::RabbitMq);
+        Self::of(Kind::RabbitMq, settings)
+    }
+
+    pub fn of(kind: Kind, settings: &[String]) -> Self {
+        let (folder, port) = (TempDir::new().unwrap(), free_port());
         let mut command = Command::new(format!("{ROOT}/tests/servers/service"));
         command.arg(kind.name()).arg(folder.path()).arg(port.to_string()).args(settings);
         let place = Place { kind, url: kind.url(port, ""), _folder: Some(folder) };
@@ -170,7 +209,13 @@ impl Rabbit {
     }
 
     pub fn control(&self, arguments: &[&str]) {
-        let mut command = Command::new("/usr/lib/rabbitmq/bin/rabbitmqctl");
+        // The running node's own, with its Erlang.
+        let environment =
+            std::fs::read_to_string(format!("/proc/{}/environ", self.process.as_ref().unwrap().pid()))
+                .unwrap();
+        let path = environment.split('\0').find_map(|entry| entry.strip_prefix("PATH=")).unwrap();
+        let mut command = Command::new("rabbitmqctl");
+        command.env("PATH", path);
         command
             .env("HOME", self.place._folder.as_ref().unwrap().path())
             .env("ERL_EPMD_PORT", (self.port + 1).to_string());

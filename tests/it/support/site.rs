@@ -13,6 +13,11 @@ pub fn program() -> &'static Path {
     Path::new(env!("CARGO_BIN_EXE_mqrun"))
 }
 
+/// The first release, which `tests/released/build` builds.
+pub fn released_program() -> PathBuf {
+    format!("{ROOT}/target/released/mqrun").into()
+}
+
 pub fn example(name: &str) -> PathBuf {
     program().with_file_name("examples").join(name)
 }
@@ -69,7 +74,10 @@ impl Site {
     }
 
     pub fn on_sql(kind: Kind) -> Self {
-        let place = Place::new(kind);
+        Self::at_sql(Place::new(kind))
+    }
+
+    pub fn at_sql(place: Place) -> Self {
         let broker = Some(format!("sql: '{}'", place.url));
         Self { topic: Cluster::name(), broker, place: Some(place), ..Self::local() }.worker("")
     }
@@ -84,6 +92,18 @@ impl Site {
         let broker =
             Some(format!("rabbitmq: '{}', declare: {{queues: {{{topic}: {queue_type}}}}}", place.url));
         Self { topic, broker, place: Some(place.share()), ..Self::local() }.worker("")
+    }
+
+    /// With a quorum queue that drops a message when it is returned for the third time.
+    pub fn at_limited_queue(place: &Place) -> Self {
+        let mut site = Self::at_rabbit(place, "quorum");
+        place.pika(&["declare", &site.topic, r#"{"x-queue-type": "quorum", "x-delivery-limit": 2}"#]);
+        site.broker = Some(format!("rabbitmq: '{}'", place.url));
+        site.worker("")
+    }
+
+    pub fn place(&self) -> &Place {
+        self.place.as_ref().unwrap()
     }
 
     /// `ca`, and `server` and `client` signed by it, and `stranger`, each as a .pem and a .key.
@@ -215,6 +235,11 @@ impl Site {
         serde_json::from_str(&self.mqrun(&["status", "--json"]).ok()).unwrap()
     }
 
+    #[track_caller]
+    pub fn status_shows(&self, text: &str) {
+        until(text, || self.mqrun(&["status"]).ok().contains(text));
+    }
+
     /// How many queues the instance on this state folder consumes, retry queues aside.
     pub fn queues_of(&self, state_dir: &str) -> usize {
         let status = self.mqrun(&["status", "--state-dir", state_dir]).text;
@@ -266,7 +291,11 @@ impl Site {
     }
 
     pub fn retries(&self) -> usize {
-        self.seen().iter().filter(|seen| seen["attempt"] != 1).count()
+        assert!(
+            !self.seen().is_empty() || !self.ledger().begins.is_empty(),
+            "no handler has written anything down"
+        );
+        self.seen().iter().filter(|seen| seen["attempt"] != 1).count() + self.ledger().retries
     }
 
     pub fn sqlite(&self, file: &str, statement: &str) -> String {
@@ -281,7 +310,7 @@ impl Site {
                 .sqlite(".mqrun/local.db", "SELECT count(*) FROM mqrun_messages WHERE dead")
                 .parse()
                 .unwrap(),
-            (_, Some(place)) if place.kind == Kind::RabbitMq => {
+            (_, Some(place)) if place.kind.is_rabbit() => {
                 place.depth(&format!("{}.dead", self.topic)).unwrap_or(0)
             }
             (_, Some(place)) => place.count("mqrun_messages WHERE dead = 1") as u64,
@@ -297,7 +326,7 @@ impl Site {
         );
         match (self.brokers.first(), &self.place) {
             (Some(broker), _) => broker.send(&self.topic, 0, 1, b"marked as compressed, but not"),
-            (_, Some(place)) if place.kind == Kind::RabbitMq => {
+            (_, Some(place)) if place.kind.is_rabbit() => {
                 let mut headers = lapin::types::FieldTable::default();
                 headers.insert("x-mqrun-failures".into(), lapin::types::AMQPValue::Boolean(true));
                 place.publish(&self.topic, "x", lapin::BasicProperties::default().with_headers(headers));

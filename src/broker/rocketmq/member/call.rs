@@ -125,7 +125,7 @@ pub(crate) enum Reply {
     },
     /// The offset lies outside the queue, and this is the nearest inside.
     Outside(i64),
-    /// An operator has moved the group to this offset.
+    /// An operator has moved the group to this offset, or made the topic again.
     Reset(i64),
 }
 

@@ -300,6 +300,10 @@ impl Queue {
             }
         }
         match (ask, answer) {
+            (Ask::Commit(_), Ok(Reply::Reset(offset))) => {
+                self.committing = false;
+                self.obey_reset(offset);
+            }
             (Ask::Commit(offset), answer) => {
                 self.committing = false;
                 self.commit_at =
@@ -317,12 +321,7 @@ impl Queue {
                 }
             }
             // The broker says this once only, to whichever pull comes first.
-            (_, Ok(Reply::Reset(offset))) => {
-                self.reset(offset);
-                if matches!(self.step, Step::Verify { .. }) {
-                    self.step = Step::Flow;
-                }
-            }
+            (_, Ok(Reply::Reset(offset))) => self.obey_reset(offset),
             _ if epoch != self.epoch => {}
             (Ask::Pull { wait: false, .. }, Ok(Reply::Pulled { end, .. })) if self.step == Step::Flow => {
                 (self.asking, self.end) = (false, Some(end));
@@ -335,6 +334,13 @@ impl Queue {
                 self.was_deleted |= fault.kind == FaultKind::NoTopic;
                 self.read_again(now + AFTER_FAULT);
             }
+        }
+    }
+
+    fn obey_reset(&mut self, offset: i64) {
+        self.reset(offset);
+        if matches!(self.step, Step::Verify { .. }) {
+            self.step = Step::Flow;
         }
     }
 

@@ -1,7 +1,7 @@
 //! Messages as a broker stores them, and as a producer sends them.
 
 use std::collections::BTreeMap;
-use std::io::{Read, Write};
+use std::io::{ErrorKind, Read, Write};
 
 use bytes::{Buf, BufMut, Bytes};
 
@@ -12,6 +12,15 @@ use crate::text::from_epoch_millis;
 
 /// On a replay's marker, the offset of the dead letter that it is a copy of.
 pub(crate) const REPLAY_OF: &str = "__MQRUN_REPLAY_OF";
+/// On a copy whose largest properties are left out. Its original has them.
+pub(crate) const TRIMMED: &str = "__MQRUN_TRIMMED";
+pub(crate) const ORIGIN: &str = "ORIGIN_MESSAGE_ID";
+/// The broker stores 32,767 bytes of properties, and adds a few hundred to a retry.
+pub(crate) const LARGEST_PROPERTIES: usize = i16::MAX as usize - 512;
+/// The defect of a trimmed copy, until it has been completed.
+pub(crate) const INCOMPLETE: &str =
+    "its largest properties are only in its original, which the broker does not give";
+
 const COMPRESSED: i32 = 1;
 /// A whole batch under one offset, in topics with `queue.type=BatchCQ`.
 const INNER_BATCH: i32 = 1 << 7;
@@ -75,7 +84,9 @@ pub(crate) fn decode(
             Ok(stored) if stored.flags & INNER_BATCH != 0 => {
                 return Err(Fault::refused("mqrun cannot read topics of the type BatchCQ"));
             }
-            Ok(stored) => (stored.stored_at, replay_of(&stored), message(&stored, &frames, position, prefix)),
+            Ok(stored) => {
+                (stored.stored_at, replay_of(&stored), message(&stored, &frames, position, prefix)?)
+            }
             Err(why) => {
                 (i64::MAX, None, Message::new(Content::unreadable(format!("at-position-{position}"), why), 1))
             }
@@ -94,35 +105,80 @@ fn replay_of(stored: &Stored) -> Option<i64> {
     (stored.retries < 0).then(|| stored.properties().find(|(name, _)| *name == REPLAY_OF)?.1.parse().ok())?
 }
 
-fn message(stored: &Stored, frames: &Bytes, position: i64, prefix: &str) -> Message {
+/// The message that a lookup by position gave, if one of its ids is this one.
+pub(crate) fn original(frame: &Bytes, id: &str) -> Answer<Option<Content>> {
+    let has_id = |stored: &Stored| {
+        let mut ids = stored.properties().filter(|(name, _)| *name == "UNIQ_KEY").peekable();
+        ids.peek().is_none() || ids.any(|(_, own)| own == id)
+    };
+    let Some(stored) = Stored::read(frame).ok().filter(has_id) else { return Ok(None) };
+    let message = message(&stored, frame, (&frame[28..]).get_i64(), "")?;
+    Ok(Some(std::sync::Arc::unwrap_or_clone(message.content)))
+}
+
+fn message(stored: &Stored, frames: &Bytes, position: i64, prefix: &str) -> Answer<Message> {
     let mut content =
         Content::new(String::new(), String::new(), Bytes::new(), from_epoch_millis(stored.sent_at));
-    let (mut id, mut origin_id, mut topic) = (None, None, stored.topic);
+    let is_copy = stored.topic.starts_with("%RETRY%") || stored.topic.starts_with("%DLQ%");
+    let (mut id, mut origin, mut topic, mut is_trimmed) = (None, None, stored.topic, false);
     for (name, value) in stored.properties() {
         match name {
-            "UNIQ_KEY" => id = Some(value),
-            "ORIGIN_MESSAGE_ID" => origin_id = Some(value),
-            "RETRY_TOPIC" if stored.topic.starts_with("%RETRY%") || stored.topic.starts_with("%DLQ%") => {
-                topic = value
-            }
+            // A message of a Java batch has its own id first, and then the batch's.
+            "UNIQ_KEY" => id = id.or(Some(value)),
+            ORIGIN => origin = Some(value),
+            TRIMMED => is_trimmed = is_copy,
+            "RETRY_TOPIC" if is_copy => topic = value,
             "TAGS" => content.tag = Some(value.into()),
             "KEYS" => content.set_keys(value),
             _ if is_system_property(name) => {}
             _ => drop(content.properties.insert(name.into(), value.into())),
         }
     }
-    content.id = id.or(origin_id).map_or_else(|| place_id(stored, position), Into::into);
+    let place = || place_id(stored, position);
+    content.id = id.or(origin).map_or_else(place, Into::into);
     content.topic = topic.strip_prefix(prefix).unwrap_or(topic).into();
+
+    let origin = origin.filter(|_| is_copy);
+    if let (Some(id), Some(origin)) = (id, origin) {
+        // Of a batch's two ids, the broker's copy has only the shared one. So has a Java client's, as its origin.
+        content.unique_id = Some(if origin == id { place() } else { origin.into() });
+    }
+    // A position means nothing in another broker's log.
+    content.origin = origin.filter(|origin| origin.starts_with(&hex(stored.host))).map(Into::into);
+    if stored.properties_len() > LARGEST_PROPERTIES {
+        content.no_retry = Some("its properties leave no room for what the broker adds to a retry");
+        content.origin.get_or_insert_with(place);
+    }
     match decompress(frames.slice_ref(stored.body), stored.flags) {
         Ok(body) => content.body = body,
+        // zstd says so only in words.
+        Err(error)
+            if error.kind() == ErrorKind::OutOfMemory || error.to_string().contains("Allocation error") =>
+        {
+            return Err(Fault::refused(
+                "mqrun has no memory for the next message; lower `concurrency` or `prefetch`",
+            ));
+        }
         Err(error) => content.defect = Some(format!("its body does not decompress: {error}")),
     }
-    Message::new(content, stored.retries.max(0) as u32 + 1)
+    if is_trimmed {
+        content.defect = Some(INCOMPLETE.into());
+    }
+    Ok(Message::new(content, stored.retries.max(0) as u32 + 1))
 }
 
 /// The id that the broker gives a message whose producer gave none.
 fn place_id(stored: &Stored, position: i64) -> String {
-    stored.host.iter().chain(&position.to_be_bytes()).map(|byte| format!("{byte:02X}")).collect()
+    hex(stored.host) + &hex(&position.to_be_bytes())
+}
+
+/// The position in the log that such an id ends in.
+pub(crate) fn position(place_id: &str) -> Option<i64> {
+    i64::from_str_radix(place_id.get(place_id.len().checked_sub(16)?..)?, 16).ok()
+}
+
+fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02X}")).collect()
 }
 
 /// The client crate's own has no bound, and its LZ4 is not the Java client's.
@@ -140,6 +196,7 @@ fn decompress(body: Bytes, flags: i32) -> std::io::Result<Bytes> {
     if reader.take(MAX_BODY as u64 + 1).read_to_end(&mut plain)? > MAX_BODY {
         return Err(std::io::Error::other("it is larger than the limit of 64 MiB"));
     }
+    plain.shrink_to_fit();
     Ok(plain.into())
 }
 

@@ -42,6 +42,9 @@ pub(super) mod code {
     pub const RUNNING_INFO: i32 = GetConsumerRunningInfo as i32;
     pub const SEND: i32 = SendMessageV2 as i32;
     pub const SEND_BATCH: i32 = SendBatchMessage as i32;
+    pub const VIEW_MESSAGE: i32 = ViewMessageById as i32;
+    pub const OLDEST_TIME: i32 = GetEarliestMsgStoreTime as i32;
+    pub const CONNECTIONS: i32 = GetConsumerConnectionList as i32;
     pub const GROUP: i32 = GetSubscriptionGroupConfig as i32;
 }
 
@@ -127,13 +130,16 @@ impl Command {
         if self.code() == status::SUCCESS { Ok(self) } else { Err(self.refusal()) }
     }
 
+    pub fn is_forbidden(&self) -> bool {
+        self.code() == status::NO_PERMISSION || self.remark().contains("AclException")
+    }
+
     pub fn refusal(&self) -> Fault {
         // Remarks go on with links and stack traces.
         let remark = self.remark().lines().next().unwrap_or_default();
         let remark = remark.split(", org.apache.").next().unwrap_or_default().trim();
-        let is_about_access = self.code() == status::NO_PERMISSION || remark.contains("AclException");
         let hint =
-            if is_about_access { "; check `access_key`, `secret_key` and the permissions" } else { "" };
+            if self.is_forbidden() { "; check `access_key`, `secret_key` and the permissions" } else { "" };
         let kind = if self.code() == status::NO_TOPIC { FaultKind::NoTopic } else { FaultKind::Refused };
         Fault { kind, text: format!("{remark:.300} (code {}){hint}", self.code()) }
     }

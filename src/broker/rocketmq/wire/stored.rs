@@ -67,6 +67,10 @@ impl<'a> Stored<'a> {
         Ok(Self { flags, sent_at, stored_at, host, retries, body, topic, properties })
     }
 
+    pub fn properties_len(&self) -> usize {
+        self.properties.len()
+    }
+
     pub fn properties(&self) -> impl Iterator<Item = (&str, &str)> {
         let pairs = self.properties.split('\u{2}').filter_map(|pair| pair.split_once('\u{1}'));
         pairs.filter(|(name, value)| !name.is_empty() && !value.is_empty())

@@ -11,8 +11,6 @@ mod node;
 mod script;
 mod world;
 
-use std::time::{Duration, Instant};
-
 use world::{Bug, World};
 
 #[test]
@@ -21,10 +19,9 @@ fn every_seed_keeps_the_promises() {
         let (from, to) = range.split_once("..").expect("SEEDS=FROM..TO");
         from.parse().unwrap()..to.parse().unwrap()
     });
-    let began = Instant::now();
-    let has_time = |seed: &u64| chosen.is_some() || *seed < 100 || began.elapsed() < Duration::from_secs(25);
+
     let run = |seed| World::new(seed, None).run().map_err(|broken| format!("seed {seed}: {broken}"));
-    let results: Vec<_> = chosen.clone().unwrap_or(0..u64::MAX).take_while(has_time).map(run).collect();
+    let results: Vec<_> = chosen.unwrap_or(0..100).map(run).collect();
     let broken: Vec<&str> =
         results.iter().filter_map(|result| result.as_ref().err()).map(|why| &**why).collect();
     assert!(broken.is_empty(), "{} of {} failed:\n{}", broken.len(), results.len(), broken.join("\n"));

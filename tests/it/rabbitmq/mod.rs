@@ -1,5 +1,9 @@
 //! What is particular to RabbitMQ.
 
+mod limits;
+mod pika;
+mod side_queues;
+
 use lapin::BasicProperties;
 use lapin::types::{AMQPValue, FieldTable};
 use serde_json::json;
@@ -92,7 +96,7 @@ fn another_producers_message_keeps_its_headers_and_does_not_expire_as_a_copy() {
             .iter()
             .filter(|seen| seen["name"] == "fail:9")
             .map(|seen| &seen["properties"])
-            .eq([&json!({"amount": "5"}); 2])
+            .eq([&json!({"amount": "5", "amqp.content_type": "text/x", "amqp.expiration": "1500"}); 2])
     );
     sleep_ms(2000);
     let dead = rabbit.amqp(async |channel| {
@@ -152,7 +156,7 @@ fn under_an_alarm_acks_go_on_and_no_copy_is_lost() {
     let mut app = site.start();
     site.done(6);
     app.logs("storing a retry or a dead letter");
-    site.send_input("g", &[]).exits(1, "");
+    site.send_input("g", &[]).exits(1, "no answer within 10s");
     rabbit.end(SIGKILL);
     rabbit.start();
     until("the dead letter", || site.dead_letters() >= 1);
@@ -190,4 +194,38 @@ fn tls_checks_the_certificate() {
     app.stop();
     with("127.0.0.1", "stranger.pem").send_input("a", &[]).exits(1, "certificate");
     with("localhost", "ca.pem").send_input("a", &[]).exits(1, "certificate");
+}
+
+#[test]
+fn a_long_alarm_doubles_no_copy() {
+    let rabbit = Rabbit::new(&[]);
+    let site = Site::at_rabbit(&rabbit.place, "classic").worker("retry: {backoff: 100ms}");
+    site.send("fail:1", &[]);
+    rabbit.control(&["set_vm_memory_high_watermark", "0"]);
+    let mut app = site.start();
+    app.logs("storing a retry or a dead letter");
+    rabbit.control(&["set_vm_memory_high_watermark", "0.9"]);
+    app.logs("storing a retry or a dead letter: working again");
+    site.send("later:300ms", &[]);
+    site.done(2);
+    app.stop();
+    assert_eq!(site.attempts("fail:1"), [1, 2]);
+}
+
+#[test]
+fn another_address_is_tried_when_one_is_lost() {
+    let mut nodes = [(); 2].map(|()| Place::new(Kind::RabbitMq));
+    let cables = nodes.each_mut().map(Cable::before);
+    let mut site = Site::at_rabbit(&nodes[0], "quorum");
+    let both = format!("['{}', '{}']", nodes[0].url, nodes[1].url);
+    site.broker = site.broker.map(|broker| broker.replace(&format!("'{}'", nodes[0].url), &both));
+    let site = site.worker("");
+    let mut app = site.start();
+    for (round, lost) in [0, 1, 0].into_iter().enumerate() {
+        cables[1 - lost].set(Flow::Open);
+        cables[lost].set(Flow::Cut);
+        site.send_numbers(round..round + 1);
+        site.done(round + 1);
+    }
+    app.stop();
 }

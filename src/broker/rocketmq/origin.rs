@@ -1,0 +1,96 @@
+//! Retries and dead letters, and the originals that they are copies of.
+//!
+//! The broker's copy of a message from a Java batch has only the batch's id, and a message with nearly 32 KiB
+//! of properties cannot be copied whole. Both name their original, which is looked up.
+
+use std::sync::Arc;
+
+use futures_util::future::try_join_all;
+
+use super::group::Group;
+use super::member::call::{Answer, Entry, Master, QueueId};
+use super::send;
+use super::wire::frames::{self, INCOMPLETE, LARGEST_PROPERTIES, ORIGIN, TRIMMED};
+use super::wire::{Command, code, status};
+use crate::message::{Content, Message};
+use crate::text::printable;
+
+/// A trimmed copy keeps the properties up to this size.
+const SMALL_PROPERTY: usize = 1 << 10;
+
+impl Group {
+    /// Where the original is gone, or the server will not show it, a copy keeps its `unique_id` or its defect.
+    pub(super) async fn complete(&self, to: &Master, entries: &mut [Entry]) -> Answer<()> {
+        let is_doubtful =
+            |content: &Content| content.unique_id.is_some() || content.defect.as_deref() == Some(INCOMPLETE);
+        let mut lookups = Vec::new();
+        for entry in entries.iter_mut().filter(|entry| is_doubtful(&entry.message.content)) {
+            lookups.push(self.complete_one(to, &mut entry.message));
+        }
+        try_join_all(lookups).await.map(drop)
+    }
+
+    async fn complete_one(&self, to: &Master, message: &mut Message) -> Answer<()> {
+        let Some(position) = message.content.origin.as_deref().and_then(frames::position) else {
+            return Ok(());
+        };
+        let look = Command::new(code::VIEW_MESSAGE).with("topic", &self.topics[0]).with("offset", position);
+        let response = self.pulls.ask(to, look).await?;
+        if response.code() == status::BUSY {
+            return Err(response.refusal());
+        }
+        let copy = Arc::make_mut(&mut message.content);
+        let is_trimmed = copy.defect.as_deref() == Some(INCOMPLETE);
+        let Some(original) = frames::original(&response.body(), &copy.id)? else { return Ok(()) };
+        if is_trimmed {
+            *copy = Content {
+                topic: copy.topic.clone(),
+                origin: copy.origin.clone(),
+                no_retry: None,
+                ..original
+            };
+        } else {
+            (copy.id, copy.unique_id) = (original.id, None);
+        }
+        Ok(())
+    }
+
+    /// The request that stores a copy of mqrun's own making, to be found as the original topic's.
+    pub(super) fn copy(
+        &self,
+        content: &Content,
+        queue: &QueueId,
+        more: &[(&str, String)],
+    ) -> Answer<Command> {
+        let mut more = [more, &[("RETRY_TOPIC", self.topics[0].to_string())]].concat();
+        let is_too_large =
+            |content: &Content| frames::properties(content, &[]).len() > LARGEST_PROPERTIES - SMALL_PROPERTY;
+        let mut copy = content.clone();
+        if copy.origin.is_some() && (is_too_large(&copy) || copy.defect.is_some()) {
+            copy.properties.retain(|name, value| name.len() + value.len() <= SMALL_PROPERTY);
+            if is_too_large(&copy) {
+                copy = Content::new(copy.id, copy.topic, copy.body, copy.sent_at);
+            }
+            more.push((TRIMMED, "true".into()));
+            more.extend(content.origin.clone().map(|origin| (ORIGIN, origin)));
+        } else {
+            more.extend(content.unique_id.clone().map(|origin| (ORIGIN, origin)));
+        }
+        Ok(send::addressed(send::single(&copy, &more)?, queue, &copy))
+    }
+
+    /// Dead-letters a message that the broker cannot copy, for the reason given.
+    pub(super) async fn bury(&self, to: &Master, message: &Message, why: &str) -> Answer<()> {
+        let id = printable(message.id());
+        if message.content.defect.is_some() && message.content.no_retry.is_none() {
+            tracing::error!(%id, "{why}, and mqrun has no whole copy of it either");
+            return Ok(());
+        }
+        let queue = QueueId { topic: self.topics[1].clone(), broker: to.name.clone(), number: 0 };
+        // Sent to the retry topic with its retries spent, it goes to the dead letters.
+        let command = self.copy(&message.content, &queue, &[])?.with("j", message.attempt()).with("l", 0);
+        self.insist(to, command).await?;
+        tracing::error!(%id, "dead: {why}, so it cannot be retried");
+        Ok(())
+    }
+}
