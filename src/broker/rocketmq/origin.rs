@@ -1,7 +1,7 @@
 //! Retries and dead letters, and the originals that they are copies of.
 //!
-//! The broker's copy of a message from a Java batch has only the batch's id, and a message with nearly 32 KiB
-//! of properties cannot be copied whole. Both name their original, which is looked up.
+//! The broker's copy of a message from a Java batch has only the batch's id and keys, and a message with nearly
+//! 32 KiB of properties cannot be copied whole. Both name their original, which is looked up.
 
 use std::sync::Arc;
 
@@ -50,7 +50,9 @@ impl Group {
                 ..original
             };
         } else {
-            (copy.id, copy.unique_id) = (original.id, None);
+            copy.id = original.id;
+            copy.keys = original.keys;
+            copy.unique_id = None;
         }
         Ok(())
     }

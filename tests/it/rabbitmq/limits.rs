@@ -1,6 +1,6 @@
 //! A quorum queue drops a message that is returned too often. Nothing that mqrun does may bring that about.
 //!
-//! `HOLD_SECONDS=600 tests/run --test-threads 16 holds_on_rabbitmq_4` keeps each hold up for that long.
+//! `HOLD_SECONDS=600 RUST_TEST_THREADS=16 tests/run holds_on_rabbitmq_4` keeps each hold up for that long.
 
 use std::time::{Duration, Instant};
 

@@ -23,7 +23,12 @@ fn arrives_once(site: &Site, printed: &str) -> BTreeMap<String, String> {
     app.stop();
     assert_eq!(site.ledger().counts.values().max(), Some(&1));
     for seen in site.seen() {
-        let labels = json!([seen["tag"], seen["keys"], seen["properties"]]);
+        let mut labels = json!([seen["tag"], seen["keys"], seen["properties"]]);
+        if seen["name"] == "request" {
+            for name in ["CORRELATION_ID", "REPLY_TO_CLIENT", "TTL"] {
+                labels[2].as_object_mut().unwrap().remove(name).unwrap();
+            }
+        }
         assert_eq!(labels, json!(["已付款", ["订单-1", "second"], {"colour": "红"}]));
         let (id, got) = (ids.get_mut(seen["name"].as_str().unwrap()).unwrap(), seen["id"].as_str().unwrap());
         // The Go client gives the messages of a batch none.
@@ -42,13 +47,28 @@ fn all_that_java_sends_arrives_once_and_keeps_its_id_as_a_retry_and_a_dead_lette
     for cluster in [Version::V5, Version::V4].map(Cluster::shared) {
         let site = Site::on(&cluster, 4).worker(SETTINGS);
         let ids = arrives_once(&site, &Output::of(&mut java(&site, &cluster, "send")).ok());
-        assert_eq!(ids.len(), 15);
+        assert_eq!(ids.len(), 16);
         until("the dead letters", || site.dead_letters() == 2);
         site.mqrun(&["dead", "replay", "orders", "--id", &ids["dead:a"], "--id", &ids["dead:b"]])
             .exits(0, "replayed 2");
         let _app = site.start();
         until("the replays", || ["dead:a", "dead:b"].iter().all(|name| site.attempts(name) == [1, 1]));
         assert!(site.seen().iter().all(|seen| seen["id"] == ids[seen["name"].as_str().unwrap()]));
+    }
+}
+
+#[test]
+fn messages_that_java_gathers_into_a_batch_keep_their_own_keys() {
+    for cluster in [Version::V5, Version::V4].map(Cluster::shared) {
+        let site = Site::on(&cluster, 1).worker("dedup: local, retry: {backoff: 1s}");
+        Output::of(&mut java(&site, &cluster, "gather")).ok();
+        let _app = site.start();
+        site.done(4);
+        assert_eq!(site.attempts("fail:1:c"), [1, 2]);
+        for seen in site.seen() {
+            let keys = if seen["name"] == "keyless" { json!([]) } else { json!([seen["name"]]) };
+            assert_eq!(seen["keys"], keys, "{seen}");
+        }
     }
 }
 

@@ -129,11 +129,12 @@ fn message(stored: &Stored, frames: &Bytes, position: i64, prefix: &str) -> Answ
             TRIMMED => is_trimmed = is_copy,
             "RETRY_TOPIC" if is_copy => topic = value,
             "TAGS" => content.tag = Some(value.into()),
-            "KEYS" => content.set_keys(value),
+
             _ if is_system_property(name) => {}
             _ => drop(content.properties.insert(name.into(), value.into())),
         }
     }
+    content.set_keys(own_keys(stored).unwrap_or_default());
     let place = || place_id(stored, position);
     content.id = id.or(origin).map_or_else(place, Into::into);
     content.topic = topic.strip_prefix(prefix).unwrap_or(topic).into();
@@ -165,6 +166,22 @@ fn message(stored: &Stored, frames: &Bytes, position: i64, prefix: &str) -> Answ
         content.defect = Some(INCOMPLETE.into());
     }
     Ok(Message::new(content, stored.retries.max(0) as u32 + 1))
+}
+
+/// A Java producer's automatic batch has the keys of all its messages, and the broker adds the batch's properties
+/// after each message's own. Java writes `KEYS` before `UNIQ_KEY` in both, unless there are very many properties.
+fn own_keys<'a>(stored: &'a Stored) -> Option<&'a str> {
+    let (mut keys, mut has_id, mut may_be_shared) = (None, false, false);
+    for (name, value) in stored.properties() {
+        match name {
+            "KEYS" if !has_id => return Some(value),
+            "KEYS" if keys.is_none() => (keys, may_be_shared) = (Some(value), true),
+            "UNIQ_KEY" if may_be_shared => return None,
+            "UNIQ_KEY" => has_id = true,
+            _ => may_be_shared &= is_system_property(name),
+        }
+    }
+    keys
 }
 
 /// The id that the broker gives a message whose producer gave none.
