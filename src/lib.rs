@@ -46,6 +46,7 @@ mod nacos;
 mod observe;
 mod outbox;
 mod pace;
+mod problems;
 mod process;
 mod producer;
 mod resource;
@@ -53,7 +54,6 @@ mod state_dir;
 mod supervisor;
 mod sync;
 mod text;
-mod troubles;
 
 pub use error::Error;
 pub use hold::{MQ_RUN, RunSwitch};

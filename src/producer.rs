@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::backends::Backends;
 use crate::broker::{Broker, Patience, Sent};
-use crate::config::{File, Source};
+use crate::config::{File, Loader};
 use crate::error::Result;
 use crate::message::Outgoing;
 
@@ -37,7 +37,7 @@ impl Producer {
     ///
     /// Beside a supervisor, [`Supervisor::producer`](crate::Supervisor::producer) also shares its state folder.
     pub async fn from_file(path: impl AsRef<Path>, broker: Option<&str>) -> Result<Self> {
-        Self::open(&Source::new(path.as_ref(), None).load_brokers()?, broker).await
+        Self::open(&Loader::new(path.as_ref(), None).load_brokers()?, broker).await
     }
 
     pub(crate) async fn open(file: &File, broker: Option<&str>) -> Result<Self> {

@@ -1,6 +1,6 @@
 //! What a message must be like to be sent.
 
-use crate::config::{Kind, Span};
+use crate::config::{HumanDuration, Kind};
 use crate::error::{Error, Result};
 use crate::message::{MAX_BODY, Outgoing};
 
@@ -26,7 +26,7 @@ pub(crate) fn check(kind: Kind, message: &Outgoing) -> Result<()> {
         "a key cannot hold a space, which separates keys"
     } else if content.tag.as_ref().is_some_and(|tag| tag.trim() != tag || tag.contains('|')) {
         "a tag cannot hold `|` or start or end with a space, as no consumer could ask for it"
-    } else if message.delay > Span::LONGEST {
+    } else if message.delay > HumanDuration::LONGEST {
         "a delay may be 365 days at most"
     } else if kind != Kind::RabbitMq && (message.exchange.is_some() || message.routing_key.is_some()) {
         "only RabbitMQ has exchanges and routing keys"

@@ -1,7 +1,7 @@
 //! What every broker offers.
 
+pub(crate) mod admin;
 mod check;
-pub(crate) mod desk;
 #[cfg(feature = "rabbitmq")]
 mod rabbitmq;
 #[cfg(feature = "rocketmq")]
@@ -19,7 +19,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::config;
 use crate::message::Message;
-use crate::troubles::Troubles;
+use crate::problems::Problems;
 pub(crate) use check::check;
 #[cfg(feature = "rabbitmq")]
 pub(crate) use rabbitmq::RabbitMq;
@@ -27,14 +27,14 @@ pub(crate) use rabbitmq::RabbitMq;
 pub(crate) use rocketmq::RocketMq;
 pub(crate) use sink::{Patience, Sent, Sink};
 pub(crate) use sql::{Sql, store_rows};
-pub(crate) use status::{Blocker, FeedStatus, Head, QueueStatus};
+pub(crate) use status::{Blocker, Head, QueueStatus, SourceStatus};
 
 pub(crate) trait Broker: Sink {
     /// Joins in the background, and keeps trying while the broker cannot be reached.
-    fn subscribe(self: Arc<Self>, subscription: Subscription) -> Arc<dyn Feed>;
+    fn subscribe(self: Arc<Self>, subscription: Subscription) -> Arc<dyn Source>;
 
     /// It connects when it is first used.
-    fn desk(self: Arc<Self>, config: config::Consumer) -> Box<dyn desk::Desk>;
+    fn admin(self: Arc<Self>, config: config::Consumer) -> Box<dyn admin::Admin>;
 
     fn close(&self) -> BoxFuture<'_, ()>;
 }
@@ -48,8 +48,8 @@ pub(crate) struct Subscription {
 }
 
 /// One member's share of a subscription. Only `close` waits: the I/O happens in a task of the
-/// feed's own, so handlers on any thread can take and settle without waking it each time.
-pub(crate) trait Feed: Send + Sync {
+/// source's own, so handlers on any thread can take and settle without waking it each time.
+pub(crate) trait Source: Send + Sync {
     fn take(&self) -> Option<(Ticket, Message)>;
 
     /// Takes the message that an ordered queue is waiting to retry, if it has this id.
@@ -76,13 +76,13 @@ pub(crate) trait Feed: Send + Sync {
     fn leave(&self);
 
     /// Gives back what is still out, and waits up to [`config::SETTLE_WAIT`] for the broker.
-    fn close(&self) -> BoxFuture<'_, Farewell>;
+    fn close(&self) -> BoxFuture<'_, CloseResult>;
 
-    fn status(&self) -> BoxFuture<'_, FeedStatus>;
+    fn status(&self) -> BoxFuture<'_, SourceStatus>;
 }
 
 #[derive(Debug, PartialEq)]
-pub(crate) enum Farewell {
+pub(crate) enum CloseResult {
     Clean,
     /// Every outcome is stored, but the broker may still think that this member holds something.
     Claimed(String),
@@ -90,16 +90,16 @@ pub(crate) enum Farewell {
     Unsettled(String),
 }
 
-impl Farewell {
-    /// Gives a feed's task its time to end, and then ends it. `unsettled` says what the broker lacks, if anything.
+impl CloseResult {
+    /// Gives a source's task its time to end, and then ends it. `unsettled` says what the broker lacks, if anything.
     async fn after(
         done: &CancellationToken,
-        troubles: &Troubles,
+        problems: &Problems,
         unsettled: impl FnOnce() -> Option<String>,
     ) -> Self {
         let has_left = tokio::time::timeout(config::SETTLE_WAIT, done.cancelled()).await.is_ok();
         done.cancel();
-        let why = troubles.list().pop().unwrap_or_else(|| "the broker did not confirm it".into());
+        let why = problems.list().pop().unwrap_or_else(|| "the broker did not confirm it".into());
         match unsettled() {
             Some(what) => Self::Unsettled(format!("{what}: {why}")),
             None if has_left => Self::Clean,
@@ -108,7 +108,7 @@ impl Farewell {
     }
 }
 
-/// Names a message to the feed that gave it out.
+/// Names a message to the source that gave it out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Ticket {
     pub queue: usize,
@@ -132,22 +132,22 @@ pub(crate) enum Settlement {
 /// A message out with a handler. It is settled once, by value; dropping it gives the message back.
 #[must_use]
 pub(crate) struct Delivery<'a> {
-    feed: &'a dyn Feed,
+    source: &'a dyn Source,
     ticket: Ticket,
     settlement: Settlement,
     pub message: Message,
 }
 
 impl<'a> Delivery<'a> {
-    pub fn take(feed: &'a dyn Feed) -> Option<Self> {
-        feed.take().map(|taken| Self::new(feed, taken))
+    pub fn take(source: &'a dyn Source) -> Option<Self> {
+        source.take().map(|taken| Self::new(source, taken))
     }
 
-    pub fn new(feed: &'a dyn Feed, (ticket, message): (Ticket, Message)) -> Self {
-        Self { feed, ticket, settlement: Settlement::GiveBack, message }
+    pub fn new(source: &'a dyn Source, (ticket, message): (Ticket, Message)) -> Self {
+        Self { source, ticket, settlement: Settlement::GiveBack, message }
     }
 
-    /// A number that this feed gives to all messages of one queue.
+    /// A number that this source gives to all messages of one queue.
     pub fn queue(&self) -> usize {
         self.ticket.queue
     }
@@ -159,6 +159,6 @@ impl<'a> Delivery<'a> {
 
 impl Drop for Delivery<'_> {
     fn drop(&mut self) {
-        self.feed.settle(self.ticket, std::mem::replace(&mut self.settlement, Settlement::GiveBack));
+        self.source.settle(self.ticket, std::mem::replace(&mut self.settlement, Settlement::GiveBack));
     }
 }

@@ -1,4 +1,4 @@
-//! What a feed shows of its queues. The JSON is public.
+//! What a source shows of its queues. The JSON is public.
 
 use std::time::Instant;
 
@@ -7,9 +7,10 @@ use serde::{Deserialize, Serialize};
 use crate::message::Message;
 
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub(crate) struct FeedStatus {
+pub(crate) struct SourceStatus {
     pub queues: Vec<QueueStatus>,
-    pub troubles: Vec<String>,
+    #[serde(rename = "troubles")]
+    pub problems: Vec<String>,
     /// What works now, and can lose messages or records.
     #[serde(default)]
     pub warnings: Vec<String>,
@@ -38,7 +39,7 @@ pub(crate) struct Head {
     pub next_try_seconds: f64,
 }
 
-/// What a feed keeps of an ordered queue's failure, for as long as it holds the queue.
+/// What a source keeps of an ordered queue's failure, for as long as it holds the queue.
 pub(crate) struct Blocker {
     id: String,
     attempt: u32,

@@ -1,15 +1,15 @@
 //! `mqrun check`.
 
 use super::{block_on, say};
-use crate::config::{Additions, File, Plan, Source, Span};
+use crate::config::{Additions, File, HumanDuration, Loader, Plan};
 use crate::error::{Error, Result};
-use crate::observe::alert::Outlet;
+use crate::observe::alert::Webhook;
 
 #[derive(clap::Args)]
 pub(super) struct Options {
     /// Fail if the longest possible stop is longer than this
     #[arg(long, value_name = "DURATION")]
-    budget: Option<Span>,
+    budget: Option<HumanDuration>,
     /// The file is for a Rust program, which supplies the handlers and resources that it leaves out
     #[arg(long)]
     library: bool,
@@ -21,13 +21,13 @@ pub(super) struct Options {
     json: bool,
 }
 
-pub(super) fn check(source: &Source, options: &Options) -> Result<()> {
-    let file = source.load()?;
+pub(super) fn check(loader: &Loader, options: &Options) -> Result<()> {
+    let file = loader.load()?;
     let additions = if options.library { left_out(&file) } else { Additions::default() };
     let plan = Plan::new(file, &additions)?;
     let (bound, consumers) =
         (plan.stop_bound(), plan.file.consumers.keys().map(String::as_str).collect::<Vec<_>>());
-    let mut start = plan.order.stages();
+    let mut start = plan.dependencies.stages();
     start.extend(Some(consumers).filter(|consumers| !consumers.is_empty()));
     let stop: Vec<_> = start.iter().rev().cloned().collect();
 
@@ -39,11 +39,11 @@ pub(super) fn check(source: &Source, options: &Options) -> Result<()> {
         let chain = |stages: &[Vec<&str>]| {
             stages.iter().map(|stage| stage.join(", ")).collect::<Vec<_>>().join(" -> ")
         };
-        say(format_args!("{} is valid", source.path.display()))?;
+        say(format_args!("{} is valid", loader.path.display()))?;
         say(format_args!("start order:  {}", chain(&start)))?;
         say(format_args!("stop order:   {}", chain(&stop)))?;
         let [total, grace, settle, workers, resources] =
-            [bound.total(), bound.grace, bound.settle, bound.workers, bound.resources].map(Span);
+            [bound.total(), bound.grace, bound.settle, bound.workers, bound.resources].map(HumanDuration);
         say(format_args!(
             "longest stop: {total} (grace {grace} + settling {settle} + workers {workers} + resources {resources})"
         ))?;
@@ -54,7 +54,7 @@ pub(super) fn check(source: &Source, options: &Options) -> Result<()> {
     match options.budget {
         Some(budget) if bound.total() > budget.0 => Err(Error::failed(format!(
             "a stop may take {}, which is over the budget of {budget}; shorten `grace` or the stop timeouts",
-            Span(bound.total())
+            HumanDuration(bound.total())
         ))),
         _ => Ok(()),
     }
@@ -63,11 +63,11 @@ pub(super) fn check(source: &Source, options: &Options) -> Result<()> {
 async fn try_alerts(file: &File, is_quiet: bool) -> Result<()> {
     let mut refusals = Vec::from_iter(file.alerts.is_empty().then(|| "the file has no `alerts`".to_owned()));
     for (index, alert) in file.alerts.iter().enumerate() {
-        let outlet = Outlet::new(alert)?;
-        match outlet.trial().await {
+        let webhook = Webhook::new(alert)?;
+        match webhook.trial().await {
             Ok(()) if is_quiet => {}
-            Ok(()) => say(format_args!("sent a trial to {outlet}"))?,
-            Err(error) => refusals.push(format!("alerts[{index}], {outlet}: {error}")),
+            Ok(()) => say(format_args!("sent a trial to {webhook}"))?,
+            Err(error) => refusals.push(format!("alerts[{index}], {webhook}: {error}")),
         }
     }
     if refusals.is_empty() { Ok(()) } else { Err(Error::failed(refusals.join("; "))) }

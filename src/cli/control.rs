@@ -5,14 +5,14 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
 use super::say;
-use crate::config::{File, Source};
+use crate::config::{File, Loader};
 use crate::error::{Context, Error, Result};
 use crate::state_dir::SocketPath;
 use crate::supervisor::control::{Reply, Request};
 use crate::text::printable;
 
-pub(super) fn act(source: &Source, request: &Request, done: &str) -> Result<()> {
-    let status = match try_ask(source, request)? {
+pub(super) fn act(loader: &Loader, request: &Request, done: &str) -> Result<()> {
+    let status = match try_ask(loader, request)? {
         Asked::Answered(reply) => reply.status,
         Asked::Nobody(absence) => return Err(absence),
     };
@@ -32,8 +32,8 @@ pub(super) enum Asked {
 }
 
 /// Waits until the instance has done it.
-pub(super) fn try_ask(source: &Source, request: &Request) -> Result<Asked> {
-    let mut stream = match connect(source)? {
+pub(super) fn try_ask(loader: &Loader, request: &Request) -> Result<Asked> {
+    let mut stream = match connect(loader)? {
         Ok(stream) => stream,
         Err(absence) => return Ok(Asked::Nobody(absence)),
     };
@@ -54,12 +54,12 @@ pub(super) fn try_ask(source: &Source, request: &Request) -> Result<Asked> {
 
 /// Needs only the state folder, so that a broken file or a missing secret does not lock the operator out.
 /// The inner error says that there is no instance.
-fn connect(source: &Source) -> Result<Result<UnixStream>> {
-    let folder: Result<PathBuf> = match &source.state_dir {
+fn connect(loader: &Loader) -> Result<Result<UnixStream>> {
+    let folder: Result<PathBuf> = match &loader.state_dir {
         Some(given) => Ok(given.clone()),
-        None => source.load_sections(|key| key == "state_dir").map(|file| file.state_dir),
+        None => loader.load_sections(|key| key == "state_dir").map(|file| file.state_dir),
     };
-    let usual = source.path.parent().unwrap_or(Path::new("")).join(File::default().state_dir);
+    let usual = loader.path.parent().unwrap_or(Path::new("")).join(File::default().state_dir);
     let tried = folder.as_ref().unwrap_or(&usual);
     let connected = SocketPath::new(tried).and_then(|socket| UnixStream::connect(&socket.path));
     match (connected, &folder) {

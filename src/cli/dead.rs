@@ -8,10 +8,10 @@ use serde_json::json;
 use tokio::time::{Instant, sleep_until};
 use tracing::warn;
 
-use super::desk::{Bench, Target, moment, stop_signals};
+use super::admin::{Opened, Target, moment, stop_signals};
 use super::say;
-use crate::broker::desk::Found;
-use crate::config::{Source, StartFrom};
+use crate::broker::admin::Found;
+use crate::config::{Loader, StartFrom};
 use crate::error::{Error, Result};
 use crate::text::printable;
 
@@ -58,19 +58,19 @@ impl Choice {
     }
 }
 
-pub(super) fn run(source: &Source, command: &Command) -> Result<()> {
+pub(super) fn run(loader: &Loader, command: &Command) -> Result<()> {
     match command {
         Command::List(choice) => {
             let mut listed = Done::default();
-            choice.target.at_desk(source, async |bench| list(bench, choice, &mut listed).await)?;
+            choice.target.with_admin(loader, async |opened| list(opened, choice, &mut listed).await)?;
             let count = listed.count;
             if choice.target.json { Ok(()) } else { say(format_args!("{count} dead")) }
         }
         Command::Replay(options @ Replay { choice, dry_run, .. }) => {
             let mut done = Done::default();
-            let ended = choice.target.at_desk(source, async |bench| match dry_run {
-                true => list(bench, choice, &mut done).await,
-                false => replay(bench, options, &mut done).await,
+            let ended = choice.target.with_admin(loader, async |opened| match dry_run {
+                true => list(opened, choice, &mut done).await,
+                false => replay(opened, options, &mut done).await,
             });
             let (count, ended) = (done.count, ended.and_then(|()| done.includes(&choice.id)));
             ended.map_err(|error| error.within(format_args!("{count} replayed")))?;
@@ -106,8 +106,8 @@ impl Done {
     }
 }
 
-async fn list(bench: &mut Bench, choice: &Choice, done: &mut Done) -> Result<()> {
-    while let letters @ [_, ..] = &bench.desk.dead(false).await?[..] {
+async fn list(opened: &mut Opened, choice: &Choice, done: &mut Done) -> Result<()> {
+    while let letters @ [_, ..] = &opened.admin.dead(false).await?[..] {
         for letter in letters.iter().filter(|letter| choice.admits(letter)) {
             choice.target.show(letter)?;
             done.add(letter, choice);
@@ -116,7 +116,7 @@ async fn list(bench: &mut Bench, choice: &Choice, done: &mut Done) -> Result<()>
     Ok(())
 }
 
-async fn replay(bench: &mut Bench, options: &Replay, done: &mut Done) -> Result<()> {
+async fn replay(opened: &mut Opened, options: &Replay, done: &mut Done) -> Result<()> {
     let (stop, mut due) = (stop_signals()?, Instant::now());
     let step = options.rate.map_or(usize::MAX, |rate| rate.get().div_ceil(20) as usize);
     let is_whole = |letter: &Found| {
@@ -126,7 +126,7 @@ async fn replay(bench: &mut Bench, options: &Replay, done: &mut Done) -> Result<
             .is_none()
     };
     loop {
-        let mut letters = bench.desk.dead(true).await?;
+        let mut letters = opened.admin.dead(true).await?;
         if letters.is_empty() {
             return Ok(());
         }
@@ -139,7 +139,7 @@ async fn replay(bench: &mut Bench, options: &Replay, done: &mut Done) -> Result<
                 .rate
                 .map_or(Duration::ZERO, |rate| Duration::from_secs(some.len() as u64) / rate.get());
             due = due.max(Instant::now()) + pause;
-            bench.desk.replay(some).await?;
+            opened.admin.replay(some).await?;
             some.iter().for_each(|letter| done.add(letter, &options.choice));
         }
     }

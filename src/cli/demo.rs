@@ -12,7 +12,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 use super::{block_on, say};
-use crate::config::Source;
+use crate::config::Loader;
 use crate::error::{Context, Error, Result};
 use crate::message::Outgoing;
 use crate::producer::Producer;
@@ -43,15 +43,15 @@ pub(super) enum Part {
 pub(super) fn show() -> Result<()> {
     let folder =
         tempfile::Builder::new().prefix("mqrun-demo-").tempdir().context("cannot make a temporary folder")?;
-    let source =
-        Source { path: folder.path().join("mqrun.yaml"), state_dir: Some(folder.path().join("state")) };
-    std::fs::write(&source.path, FILE).context("cannot write the demo's file")?;
+    let loader =
+        Loader { path: folder.path().join("mqrun.yaml"), state_dir: Some(folder.path().join("state")) };
+    std::fs::write(&loader.path, FILE).context("cannot write the demo's file")?;
 
     say(format_args!(
         "== Sending {ORDERS} orders to the local broker. Each takes two database writes, 40 ms apart."
     ))?;
     block_on(async {
-        let producer = Producer::open(&source.load_brokers()?, None).await?;
+        let producer = Producer::open(&loader.load_brokers()?, None).await?;
         producer
             .send_all(
                 &(0..ORDERS).map(|order| Outgoing::new("orders", order.to_string())).collect::<Vec<_>>(),

@@ -1,12 +1,12 @@
 //! The `mqrun` command. Not part of the library's API.
 
+mod admin;
 mod check;
 mod control;
 mod dead;
 mod demo;
-mod desk;
 mod log;
-mod mend;
+mod queues;
 mod relay;
 mod schema;
 mod send;
@@ -18,7 +18,7 @@ use std::process::ExitCode;
 
 use clap::{Args, CommandFactory, Parser, Subcommand};
 
-use crate::config::Source;
+use crate::config::Loader;
 use crate::error::{Context, Result};
 use crate::supervisor::Supervisor;
 use crate::supervisor::control::Request;
@@ -78,11 +78,11 @@ enum Command {
     /// Show the phase, the holds, the resources, and each queue's owner, lag and what blocks it
     Status(status::Options),
     /// Show what is next in each queue
-    Peek(mend::Peek),
+    Peek(queues::Peek),
     /// Dead-letter one message that is stuck
-    Skip(mend::Skip),
+    Skip(queues::Skip),
     /// Move a RocketMQ group, whose members are all paused or stopped, to a time
-    Seek(mend::Seek),
+    Seek(queues::Seek),
     /// Read and replay dead letters
     #[command(subcommand)]
     Dead(dead::Command),
@@ -114,33 +114,33 @@ pub fn main() -> ExitCode {
 }
 
 fn execute(cli: Cli) -> Result<()> {
-    let source = Source::new(&cli.config, cli.state_dir);
+    let loader = Loader::new(&cli.config, cli.state_dir);
     match cli.command {
         Command::Run(options) => {
-            let mut supervisor = Supervisor::from_source(source)?;
+            let mut supervisor = Supervisor::from_loader(loader)?;
             supervisor.reap_orphans = true;
             log::start(&options)?;
             block_on(supervisor.run())
         }
         Command::Demo => demo::show(),
         Command::DemoPart { part } => demo::play(part),
-        Command::Check(options) => check::check(&source, &options),
-        Command::Send(options) => send::send(&source, &options),
-        Command::Stop { force } => control::act(&source, &Request::Stop { force }, "stopped"),
-        Command::Reload => control::act(&source, &Request::Reload, "reloaded"),
+        Command::Check(options) => check::check(&loader, &options),
+        Command::Send(options) => send::send(&loader, &options),
+        Command::Stop { force } => control::act(&loader, &Request::Stop { force }, "stopped"),
+        Command::Reload => control::act(&loader, &Request::Reload, "reloaded"),
         Command::Pause { target, reason } => {
-            control::act(&source, &Request::Pause { name: target.consumer, reason }, "paused")
+            control::act(&loader, &Request::Pause { name: target.consumer, reason }, "paused")
         }
         Command::Resume(target) => {
-            control::act(&source, &Request::Resume { name: target.consumer }, "resumed")
+            control::act(&loader, &Request::Resume { name: target.consumer }, "resumed")
         }
-        Command::Peek(options) => mend::peek(&source, &options),
-        Command::Skip(options) => mend::skip(&source, &options),
-        Command::Seek(options) => mend::seek(&source, &options),
-        Command::Dead(command) => dead::run(&source, &command),
-        Command::Relay(options) => relay::run(&source, &options),
-        Command::Schema(subject) => schema::print(&source, &subject),
-        Command::Status(options) => status::show(&source, &options),
+        Command::Peek(options) => queues::peek(&loader, &options),
+        Command::Skip(options) => queues::skip(&loader, &options),
+        Command::Seek(options) => queues::seek(&loader, &options),
+        Command::Dead(command) => dead::run(&loader, &command),
+        Command::Relay(options) => relay::run(&loader, &options),
+        Command::Schema(subject) => schema::print(&loader, &subject),
+        Command::Status(options) => status::show(&loader, &options),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "mqrun", &mut script);

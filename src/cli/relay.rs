@@ -7,9 +7,9 @@ use serde_json::json;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
-use super::desk::{Bench, Target, stop_signals};
-use crate::broker::{Delivery, Farewell, Feed, Patience, Sent, Settlement, Subscription};
-use crate::config::{Kind, Source};
+use super::admin::{Opened, Target, stop_signals};
+use crate::broker::{CloseResult, Delivery, Patience, Sent, Settlement, Source, Subscription};
+use crate::config::{Kind, Loader};
 use crate::error::{Error, Result};
 use crate::identity::Identity;
 use crate::message::Outgoing;
@@ -34,22 +34,22 @@ pub(super) struct Options {
 }
 
 struct Relay<'a> {
-    bench: &'a mut Bench,
-    feed: &'a dyn Feed,
+    opened: &'a mut Opened,
+    source: &'a dyn Source,
     member: &'a str,
     to: &'a str,
     bar: ProgressBar,
 }
 
-pub(super) fn run(source: &Source, options @ Options { target, to, dry_run, .. }: &Options) -> Result<()> {
+pub(super) fn run(loader: &Loader, options @ Options { target, to, dry_run, .. }: &Options) -> Result<()> {
     Kind::RocketMq.check_topic(to).map_err(Error::invalid)?;
-    let (queues, moved, left) = target.at_desk(source, async |bench| {
-        if bench.config.topic == *to {
+    let (queues, moved, left) = target.with_admin(loader, async |opened| {
+        if opened.config.topic == *to {
             return Err(Error::invalid("that is the consumer's own topic; give another"));
         }
-        let queues = bench.desk.widen(to, options.queues, *dry_run).await?;
-        let moved = if *dry_run { 0 } else { relay(bench, options).await? };
-        Ok((queues, moved, bench.desk.survey().await?.iter().filter_map(|queue| queue.lag).sum::<u64>()))
+        let queues = opened.admin.widen(to, options.queues, *dry_run).await?;
+        let moved = if *dry_run { 0 } else { relay(opened, options).await? };
+        Ok((queues, moved, opened.admin.survey().await?.iter().filter_map(|queue| queue.lag).sum::<u64>()))
     })?;
     let text = match (dry_run, left) {
         (true, _) => format!("would move up to {left} messages to {to}, with {queues} queues"),
@@ -59,27 +59,27 @@ pub(super) fn run(source: &Source, options @ Options { target, to, dry_run, .. }
     target.sum_up(text, json!({"moved": moved, "left": left, "queues": queues, "dry_run": dry_run}))
 }
 
-async fn relay(bench: &mut Bench, options: &Options) -> Result<u64> {
+async fn relay(opened: &mut Opened, options: &Options) -> Result<u64> {
     let stop = stop_signals()?;
-    crate::state_dir::create(&bench.file.state_dir)?;
-    let mut identity = Identity::new(&bench.file.state_dir, &format!("{}@relay", options.target.consumer));
+    crate::state_dir::create(&opened.file.state_dir)?;
+    let mut identity = Identity::new(&opened.file.state_dir, &format!("{}@relay", options.target.consumer));
     identity.note()?;
-    let mut config = bench.config.clone();
+    let mut config = opened.config.clone();
     // It takes in order and sends in order, so it need not go one at a time.
     (config.ordered, config.prefetch.messages, config.prefetch.bytes.0) = (false, 2 * BATCH, 2 * BATCH_BYTES);
     let subscription =
         Subscription { config, member: identity.member.clone(), previous: identity.previous.clone() };
-    let feed = bench.broker.clone().subscribe(subscription);
+    let source = opened.broker.clone().subscribe(subscription);
     let style = ProgressStyle::with_template("{wide_bar} {human_pos}/{human_len} {per_sec:0} {eta}");
     let bar = ProgressBar::no_length().with_style(style.map_err(Error::failed)?);
-    let mut relay = Relay { bench, feed: &*feed, member: &identity.member, to: &options.to, bar };
+    let mut relay = Relay { opened, source: &*source, member: &identity.member, to: &options.to, bar };
     let ended = relay.work(&stop).await;
     let moved = relay.bar.position();
     relay.bar.finish_and_clear();
-    let left = match feed.close().await {
-        Farewell::Clean => identity.forget(),
-        Farewell::Claimed(_) => Ok(()),
-        Farewell::Unsettled(why) => {
+    let left = match source.close().await {
+        CloseResult::Clean => identity.forget(),
+        CloseResult::Claimed(_) => Ok(()),
+        CloseResult::Unsettled(why) => {
             Err(Error::new(Error::UNCLEAN, format!("some will be moved again: {why}")))
         }
     };
@@ -97,7 +97,7 @@ impl Relay<'_> {
                 survey_at = Instant::now() + SURVEY_EVERY;
             }
             if !self.pass_on().await? {
-                drop(timeout(SURVEY_EVERY, self.feed.arrivals().notified()).await);
+                drop(timeout(SURVEY_EVERY, self.source.arrivals().notified()).await);
             }
         }
         Ok(())
@@ -105,7 +105,7 @@ impl Relay<'_> {
 
     /// How many are left.
     async fn survey(&mut self) -> Result<u64> {
-        let queues = self.bench.desk.survey().await?;
+        let queues = self.opened.admin.survey().await?;
         if let Some(other) =
             queues.iter().filter_map(|queue| queue.owner.as_ref()).find(|owner| *owner != self.member)
         {
@@ -121,16 +121,16 @@ impl Relay<'_> {
         let (mut deliveries, mut copies, mut bytes, mut any) = (Vec::new(), Vec::new(), 0, false);
         while deliveries.len() < BATCH
             && bytes < BATCH_BYTES
-            && let Some(delivery) = Delivery::take(self.feed)
+            && let Some(delivery) = Delivery::take(self.source)
         {
             any = true;
             let mut copy = Outgoing::copy_of(&delivery.message, self.to);
-            if let Err(error) = self.bench.broker.check(&copy) {
+            if let Err(error) = self.opened.broker.check(&copy) {
                 dead_letter(delivery, &error);
                 continue;
             }
             // What keeps order for a message without a key is the queue that it is in.
-            let by_queue = (self.bench.config.ordered && copy.content.keys.is_empty())
+            let by_queue = (self.opened.config.ordered && copy.content.keys.is_empty())
                 .then(|| delivery.queue().to_string());
             copy.routing_key = delivery.message.property("__SHARDINGKEY").map(Into::into).or(by_queue);
             bytes += copy.content.weight();
@@ -139,7 +139,7 @@ impl Relay<'_> {
         }
         let mut failure = None;
         for (delivery, sent) in
-            deliveries.into_iter().zip(self.bench.broker.send(&copies, Patience::Brief).await)
+            deliveries.into_iter().zip(self.opened.broker.send(&copies, Patience::Brief).await)
         {
             match sent {
                 Sent::Confirmed => {

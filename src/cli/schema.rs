@@ -1,7 +1,7 @@
 //! `mqrun schema`.
 
 use super::say;
-use crate::config::Source;
+use crate::config::Loader;
 use crate::database::Dialect;
 use crate::error::{Error, Result};
 
@@ -17,17 +17,17 @@ pub(super) enum Subject {
     },
 }
 
-pub(super) fn print(source: &Source, subject: &Subject) -> Result<()> {
+pub(super) fn print(loader: &Loader, subject: &Subject) -> Result<()> {
     let Subject::Sql { database } = subject else {
         return say(format_args!("{:#}", crate::config::schema::file()));
     };
-    let dialect = database.map_or_else(|| dialect_of(source), Ok)?;
+    let dialect = database.map_or_else(|| dialect_of(loader), Ok)?;
     say(dialect.schema().iter().map(|statement| format!("{statement};")).collect::<Vec<_>>().join("\n"))
 }
 
-fn dialect_of(source: &Source) -> Result<Dialect> {
+fn dialect_of(loader: &Loader) -> Result<Dialect> {
     let which = "say which database: sqlite, mysql or postgres";
-    let file = source.load_brokers().map_err(|error| error.within(which))?;
+    let file = loader.load_brokers().map_err(|error| error.within(which))?;
     let mut dialects: Vec<_> =
         file.brokers.values().filter_map(|broker| broker.sql.as_ref()).map(Dialect::of).collect();
     dialects.dedup();

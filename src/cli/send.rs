@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
 use super::{block_on, say};
-use crate::config::{Source, Span};
+use crate::config::{HumanDuration, Loader};
 use crate::error::{Context, Error, Result};
 use crate::message::{MAX_BODY, Outgoing};
 use crate::process::Lines;
@@ -37,7 +37,7 @@ pub(super) struct Options {
     property: Vec<(String, String)>,
     /// Keep the message from consumers for at least this long
     #[arg(long, value_name = "DURATION")]
-    delay: Option<Span>,
+    delay: Option<HumanDuration>,
     /// On RabbitMQ, the exchange [default: the broker's `exchange`, or straight to the queue TOPIC]
     #[arg(long)]
     exchange: Option<String>,
@@ -65,8 +65,8 @@ impl Options {
     }
 }
 
-pub(super) fn send(source: &Source, options: &Options) -> Result<()> {
-    let file = source.load_brokers()?;
+pub(super) fn send(loader: &Loader, options: &Options) -> Result<()> {
+    let file = loader.load_brokers()?;
     crate::broker::check(
         file.kind_of(&file.choose_broker(options.broker.as_deref())?),
         &options.message([]),

@@ -7,7 +7,7 @@ use super::control::{self, Asked};
 use super::{block_on, say};
 use crate::backends::Backends;
 use crate::broker::QueueStatus;
-use crate::config::{File, Source, Span};
+use crate::config::{File, HumanDuration, Loader};
 use crate::error::{Context, Error, Result};
 use crate::observe::status::{ConsumerStatus, Status};
 use crate::supervisor::control::Request;
@@ -23,11 +23,11 @@ pub(super) struct Options {
     watch: bool,
 }
 
-pub(super) fn show(source: &Source, options: &Options) -> Result<()> {
+pub(super) fn show(loader: &Loader, options: &Options) -> Result<()> {
     loop {
-        let status = match control::try_ask(source, &Request::Status)? {
+        let status = match control::try_ask(loader, &Request::Status)? {
             Asked::Answered(reply) => reply.status,
-            Asked::Nobody(absence) => survey(source, absence)?,
+            Asked::Nobody(absence) => survey(loader, absence)?,
         };
         if options.json {
             say(serde_json::to_string(&status).context("cannot encode the status")?)?;
@@ -45,12 +45,12 @@ pub(super) fn show(source: &Source, options: &Options) -> Result<()> {
 }
 
 /// Asks the brokers, as there is no instance to ask.
-fn survey(source: &Source, absence: Error) -> Result<Status> {
-    let file = source
+fn survey(loader: &Loader, absence: Error) -> Result<Status> {
+    let file = loader
         .load_queues()
         .map_err(|why| Error::failed(format!("{absence}, and the brokers cannot be asked: {why}")))?;
     let mut status =
-        Status { phase: "stopped".into(), troubles: vec![absence.to_string()], ..Status::default() };
+        Status { phase: "stopped".into(), problems: vec![absence.to_string()], ..Status::default() };
     let mut backends = Backends::default();
     block_on(async {
         for name in file.consumers.keys() {
@@ -70,12 +70,12 @@ async fn survey_consumer(file: &File, name: &str, backends: &mut Backends) -> Re
     let (name, broker, topic, state) =
         (name.into(), config.broker.clone(), config.topic.clone(), "stopped".into());
     let mut status = ConsumerStatus { name, broker, topic, state, ..ConsumerStatus::default() };
-    let mut desk = backends.broker(file, &config.broker).await?.desk(config);
-    match desk.survey().await {
-        Ok(queues) => status.feed.queues = queues,
-        Err(error) => status.feed.troubles.push(error.to_string()),
+    let mut admin = backends.broker(file, &config.broker).await?.admin(config);
+    match admin.survey().await {
+        Ok(queues) => status.source.queues = queues,
+        Err(error) => status.source.problems.push(error.to_string()),
     }
-    desk.close().await.map(|()| status.summed())
+    admin.close().await.map(|()| status.summed())
 }
 
 fn describe(status: &Status) -> Vec<String> {
@@ -83,7 +83,7 @@ fn describe(status: &Status) -> Vec<String> {
         Some(pid) => format!("{} (MQ_RUN={}, pid {pid})", status.phase, status.mq_run),
         None => status.phase.clone(),
     }];
-    lines.extend(warnings(&status.troubles));
+    lines.extend(warnings(&status.problems));
     for hold in &status.holds {
         let lasting = if hold.survives_restart { " (survives a restart)" } else { "" };
         lines.push(format!("hold on {} ({}): {}{lasting}", hold.on, hold.cause, hold.reason));
@@ -92,12 +92,12 @@ fn describe(status: &Status) -> Vec<String> {
         let pid = resource.pid.map(|pid| format!(", pid {pid}")).unwrap_or_default();
         let state = format!("{:?}", resource.state).to_lowercase();
         lines.push(format!("resource {}: {state}{pid}, {} restarts", resource.name, resource.restarts));
-        lines.extend(warnings(&resource.troubles));
+        lines.extend(warnings(&resource.problems));
     }
     for outbox in &status.outboxes {
         let [waiting, aside] = [outbox.waiting, outbox.set_aside].map(known);
         lines.push(format!("outbox of {}: {waiting} waiting, {aside} set aside", outbox.broker));
-        lines.extend(warnings(&outbox.troubles));
+        lines.extend(warnings(&outbox.problems));
     }
     for consumer in &status.consumers {
         lines.push(format!(
@@ -105,10 +105,10 @@ fn describe(status: &Status) -> Vec<String> {
             consumer.name, consumer.topic, consumer.broker, consumer.state
         ));
         lines.extend(status.pid.iter().flat_map(|_| work(consumer)));
-        lines.extend(warnings(&consumer.feed.troubles));
-        lines.extend(consumer.feed.warnings.iter().map(|warning| format!("  warning: {warning}")));
-        let width = consumer.feed.queues.iter().map(|queue| queue.name.len()).max().unwrap_or(0);
-        lines.extend(consumer.feed.queues.iter().flat_map(|one| queue(one, width)));
+        lines.extend(warnings(&consumer.source.problems));
+        lines.extend(consumer.source.warnings.iter().map(|warning| format!("  warning: {warning}")));
+        let width = consumer.source.queues.iter().map(|queue| queue.name.len()).max().unwrap_or(0);
+        lines.extend(consumer.source.queues.iter().flat_map(|one| queue(one, width)));
     }
     lines
 }
@@ -121,11 +121,16 @@ fn work(ConsumerStatus { counts, activity, catch_up_seconds, .. }: &ConsumerStat
     if counts.duplicates + counts.keyless > 0 {
         lines.push(format!("  {} skipped as done, {} without a key", counts.duplicates, counts.keyless));
     }
-    let catch_up = catch_up_seconds.filter(|seconds| *seconds > 0).map(Span::secs);
+    let catch_up = catch_up_seconds.filter(|seconds| *seconds > 0).map(HumanDuration::secs);
     let catch_up = catch_up.map(|time| format!("; its queues would be empty in {time}")).unwrap_or_default();
     lines.push(format!("  {:.1} a second{catch_up}", activity.rate));
     lines.extend(activity.slowest.as_ref().map(|slow| {
-        format!("  slowest: {}, on attempt {} for {}", slow.id, slow.attempt, Span::secs(slow.seconds))
+        format!(
+            "  slowest: {}, on attempt {} for {}",
+            slow.id,
+            slow.attempt,
+            HumanDuration::secs(slow.seconds)
+        )
     }));
     lines
 }
@@ -150,8 +155,8 @@ fn queue(queue: &QueueStatus, width: usize) -> Vec<String> {
         .collect()
 }
 
-fn warnings(troubles: &[String]) -> impl Iterator<Item = String> {
-    troubles.iter().map(|trouble| format!("  ! {trouble}"))
+fn warnings(problems: &[String]) -> impl Iterator<Item = String> {
+    problems.iter().map(|problem| format!("  ! {problem}"))
 }
 
 fn known(count: Option<u64>) -> String {

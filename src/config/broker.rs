@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
-use super::locator::{AmqpUrl, SqlUrl};
+use super::secret_url::{AmqpUrl, SqlUrl};
 use super::values::{Url, check_address};
 use super::{Declare, exactly_one, wrong};
 use crate::error::Result;

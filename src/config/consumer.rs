@@ -8,7 +8,7 @@ use serde::Deserialize;
 
 use super::dedup::{Dedup, SerialBy};
 use super::handler::Handler;
-use super::values::{Limit, Size, Span, deserialize_from_text};
+use super::values::{HumanDuration, Limit, Size, deserialize_from_text};
 use super::{Kind, wrong};
 use crate::error::Result;
 
@@ -37,7 +37,7 @@ pub(crate) struct Consumer {
     /// One message at a time in each queue. A failure holds its queue until it succeeds or is dead.
     pub ordered: bool,
     /// For one attempt.
-    pub timeout: Span,
+    pub timeout: HumanDuration,
     /// What happens after a failed attempt.
     pub retry: Retry,
     /// Holds the consumer after a run of failures, so that an outage does not spend retries. Default: off.
@@ -65,7 +65,7 @@ impl Default for Consumer {
             start_from: StartFrom::First,
             concurrency: 4,
             ordered: false,
-            timeout: Span::secs(15 * 60),
+            timeout: HumanDuration::secs(15 * 60),
             retry: Retry::default(),
             breaker: None,
             prefetch: Prefetch::default(),
@@ -85,7 +85,7 @@ pub(crate) struct Retry {
     pub max: Limit,
     /// The wait before each retry; the last one repeats. Default: `10s`, `30s`, `1m` and on to `2h`, or `1s` if
     /// ordered.
-    pub backoff: Vec<Span>,
+    pub backoff: Vec<HumanDuration>,
 }
 
 impl Default for Retry {
@@ -101,12 +101,12 @@ pub(crate) struct Breaker {
     /// Failures in a row that hold the consumer.
     pub failures: u32,
     /// How long the hold lasts.
-    pub cooldown: Span,
+    pub cooldown: HumanDuration,
 }
 
 impl Default for Breaker {
     fn default() -> Self {
-        Self { failures: 20, cooldown: Span::secs(30) }
+        Self { failures: 20, cooldown: HumanDuration::secs(30) }
     }
 }
 

@@ -4,8 +4,8 @@ use std::str::FromStr;
 
 use serde::Deserialize;
 
-use super::locator::RedisUrl;
-use super::values::{Span, deserialize_from_text};
+use super::secret_url::RedisUrl;
+use super::values::{HumanDuration, deserialize_from_text};
 use super::{LOCAL, check_name};
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -18,12 +18,12 @@ pub(crate) struct Dedup {
     /// `regex:PATTERN`. Default: `id`.
     pub key: KeyForm,
     /// How long a message is remembered as done.
-    pub keep: Span,
+    pub keep: HumanDuration,
 }
 
 impl Default for Dedup {
     fn default() -> Self {
-        Self { store: StoreName::Sql(LOCAL.into()), key: KeyForm::Id, keep: Span::secs(3 * 86_400) }
+        Self { store: StoreName::Sql(LOCAL.into()), key: KeyForm::Id, keep: HumanDuration::secs(3 * 86_400) }
     }
 }
 

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use reqwest::header::{HeaderMap, HeaderName, HeaderValue};
 use serde::Deserialize;
 
-use super::values::{Scalar, Span, Url, Words};
+use super::values::{CommandLine, HumanDuration, Scalar, Url};
 use super::{exactly_one, wrong};
 use crate::error::Result;
 
@@ -17,9 +17,9 @@ const MAX_PROCESSES: usize = 512;
 #[serde(default)]
 pub(crate) struct Handler {
     /// A long-lived process that gets and answers JSON lines.
-    pub worker: Option<Words>,
+    pub worker: Option<CommandLine>,
     /// A command run for each message.
-    pub exec: Option<Words>,
+    pub exec: Option<CommandLine>,
     /// A URL that each message is POSTed to.
     pub http: Option<Url>,
     /// Where each message is sent on to.
@@ -32,9 +32,9 @@ pub(crate) struct Handler {
     /// `concurrency`.
     pub processes: Option<usize>,
     /// How long a worker may take to say that it is ready. Default: `30s`.
-    pub start_timeout: Option<Span>,
+    pub start_timeout: Option<HumanDuration>,
     /// How long a worker may take to exit after the end of its input. Default: `5s`.
-    pub stop_timeout: Option<Span>,
+    pub stop_timeout: Option<HumanDuration>,
     /// Added to each request.
     pub headers: BTreeMap<String, String>,
     /// The statuses that dead-letter a message at once.
@@ -60,12 +60,12 @@ pub(crate) struct Forward {
 }
 
 impl Handler {
-    pub fn start_timeout(&self) -> Span {
-        self.start_timeout.unwrap_or(Span::secs(30))
+    pub fn start_timeout(&self) -> HumanDuration {
+        self.start_timeout.unwrap_or(HumanDuration::secs(30))
     }
 
-    pub fn stop_timeout(&self) -> Span {
-        self.stop_timeout.unwrap_or(Span::secs(5))
+    pub fn stop_timeout(&self) -> HumanDuration {
+        self.stop_timeout.unwrap_or(HumanDuration::secs(5))
     }
 
     pub fn header_map(&self) -> Result<HeaderMap> {

@@ -4,17 +4,17 @@ mod broker;
 mod consumer;
 mod declare;
 mod dedup;
+mod dependencies;
 mod expand;
 mod handler;
-mod locator;
 mod nacos;
 mod observe;
-mod order;
 mod plan;
 mod reader;
 mod resource;
 #[cfg(feature = "cli")]
 pub(crate) mod schema;
+mod secret_url;
 mod signals;
 mod values;
 mod yaml;
@@ -31,16 +31,16 @@ pub(crate) use broker::{Broker, Kind, LOCAL};
 pub(crate) use consumer::{Breaker, Consumer, DELAY_LEVELS, Prefetch, StartFrom, Tags};
 pub(crate) use declare::Declare;
 pub(crate) use dedup::{KeyForm, StoreName};
+pub(crate) use dependencies::Dependencies;
 pub(crate) use handler::{Forward, Handler};
-pub(crate) use locator::{Locator, RedisUrl, SqlUrl};
 pub(crate) use nacos::Nacos;
 pub(crate) use observe::{Alert, MAX_ALERT_RETRIES, Occasion, Service};
-pub(crate) use order::Order;
 pub(crate) use plan::{ALERT_WAIT, Additions, KILL_WAIT, Plan, SETTLE_WAIT};
 pub(crate) use reader::suggest;
 pub(crate) use resource::{Ready, Resource, Steps, When};
+pub(crate) use secret_url::{RedisUrl, SecretUrl, SqlUrl};
 pub(crate) use signals::Action;
-pub(crate) use values::{Place, Scalar, Span, Url, Words};
+pub(crate) use values::{CommandLine, HumanDuration, Place, Scalar, Url};
 use yaml::Node;
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
@@ -51,7 +51,7 @@ const ONLY_FOR_RUNNING: [&str; 6] = ["grace", "signals", "resources", "nacos", "
 #[serde(default)]
 pub(crate) struct File {
     /// How long running handlers get to finish, in a stop or a hold.
-    pub grace: Span,
+    pub grace: HumanDuration,
     /// Holds mqrun.pid, the control socket and the local broker. One instance at a time.
     pub state_dir: PathBuf,
     /// The signals for each action. A signal named here leaves the action that it has by default.
@@ -79,7 +79,7 @@ pub(crate) struct File {
 impl Default for File {
     fn default() -> Self {
         Self {
-            grace: Span::secs(20),
+            grace: HumanDuration::secs(20),
             state_dir: ".mqrun".into(),
             signals: signals::Signals::default(),
             brokers: IndexMap::new(),
@@ -96,13 +96,13 @@ impl Default for File {
 
 /// Where the settings come from.
 #[derive(Clone, Debug)]
-pub(crate) struct Source {
+pub(crate) struct Loader {
     pub path: PathBuf,
     /// Outranks the file's `state_dir`.
     pub state_dir: Option<PathBuf>,
 }
 
-impl Source {
+impl Loader {
     pub fn new(path: &Path, state_dir: Option<PathBuf>) -> Self {
         let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty());
         let from_systemd = || std::env::split_paths(&variable("STATE_DIRECTORY")?).next();

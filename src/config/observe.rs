@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::values::{Span, Url, check_address};
+use super::values::{HumanDuration, Url, check_address};
 use super::{exactly_one, wrong};
 use crate::error::Result;
 
@@ -39,11 +39,11 @@ pub(crate) struct Alert {
     /// What to tell of. Default: all.
     pub on: Vec<Occasion>,
     /// The least time between two alerts. What happens meanwhile is folded into the next.
-    pub every: Span,
+    pub every: HumanDuration,
     /// For `retries`: how many retries of one message must fail.
     pub retries: u32,
     /// For `stalled`: how long nothing must have moved.
-    pub stalled: Span,
+    pub stalled: HumanDuration,
     /// For `lag`: how many messages must wait.
     pub lag: u64,
     /// For `outbox`: how many rows must wait.
@@ -87,9 +87,9 @@ impl Default for Alert {
             secret: None,
             title: "mqrun".into(),
             on: vec![Forced, Dead, Retries, Stalled, Lag, Resource, Outbox, Warning],
-            every: Span::secs(10),
+            every: HumanDuration::secs(10),
             retries: 3,
-            stalled: Span::secs(300),
+            stalled: HumanDuration::secs(300),
             lag: 10_000,
             outbox: 100,
             bodies: false,
@@ -117,7 +117,8 @@ impl Alert {
         exactly_one(at, self.urls().map(|(key, _, url)| (key, url.is_some())))?;
         self.secret.take_if(|secret| secret.is_empty());
         // Both take 20 messages a minute, and DingTalk then refuses all for ten minutes.
-        let shortest = Span::secs(if self.dingtalk.is_some() || self.wecom.is_some() { 4 } else { 1 });
+        let shortest =
+            HumanDuration::secs(if self.dingtalk.is_some() || self.wecom.is_some() { 4 } else { 1 });
         let (key, why) = if self.secret.is_some() && self.dingtalk.is_none() && self.feishu.is_none() {
             ("secret", "this is only for `dingtalk` and `feishu`".into())
         } else if self.every.0 < shortest.0 {

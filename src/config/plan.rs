@@ -6,7 +6,7 @@ use std::time::Duration;
 use indexmap::IndexMap;
 use nix::sys::signal::Signal;
 
-use super::{Action, File, Kind, Order, StoreName, check_name, nested, suggest, wrong};
+use super::{Action, Dependencies, File, Kind, StoreName, check_name, nested, suggest, wrong};
 use crate::error::{Error, Result};
 
 /// How long a killed process or a cancelled function gets to be gone.
@@ -33,7 +33,7 @@ pub(crate) struct Additions {
 pub(crate) struct Plan {
     pub file: File,
     pub signals: Vec<(Signal, Action)>,
-    pub order: Order,
+    pub dependencies: Dependencies,
     /// For each consumer, all that it needs, directly or not.
     pub needs: BTreeMap<String, BTreeSet<String>>,
 }
@@ -70,10 +70,10 @@ impl Plan {
                 "the limits are {MAX_RESOURCES} resources and {MAX_CONSUMERS} consumers"
             )));
         }
-        let order = order_resources(&mut file, additions)?;
+        let dependencies = order_resources(&mut file, additions)?;
         let mut needs = BTreeMap::new();
         for index in 0..file.consumers.len() {
-            let (name, needed) = check_consumer(&mut file, index, additions, &order)?;
+            let (name, needed) = check_consumer(&mut file, index, additions, &dependencies)?;
             needs.insert(name, needed);
         }
         for (index, (name, _)) in additions.functions.iter().enumerate() {
@@ -88,13 +88,14 @@ impl Plan {
                 return wrong(format_args!("consumers.{name}"), "the program gives it two handlers");
             }
         }
-        Ok(Self { signals: file.signals.actions()?, file, order, needs })
+        Ok(Self { signals: file.signals.actions()?, file, dependencies, needs })
     }
 
     pub fn stop_bound(&self) -> StopBound {
         let handlers = self.file.consumers.values().filter_map(|consumer| consumer.handler.as_ref());
         let workers = handlers.filter(|handler| handler.worker.is_some());
-        let chains = self.order.longest_chains(|name| self.file.resources[name].stop_timeout().0 + KILL_WAIT);
+        let chains =
+            self.dependencies.longest_chains(|name| self.file.resources[name].stop_timeout().0 + KILL_WAIT);
         StopBound {
             grace: self.file.grace.0,
             settle: KILL_WAIT
@@ -156,7 +157,7 @@ fn check_stores(file: &mut File, index: usize) -> Result<()> {
     Ok(())
 }
 
-fn order_resources(file: &mut File, additions: &Additions) -> Result<Order> {
+fn order_resources(file: &mut File, additions: &Additions) -> Result<Dependencies> {
     for (index, (name, _)) in additions.values.iter().enumerate() {
         if additions.values[..index].iter().any(|(earlier, _)| earlier == name) {
             return wrong(format_args!("resources.{name}"), "the program supplies it twice");
@@ -172,14 +173,14 @@ fn order_resources(file: &mut File, additions: &Additions) -> Result<Order> {
         needs.extend(sources.into_iter().flatten().cloned());
         direct.insert(name.clone(), needs);
     }
-    Order::new(&direct)
+    Dependencies::new(&direct)
 }
 
 fn check_consumer(
     file: &mut File,
     index: usize,
     additions: &Additions,
-    order: &Order,
+    dependencies: &Dependencies,
 ) -> Result<(String, BTreeSet<String>)> {
     let name = file.consumers.keys()[index].clone();
     let at = |key: &str| format!("consumers.{name}.{key}");
@@ -220,6 +221,6 @@ fn check_consumer(
     }
     let mut direct = consumer.needs.clone().unwrap_or_else(|| file.resources.keys().cloned().collect());
     direct.extend(function.into_iter().flat_map(|(_, values)| values).cloned());
-    let needs = order.closure(&direct).map_err(|error| error.within(at("needs")))?;
+    let needs = dependencies.closure(&direct).map_err(|error| error.within(at("needs")))?;
     Ok((name, needs))
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use nix::sys::signal::Signal;
 use serde::Deserialize;
 
-use super::values::{Limit, SignalName, Span, Url, Words, check_address};
+use super::values::{CommandLine, HumanDuration, Limit, SignalName, Url, check_address};
 use super::{exactly_one, wrong};
 use crate::error::Result;
 
@@ -16,9 +16,9 @@ use crate::error::Result;
 #[serde(default)]
 pub(crate) struct Resource {
     /// A child process that runs until it is stopped.
-    pub command: Option<Words>,
+    pub command: Option<CommandLine>,
     /// A command that brings the resource up and exits.
-    pub start: Option<Words>,
+    pub start: Option<CommandLine>,
     /// The working directory of all its commands. Default: the file's folder.
     pub cwd: Option<PathBuf>,
     /// Added to the environment of all its commands.
@@ -26,7 +26,7 @@ pub(crate) struct Resource {
     /// One probe, by which to tell that it works, at the start and from then on.
     pub ready: Option<Ready>,
     /// How long it may take to start and become ready. Default: `60s`.
-    pub start_timeout: Option<Span>,
+    pub start_timeout: Option<HumanDuration>,
     /// What must be up before it and stay up until it has stopped. Default: every resource above it.
     pub needs: Option<Vec<String>>,
     /// How to stop it.
@@ -47,9 +47,9 @@ pub(crate) struct Stop {
     /// Sent to its process group. Default: SIGTERM.
     pub signal: Option<SignalName>,
     /// Run in place of the signal.
-    pub command: Option<Words>,
+    pub command: Option<CommandLine>,
     /// How long it may take before it is killed. Default: `10s`.
-    pub timeout: Option<Span>,
+    pub timeout: Option<HumanDuration>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -61,11 +61,11 @@ pub(crate) struct Ready {
     /// Passes when a GET answers 2xx.
     pub http: Option<Url>,
     /// Passes when the command exits with 0.
-    pub exec: Option<Words>,
+    pub exec: Option<CommandLine>,
     /// The time between probes while running. Default: `2s`.
-    pub interval: Option<Span>,
+    pub interval: Option<HumanDuration>,
     /// How long one probe may take. Default: `5s`.
-    pub timeout: Option<Span>,
+    pub timeout: Option<HumanDuration>,
     /// Failures in a row before a restart; the first already holds its users. Default: `5`.
     pub failures: Option<u32>,
 }
@@ -79,7 +79,7 @@ pub(crate) struct Restart {
     /// Restarts in a row; 10 s of running starts the count anew. Default: `forever`.
     pub max: Option<Limit>,
     /// The waits before each; the last one repeats. Default: 100ms, doubling up to 30s.
-    pub backoff: Vec<Span>,
+    pub backoff: Vec<HumanDuration>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
@@ -100,22 +100,22 @@ pub(crate) struct Steps {
     /// Sent to the program's main process.
     pub signal: Option<SignalName>,
     /// Must exit with 0.
-    pub exec: Option<Words>,
+    pub exec: Option<CommandLine>,
     /// A POST that must answer 2xx.
     pub http: Option<Url>,
     /// How long to wait.
-    pub wait: Option<Span>,
+    pub wait: Option<HumanDuration>,
     /// Probed until it passes.
     pub until: Option<Ready>,
 }
 
 impl Resource {
-    pub fn start_timeout(&self) -> Span {
-        self.start_timeout.unwrap_or(Span::secs(60))
+    pub fn start_timeout(&self) -> HumanDuration {
+        self.start_timeout.unwrap_or(HumanDuration::secs(60))
     }
 
-    pub fn stop_timeout(&self) -> Span {
-        self.stop.timeout.unwrap_or(Span::secs(10))
+    pub fn stop_timeout(&self) -> HumanDuration {
+        self.stop.timeout.unwrap_or(HumanDuration::secs(10))
     }
 
     pub fn stop_signal(&self) -> Signal {
@@ -172,11 +172,11 @@ impl Resource {
 
 impl Ready {
     pub fn interval(&self) -> Duration {
-        self.interval.unwrap_or(Span::secs(2)).0
+        self.interval.unwrap_or(HumanDuration::secs(2)).0
     }
 
-    pub fn timeout(&self) -> Span {
-        self.timeout.unwrap_or(Span::secs(5))
+    pub fn timeout(&self) -> HumanDuration {
+        self.timeout.unwrap_or(HumanDuration::secs(5))
     }
 
     pub fn failures(&self) -> u32 {

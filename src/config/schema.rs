@@ -8,7 +8,7 @@ use serde::{Serialize, Serializer};
 use serde_json::{Map, Value, json};
 
 use super::File;
-use super::values::{Limit, Size, Span, Words};
+use super::values::{CommandLine, HumanDuration, Limit, Size};
 
 /// Draft 7, which every editor reads, and with no references.
 pub(crate) fn file() -> Value {
@@ -74,9 +74,9 @@ fn section(keys: &Map<String, Value>, required: &Value, types: &Value) -> Value 
     })
 }
 
-impl JsonSchema for Words {
+impl JsonSchema for CommandLine {
     fn schema_name() -> Cow<'static, str> {
-        "Words".into()
+        "CommandLine".into()
     }
 
     fn json_schema(_: &mut SchemaGenerator) -> Schema {
@@ -86,7 +86,7 @@ impl JsonSchema for Words {
 
 // These let the schema show defaults.
 
-impl Serialize for Span {
+impl Serialize for HumanDuration {
     fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
         to.collect_str(self)
     }

@@ -55,7 +55,7 @@ macro_rules! deserialize_from_text {
 }
 pub(super) use deserialize_from_text;
 
-deserialize_from_text!(Span, Size, SignalName, Url, Limit);
+deserialize_from_text!(HumanDuration, Size, SignalName, Url, Limit);
 
 /// Text, or a number or a boolean as JSON would write it.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -75,9 +75,9 @@ impl TryFrom<serde_json::Value> for Scalar {
 
 /// A duration with a unit, such as `20s` or `1m 30s`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Span(pub Duration);
+pub(crate) struct HumanDuration(pub Duration);
 
-impl Span {
+impl HumanDuration {
     /// Keeps every sum of durations, and every deadline, far from overflow.
     pub const LONGEST: Duration = Duration::from_secs(365 * 86_400);
 
@@ -86,7 +86,7 @@ impl Span {
     }
 }
 
-impl FromStr for Span {
+impl FromStr for HumanDuration {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -104,7 +104,7 @@ impl FromStr for Span {
     }
 }
 
-impl fmt::Display for Span {
+impl fmt::Display for HumanDuration {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         humantime::format_duration(self.0).fmt(f)
     }
@@ -188,36 +188,36 @@ impl fmt::Debug for Url {
 
 /// A program and its arguments: a list, or a string for `sh -c`.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Words(pub Vec<String>);
+pub(crate) struct CommandLine(pub Vec<String>);
 
-impl<'de> Deserialize<'de> for Words {
+impl<'de> Deserialize<'de> for CommandLine {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_any(WordsVisitor)
+        deserializer.deserialize_any(CommandLineVisitor)
     }
 }
 
-struct WordsVisitor;
+struct CommandLineVisitor;
 
-impl<'de> Visitor<'de> for WordsVisitor {
-    type Value = Words;
+impl<'de> Visitor<'de> for CommandLineVisitor {
+    type Value = CommandLine;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("a command: a string, or a list of words")
     }
 
-    fn visit_str<E: de::Error>(self, script: &str) -> Result<Words, E> {
+    fn visit_str<E: de::Error>(self, script: &str) -> Result<CommandLine, E> {
         if script.trim().is_empty() {
             return Err(E::custom("the command is empty"));
         }
-        Ok(Words(vec!["/bin/sh".into(), "-c".into(), script.into()]))
+        Ok(CommandLine(vec!["/bin/sh".into(), "-c".into(), script.into()]))
     }
 
-    fn visit_seq<A: de::SeqAccess<'de>>(self, items: A) -> Result<Words, A::Error> {
+    fn visit_seq<A: de::SeqAccess<'de>>(self, items: A) -> Result<CommandLine, A::Error> {
         let words = Vec::<String>::deserialize(de::value::SeqAccessDeserializer::new(items))?;
         if words.first().is_none_or(String::is_empty) {
             return Err(de::Error::custom("the command is empty"));
         }
-        Ok(Words(words))
+        Ok(CommandLine(words))
     }
 }
 

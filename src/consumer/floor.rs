@@ -8,12 +8,12 @@ use tokio_util::task::TaskTracker;
 
 use super::Shared;
 use super::gate::Gate;
-use crate::broker::Feed;
+use crate::broker::Source;
 use crate::hold::{Cause, Hold, Scope};
 
 pub(super) struct Floor {
     pub shared: Arc<Shared>,
-    pub feed: Arc<dyn Feed>,
+    pub source: Arc<dyn Source>,
     pub gate: Option<Gate>,
     /// No new message starts.
     pub end: CancellationToken,

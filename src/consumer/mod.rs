@@ -19,16 +19,16 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tracing::Instrument;
 
-use crate::broker::desk::{Desk, SKIPPED};
-use crate::broker::{Broker, Delivery, Feed, FeedStatus, Settlement};
+use crate::broker::admin::{Admin, SKIPPED};
+use crate::broker::{Broker, Delivery, Settlement, Source, SourceStatus};
 use crate::config;
 use crate::handler::Handler;
 use crate::hold::{Cause, Scope, Unit};
 use crate::lifecycle::{Event, Lifecycle};
 use crate::message::{Content, Message};
 use crate::pace::backoff;
+use crate::problems::Warnings;
 use crate::sync::lock;
-use crate::troubles::Warnings;
 pub(crate) use gate::Stores;
 pub(crate) use tally::{Activity, Counts, Incident};
 
@@ -41,7 +41,7 @@ const STATUS_WAIT: Duration = Duration::from_secs(2);
 pub(crate) struct Setup {
     pub config: config::Consumer,
     pub broker: Arc<dyn Broker>,
-    pub desk: Arc<tokio::sync::Mutex<Box<dyn Desk>>>,
+    pub admin: Arc<tokio::sync::Mutex<Box<dyn Admin>>>,
     pub kind: config::Kind,
     pub stores: Stores,
     pub handler: Arc<Handler>,
@@ -67,7 +67,7 @@ struct Shared {
     board: board::Board,
     /// Those about its stores.
     warnings: Warnings,
-    feed: Mutex<Option<Arc<dyn Feed>>>,
+    source: Mutex<Option<Arc<dyn Source>>>,
 }
 
 impl Consumer {
@@ -86,7 +86,7 @@ impl Consumer {
             tally: tally::Tally::new(file.metrics.is_some()),
             board: Default::default(),
             warnings: Warnings::default(),
-            feed: Mutex::default(),
+            source: Mutex::default(),
         });
         let (setup, setups) = watch::channel(Arc::new(setup));
         (Self { shared: shared.clone(), setup }, run(shared, setups).instrument(span))
@@ -102,8 +102,8 @@ impl Consumer {
     }
 
     pub fn counts(&self) -> Counts {
-        let (counts, feed) = (self.shared.tally.counts(), self.feed());
-        Counts { handovers: counts.handovers + feed.map_or(0, |feed| feed.takeovers()), ..counts }
+        let (counts, source) = (self.shared.tally.counts(), self.source());
+        Counts { handovers: counts.handovers + source.map_or(0, |source| source.takeovers()), ..counts }
     }
 
     pub fn activity(&self) -> Activity {
@@ -115,13 +115,13 @@ impl Consumer {
         self.shared.tally.sample();
     }
 
-    fn feed(&self) -> Option<Arc<dyn Feed>> {
-        lock(&self.shared.feed).clone()
+    fn source(&self) -> Option<Arc<dyn Source>> {
+        lock(&self.shared.source).clone()
     }
 
     /// Whether it has joined and its broker has not shown it the topic.
     pub fn lacks_topic(&self) -> bool {
-        self.feed().is_some_and(|feed| !feed.has_topic())
+        self.source().is_some_and(|source| !source.has_topic())
     }
 
     /// Counts a message that `skip` dead-lettered while no member had it.
@@ -130,15 +130,15 @@ impl Consumer {
     }
 
     /// This member's queues, and with `of_group` the others too.
-    pub async fn queues(&self, of_group: bool) -> FeedStatus {
-        let (mut status, desk) = (FeedStatus::default(), self.setup.borrow().desk.clone());
+    pub async fn queues(&self, of_group: bool) -> SourceStatus {
+        let (mut status, admin) = (SourceStatus::default(), self.setup.borrow().admin.clone());
         let has_several = self.setup.borrow().kind.has_many_queues();
         let ask = async {
-            if let Some(feed) = self.feed() {
-                status = feed.status().await;
+            if let Some(source) = self.source() {
+                status = source.status().await;
             }
             if of_group && (has_several || status.queues.is_empty()) {
-                let mut all = desk.lock().await.survey().await?;
+                let mut all = admin.lock().await.survey().await?;
                 for mut own in std::mem::take(&mut status.queues) {
                     match all.iter_mut().find(|queue| queue.name == own.name) {
                         Some(queue) => {
@@ -154,10 +154,10 @@ impl Consumer {
         };
         match timeout(STATUS_WAIT, ask).await {
             Ok(Ok(())) => {}
-            // The feed's own troubles say why.
-            _ if !status.troubles.is_empty() => {}
-            Ok(Err(error)) => status.troubles.push(format!("asking for the lag: {error}")),
-            Err(_) => status.troubles.push("asking for the lag: no answer in time".into()),
+            // The source's own problems say why.
+            _ if !status.problems.is_empty() => {}
+            Ok(Err(error)) => status.problems.push(format!("asking for the lag: {error}")),
+            Err(_) => status.problems.push("asking for the lag: no answer in time".into()),
         }
         status.warnings.extend(self.shared.warnings.list());
         status
@@ -167,14 +167,14 @@ impl Consumer {
     pub async fn skip(&self, id: &str, is_dry: bool) -> bool {
         // It may be on its way from the one place to the other.
         for _ in 0..5 {
-            let Some(feed) = self.feed() else { return false };
+            let Some(source) = self.source() else { return false };
             if is_dry {
                 let blocks = |queue: &crate::broker::QueueStatus| {
                     queue.head.as_ref().is_some_and(|head| head.id == id)
                 };
-                return self.shared.board.skip(id, true) || feed.status().await.queues.iter().any(blocks);
+                return self.shared.board.skip(id, true) || source.status().await.queues.iter().any(blocks);
             }
-            if let Some(delivery) = feed.take_blocker(id).map(|taken| Delivery::new(&*feed, taken)) {
+            if let Some(delivery) = source.take_blocker(id).map(|taken| Delivery::new(&*source, taken)) {
                 self.shared.tally.note_dead(&delivery.message, SKIPPED);
                 delivery.settle(Settlement::Dead { error: SKIPPED.into() });
                 return true;

@@ -13,7 +13,7 @@ use super::floor::Floor;
 use super::gate::Gate;
 use super::slot::Slot;
 use super::{Setup, Shared};
-use crate::broker::{Farewell, Subscription};
+use crate::broker::{CloseResult, Subscription};
 use crate::config::KILL_WAIT;
 use crate::error::Error;
 use crate::identity::Identity;
@@ -24,16 +24,16 @@ pub(super) async fn work(shared: &Arc<Shared>, setups: &mut watch::Receiver<Arc<
     let mut identity = Identity::new(&shared.state_dir, shared.unit.name());
     let noted =
         identity.note().inspect_err(|error| warn!("a crash would stall its queues for a minute: {error}"));
-    let feed = setup.broker.clone().subscribe(Subscription {
+    let source = setup.broker.clone().subscribe(Subscription {
         config: setup.config.clone(),
         member: identity.member.clone(),
         previous: identity.previous.clone(),
     });
     info!(member = identity.member, "consuming {} from {}", setup.config.topic, setup.config.broker);
-    *lock(&shared.feed) = Some(feed.clone());
+    *lock(&shared.source) = Some(source.clone());
     let floor = Arc::new(Floor {
         shared: shared.clone(),
-        feed,
+        source,
         gate: Gate::new(shared, &setup, &identity),
         end: CancellationToken::new(),
         cut: CancellationToken::new(),
@@ -43,26 +43,26 @@ pub(super) async fn work(shared: &Arc<Shared>, setups: &mut watch::Receiver<Arc<
 
     floor.dispatch(setup, setups).await;
     floor.drain().await;
-    let (farewell, is_flushed) = tokio::join!(floor.feed.close(), floor.flush());
+    let (farewell, is_flushed) = tokio::join!(floor.source.close(), floor.flush());
     match farewell {
-        Farewell::Clean if !is_flushed => {
+        CloseResult::Clean if !is_flushed => {
             warn!("left without a word from the store, whose claims will expire")
         }
-        Farewell::Clean => {
+        CloseResult::Clean => {
             info!("settled and left");
             if let Some(Err(error)) = noted.is_ok().then(|| identity.forget()) {
                 warn!("{error}");
             }
         }
-        Farewell::Claimed(why) => {
+        CloseResult::Claimed(why) => {
             warn!("left without a word from the broker, whose claims will expire: {why}")
         }
-        Farewell::Unsettled(why) => {
-            floor.blemish(format_args!("some handled messages will run again: {why}"))
+        CloseResult::Unsettled(why) => {
+            floor.mark_unclean(format_args!("some handled messages will run again: {why}"))
         }
     }
-    *lock(&shared.feed) = None;
-    shared.tally.handovers.fetch_add(floor.feed.takeovers(), Relaxed);
+    *lock(&shared.source) = None;
+    shared.tally.handovers.fetch_add(floor.source.takeovers(), Relaxed);
 }
 
 impl Floor {
@@ -92,7 +92,7 @@ impl Floor {
     async fn drain(&self) {
         let (began, tally) = (Instant::now(), &self.shared.tally);
         self.end.cancel();
-        self.feed.leave();
+        self.source.leave();
         self.slots.close();
         if self.shared.lifecycle.flag.stopped.load(Relaxed) {
             // A slot can see the flag before the signal is logged, and the log should read in order.
@@ -109,7 +109,7 @@ impl Floor {
         let ended = tokio::time::timeout(KILL_WAIT, self.slots.wait()).await.is_ok();
         let stuck = if ended { 0 } else { tally.running.load(Relaxed) };
         if let overran @ 1.. = tally.cut_off.load(Relaxed) - before + stuck {
-            self.blemish(format_args!(
+            self.mark_unclean(format_args!(
                 "the grace period ended with {overran} still running, which will run again"
             ));
         }
@@ -121,9 +121,9 @@ impl Floor {
         tokio::time::timeout(KILL_WAIT, gate.flush()).await.is_ok()
     }
 
-    fn blemish(&self, text: std::fmt::Arguments<'_>) {
+    fn mark_unclean(&self, text: std::fmt::Arguments<'_>) {
         self.shared
             .lifecycle
-            .blemish(Error::failed(text).within(format_args!("consumer {}", self.shared.unit.name())));
+            .mark_unclean(Error::failed(text).within(format_args!("consumer {}", self.shared.unit.name())));
     }
 }

@@ -11,7 +11,7 @@ use super::Setup;
 use super::board::Seat;
 use super::floor::Floor;
 use super::gate::Gate;
-use crate::broker::desk::SKIPPED;
+use crate::broker::admin::SKIPPED;
 use crate::broker::{Delivery, Settlement};
 use crate::handler::Attempt;
 use crate::hold::Cause;
@@ -57,21 +57,21 @@ impl Slot {
     }
 
     async fn next(&self) -> Option<Delivery<'_>> {
-        let feed = &*self.floor.feed;
+        let source = &*self.floor.source;
         loop {
             self.setup.handler.free(self.number).await;
             if !self.floor.shared.lifecycle.flag.is_on() {
                 self.floor.end.cancel();
             }
-            let delivery = if self.retire.is_cancelled() { None } else { Delivery::take(feed) };
+            let delivery = if self.retire.is_cancelled() { None } else { Delivery::take(source) };
             if delivery.is_some() || self.retire.is_cancelled() {
-                feed.arrivals().notify_one();
+                source.arrivals().notify_one();
                 return delivery;
             }
-            feed.arrivals().notified().await;
+            source.arrivals().notified().await;
             // This slot's worker may have died meanwhile, and must not keep the notice from the rest.
             if !self.setup.handler.is_free(self.number) {
-                feed.arrivals().notify_one();
+                source.arrivals().notify_one();
             }
         }
     }
@@ -172,7 +172,8 @@ impl Slot {
         if let Some(why) = message.content.no_retry.filter(|_| !config.ordered) {
             return self.dead(message, format!("{why}; it failed with: {error}"));
         }
-        let delay = delay.unwrap_or_else(|| config.backoff(attempt)).min(crate::config::Span::LONGEST);
+        let delay =
+            delay.unwrap_or_else(|| config.backoff(attempt)).min(crate::config::HumanDuration::LONGEST);
         shared.tally.note_retry(message, &error);
         let wait = humantime::format_duration(delay);
         warn!(id = %printable(message.id()), attempt, "failed, to be retried in {wait}: {:.500}", printable(&error));

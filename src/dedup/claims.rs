@@ -15,8 +15,8 @@ use super::{ROUND_KEYS, Round, Store, Verdict};
 use crate::error::{Error, Result};
 use crate::identity::Identity;
 use crate::pace::backoff;
+use crate::problems::Problems;
 use crate::sync::lock;
-use crate::troubles::Troubles;
 
 const RENEW_EVERY: Duration = Duration::from_secs(3);
 const AFTER_FAULT: Duration = Duration::from_millis(200);
@@ -222,14 +222,14 @@ impl Shared {
 }
 
 async fn sweep(store: &dyn Store) {
-    let (troubles, subject) = (Troubles::default(), "removing expired records");
+    let (problems, subject) = (Problems::default(), "removing expired records");
     loop {
         sleep(RENEW_EVERY).await;
         loop {
             match store.sweep().await {
                 Ok(true) => tokio::task::yield_now().await,
-                Ok(false) => break troubles.clear(subject),
-                Err(error) => break troubles.report(subject, error),
+                Ok(false) => break problems.clear(subject),
+                Err(error) => break problems.report(subject, error),
             }
         }
     }

@@ -8,7 +8,7 @@ use nix::unistd::{AccessFlags, access};
 use tokio::io::AsyncWriteExt;
 
 use super::{Attempt, Interrupt};
-use crate::config::{Place, Words};
+use crate::config::{CommandLine, Place};
 use crate::error::{Context, Error, Result};
 use crate::message::{Message, Outcome};
 use crate::process::{Child, Pipes};
@@ -22,7 +22,7 @@ const LARGEST_VARIABLE: usize = 64 << 10;
 
 pub(crate) struct Exec {
     pub name: String,
-    pub words: Words,
+    pub words: CommandLine,
     pub place: Place,
 }
 

@@ -76,7 +76,7 @@ impl Handler {
     }
 
     pub fn is_free(&self, slot: usize) -> bool {
-        !matches!(self, Self::Worker(pool) if pool.door(slot).is_none())
+        !matches!(self, Self::Worker(pool) if pool.inbox(slot).is_none())
     }
 
     pub async fn attempt(&self, slot: usize, message: &Message, interrupt: Interrupt<'_>) -> Attempt {

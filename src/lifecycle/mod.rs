@@ -94,7 +94,7 @@ impl Lifecycle {
     }
 
     /// Logs what went wrong in a drain or a teardown. During a stop, it makes the exit status 3.
-    pub fn blemish(&self, text: impl std::fmt::Display) {
+    pub fn mark_unclean(&self, text: impl std::fmt::Display) {
         error!("{text}");
         if self.read(Machine::is_stopping) {
             lock(&self.problems).push(Error::new(Error::UNCLEAN, text));

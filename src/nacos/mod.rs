@@ -12,7 +12,7 @@ use crate::config::{self, SETTLE_WAIT};
 use crate::error::Result;
 use crate::hold::{Cause, Hold, Scope};
 use crate::lifecycle::{Lifecycle, Machine, Phase};
-use crate::troubles::Troubles;
+use crate::problems::Problems;
 use api::Api;
 
 const LOOK_EVERY: Duration = Duration::from_millis(500);
@@ -28,7 +28,7 @@ pub(crate) struct Follower {
     api: Api,
     config: config::Nacos,
     lifecycle: Lifecycle,
-    troubles: Arc<Troubles>,
+    problems: Arc<Problems>,
     was_online: bool,
     /// Nacos has the instance and does not list it, which is an operator's doing.
     is_disabled: bool,
@@ -40,13 +40,13 @@ pub(crate) struct Follower {
 
 impl Follower {
     /// Puts the hold on at once.
-    pub fn new(config: &config::Nacos, lifecycle: &Lifecycle, troubles: &Arc<Troubles>) -> Result<Self> {
+    pub fn new(config: &config::Nacos, lifecycle: &Lifecycle, problems: &Arc<Problems>) -> Result<Self> {
         lifecycle.hold(Hold::new(Scope::Everything, Cause::Nacos, "not yet seen online in Nacos"));
         Ok(Self {
             api: Api::new(config)?,
             config: config.clone(),
             lifecycle: lifecycle.clone(),
-            troubles: troubles.clone(),
+            problems: problems.clone(),
             was_online: false,
             is_disabled: false,
             is_ours: false,
@@ -62,9 +62,9 @@ impl Follower {
             lifecycle.until(|machine| machine.phase() != Phase::Starting).await;
             loop {
                 match if self.config.register { self.keep_registered().await } else { self.watch().await } {
-                    Ok(()) => self.troubles.clear(REACHING),
+                    Ok(()) => self.problems.clear(REACHING),
                     Err(error) => {
-                        self.troubles.report(REACHING, error);
+                        self.problems.report(REACHING, error);
                         self.beaten_at = None;
                         if !self.config.register && self.was_online {
                             self.excused_until = Instant::now() + RECOVERY;
@@ -128,7 +128,7 @@ impl Follower {
         let config::Nacos { ip, port, service, .. } = &self.config;
         if is_online {
             self.was_online = true;
-            self.troubles.clear(FINDING);
+            self.problems.clear(FINDING);
             return self.lifecycle.lift(Scope::Everything, Cause::Nacos);
         }
         if !self.was_online && !self.is_disabled {
@@ -139,7 +139,7 @@ impl Follower {
                 }
             };
             return self
-                .troubles
+                .problems
                 .report(FINDING, format_args!("{ip}:{port} is not online in service {service}: {why}"));
         }
         let hold =

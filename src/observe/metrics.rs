@@ -89,13 +89,13 @@ impl Snapshot {
         family(to, "running", "Messages that are being handled.", gauges(|one| Some(one.counts.running)))?;
         family(to, "lag", "Messages that the whole group has yet to settle.", gauges(|one| one.lag))?;
         let blocked =
-            gauges(|one| Some(one.feed.queues.iter().filter(|queue| queue.head.is_some()).count() as u64));
+            gauges(|one| Some(one.source.queues.iter().filter(|queue| queue.head.is_some()).count() as u64));
         family(to, "blocked_queues", "Ordered queues that a failing message holds.", blocked)?;
         family(
             to,
             "troubles",
             "Current failures in talking to the broker.",
-            gauges(|one| Some(one.feed.troubles.len() as u64)),
+            gauges(|one| Some(one.source.problems.len() as u64)),
         )?;
         let holds = all().flat_map(|one| {
             Cause::ALL

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::broker::FeedStatus;
+use crate::broker::SourceStatus;
 use crate::consumer::{Activity, Counts};
 use crate::outbox::OutboxStatus;
 use crate::resource::ResourceStatus;
@@ -15,7 +15,8 @@ pub(crate) struct Status {
     pub phase: String,
     pub mq_run: u8,
     pub holds: Vec<HoldStatus>,
-    pub troubles: Vec<String>,
+    #[serde(rename = "troubles")]
+    pub problems: Vec<String>,
     pub resources: Vec<ResourceStatus>,
     pub consumers: Vec<ConsumerStatus>,
     pub outboxes: Vec<OutboxStatus>,
@@ -51,19 +52,19 @@ pub(crate) struct ConsumerStatus {
     #[serde(flatten)]
     pub activity: Activity,
     #[serde(flatten)]
-    pub feed: FeedStatus,
+    pub source: SourceStatus,
 }
 
 impl ConsumerStatus {
     /// Fills in what follows from its queues.
     pub fn summed(self) -> Self {
-        let lag = self.feed.queues.iter().filter_map(|queue| queue.lag).reduce(u64::saturating_add);
+        let lag = self.source.queues.iter().filter_map(|queue| queue.lag).reduce(u64::saturating_add);
         let seconds =
             (self.activity.rate > 0.0).then(|| (self.own_lag() as f64 / self.activity.rate).ceil() as u64);
         Self { lag, catch_up_seconds: seconds, ..self }
     }
 
     pub fn own_lag(&self) -> u64 {
-        self.feed.queues.iter().filter(|queue| queue.is_ours).filter_map(|queue| queue.lag).sum()
+        self.source.queues.iter().filter(|queue| queue.is_ours).filter_map(|queue| queue.lag).sum()
     }
 }

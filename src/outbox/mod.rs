@@ -11,12 +11,12 @@ use futures_util::future::BoxFuture;
 use serde::{Deserialize, Serialize};
 use tracing::warn;
 
-use crate::broker::desk::Desk;
-use crate::broker::{Broker, Feed, Patience, Sent, Sink, Subscription};
+use crate::broker::admin::Admin;
+use crate::broker::{Broker, Patience, Sent, Sink, Source, Subscription};
 use crate::database::Database;
 use crate::error::Result;
 use crate::message::Outgoing;
-use crate::troubles::Troubles;
+use crate::problems::Problems;
 
 /// How long a sender waits for the broker before its messages go to the table.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -26,7 +26,7 @@ pub(crate) struct Outbox {
     name: String,
     broker: Arc<dyn Broker>,
     database: Arc<Database>,
-    troubles: Troubles,
+    problems: Problems,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -35,19 +35,20 @@ pub(crate) struct OutboxStatus {
     /// None if the table cannot be read.
     pub waiting: Option<u64>,
     pub set_aside: Option<u64>,
-    pub troubles: Vec<String>,
+    #[serde(rename = "troubles")]
+    pub problems: Vec<String>,
 }
 
 impl Outbox {
     pub fn new(name: &str, broker: Arc<dyn Broker>, database: Arc<Database>) -> Self {
-        Self { name: name.into(), broker, database, troubles: Troubles::default() }
+        Self { name: name.into(), broker, database, problems: Problems::default() }
     }
 
     pub async fn status(&self) -> OutboxStatus {
-        let mut troubles = self.troubles.list();
-        let counts = self.counts().await.map_err(|error| troubles.push(format!("counting: {error}")));
+        let mut problems = self.problems.list();
+        let counts = self.counts().await.map_err(|error| problems.push(format!("counting: {error}")));
         let (waiting, set_aside) = counts.ok().unzip();
-        OutboxStatus { broker: self.name.clone(), waiting, set_aside, troubles }
+        OutboxStatus { broker: self.name.clone(), waiting, set_aside, problems }
     }
 
     /// Keeps only what the broker has neither confirmed nor refused for good.
@@ -83,12 +84,12 @@ impl Outbox {
 }
 
 impl Broker for Outbox {
-    fn subscribe(self: Arc<Self>, subscription: Subscription) -> Arc<dyn Feed> {
+    fn subscribe(self: Arc<Self>, subscription: Subscription) -> Arc<dyn Source> {
         self.broker.clone().subscribe(subscription)
     }
 
-    fn desk(self: Arc<Self>, config: crate::config::Consumer) -> Box<dyn Desk> {
-        self.broker.clone().desk(config)
+    fn admin(self: Arc<Self>, config: crate::config::Consumer) -> Box<dyn Admin> {
+        self.broker.clone().admin(config)
     }
 
     fn close(&self) -> BoxFuture<'_, ()> {

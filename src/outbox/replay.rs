@@ -82,11 +82,11 @@ impl Outbox {
         loop {
             let turn = self.take_turn(claims, &mut progress, lifecycle).await;
             match turn.as_ref().err().or(progress.outage.as_ref().map(|outage| &outage.error)) {
-                Some(error) => self.troubles.report(SUBJECT, error),
-                None => self.troubles.clear(SUBJECT),
+                Some(error) => self.problems.report(SUBJECT, error),
+                None => self.problems.clear(SUBJECT),
             }
             for (topic, setback) in &progress.blocked {
-                self.troubles.report(&subject(topic), &setback.error);
+                self.problems.report(&subject(topic), &setback.error);
             }
             let wait = if turn.is_ok() { LOOK_EVERY } else { AFTER_FAULT };
             if timeout(wait, lifecycle.until(Machine::is_stopping)).await.is_ok() {
@@ -99,7 +99,7 @@ impl Outbox {
         self.remove_confirmed(progress).await?;
         if !self.has_rows().await? {
             // Another instance, or an operator, has dealt with them.
-            std::mem::take(progress).blocked.keys().for_each(|topic| self.troubles.clear(&subject(topic)));
+            std::mem::take(progress).blocked.keys().for_each(|topic| self.problems.clear(&subject(topic)));
             return Ok(());
         }
         if progress.outage.as_ref().is_some_and(|outage| !outage.is_due()) {
@@ -158,7 +158,7 @@ impl Outbox {
             progress.outage = Some(Setback::after(Some(outage), error, false));
             return Ok(());
         }
-        let results = self.troubles.while_slow(SUBJECT, self.broker.send(&messages, Patience::Endless)).await;
+        let results = self.problems.while_slow(SUBJECT, self.broker.send(&messages, Patience::Endless)).await;
         let (earlier_outage, mut rejected, mut setbacks) =
             (progress.outage.take(), Vec::new(), BTreeMap::new());
         for ((seq, message), sent) in seqs.into_iter().zip(&messages).zip(results) {
@@ -189,7 +189,7 @@ impl Outbox {
 
     fn unblock(&self, topic: &str, progress: &mut Progress) {
         if progress.blocked.remove(topic).is_some() {
-            self.troubles.clear(&subject(topic));
+            self.problems.clear(&subject(topic));
         }
     }
 

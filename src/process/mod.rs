@@ -15,7 +15,7 @@ use tokio::process::{ChildStdin, ChildStdout, Command};
 use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 
-use crate::config::{KILL_WAIT, Place, Words};
+use crate::config::{CommandLine, KILL_WAIT, Place};
 use crate::error::{Context, Error, Result};
 use crate::pace::backoff;
 use crate::sync::lock;
@@ -57,7 +57,7 @@ impl Child {
     /// `on_orphaned` goes to the group if this value is dropped or mqrun dies.
     pub fn spawn(
         name: &str,
-        words: &Words,
+        words: &CommandLine,
         place: &Place,
         pipes: Pipes,
         on_orphaned: Signal,

@@ -1,9 +1,9 @@
 //! What handlers use: started in dependency order, watched, and stopped in reverse.
 
 mod instance;
-mod keeper;
 mod probe;
 mod program;
+mod task;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, OnceLock};
@@ -23,8 +23,8 @@ use crate::config::{self, Place, Plan};
 use crate::error::Result;
 use crate::hold::Unit;
 use crate::lifecycle::{Event, Lifecycle};
+use crate::problems::Problems;
 use crate::state_dir::RunFile;
-use crate::troubles::Troubles;
 pub(crate) use instance::Value;
 
 pub(crate) type Values = BTreeMap<String, (Arc<dyn Value>, Handle)>;
@@ -35,7 +35,7 @@ pub(crate) struct Resources {
     teardown: CancellationToken,
     /// What handlers that could not be cut off still use.
     spared: OnceLock<BTreeSet<String>>,
-    keepers: TaskTracker,
+    tasks: TaskTracker,
 }
 
 struct Node {
@@ -46,9 +46,9 @@ struct Node {
     /// All that it needs, directly or not.
     needs: BTreeSet<String>,
     view: watch::Sender<View>,
-    /// Asks its keeper to look at it now.
+    /// Asks its task to look at it now.
     checkup: Notify,
-    troubles: Troubles,
+    problems: Problems,
     /// A program with `drain` steps has one of its own, which also follows the holds on it alone.
     run_file: Option<RunFile>,
 }
@@ -82,7 +82,8 @@ pub(crate) struct ResourceStatus {
     pub state: State,
     pub pid: Option<i32>,
     pub restarts: u32,
-    pub troubles: Vec<String>,
+    #[serde(rename = "troubles")]
+    pub problems: Vec<String>,
 }
 
 impl Node {
@@ -112,10 +113,10 @@ impl Resources {
                 config: config.clone(),
                 place,
                 value: values.remove(name),
-                needs: plan.order.needs(name).clone(),
+                needs: plan.dependencies.needs(name).clone(),
                 view: watch::Sender::new(view),
                 checkup: Notify::new(),
-                troubles: Troubles::default(),
+                problems: Problems::default(),
                 run_file,
             });
             if config.drain.is_some() {
@@ -123,16 +124,16 @@ impl Resources {
             }
             nodes.insert(name.clone(), node);
         }
-        let (teardown, keepers) = (CancellationToken::new(), TaskTracker::new());
-        Ok(Arc::new(Self { nodes, lifecycle: lifecycle.clone(), teardown, spared: OnceLock::new(), keepers }))
+        let (teardown, tasks) = (CancellationToken::new(), TaskTracker::new());
+        Ok(Arc::new(Self { nodes, lifecycle: lifecycle.clone(), teardown, spared: OnceLock::new(), tasks }))
     }
 
     /// Begins to start them all. Programs' drains are tracked in `drains`.
     pub fn start(self: &Arc<Self>, drains: &TaskTracker) {
         for node in self.nodes.values() {
             let span = tracing::info_span!("resource", name = %node.name);
-            self.keepers.spawn(
-                keeper::Keeper { all: self.clone(), node: node.clone() }.keep().instrument(span.clone()),
+            self.tasks.spawn(
+                task::ResourceTask { all: self.clone(), node: node.clone() }.run().instrument(span.clone()),
             );
             if node.config.drain.is_some() {
                 let (unit, lifecycle) = (Unit::Program(node.name.clone()), self.lifecycle.clone());
@@ -171,8 +172,8 @@ impl Resources {
     pub async fn stop(&self, spared: BTreeSet<String>) {
         self.spared.get_or_init(|| spared);
         self.teardown.cancel();
-        self.keepers.close();
-        self.keepers.wait().await;
+        self.tasks.close();
+        self.tasks.wait().await;
     }
 
     fn is_spared(&self, name: &str) -> bool {
@@ -188,7 +189,7 @@ impl Resources {
                 state: view.state,
                 pid,
                 restarts,
-                troubles: node.troubles.list(),
+                problems: node.problems.list(),
             }
         };
         self.nodes.values().map(status).collect()

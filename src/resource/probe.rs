@@ -5,7 +5,7 @@ use std::time::Duration;
 use nix::sys::signal::Signal;
 use tokio::time::sleep;
 
-use crate::config::{Place, Ready, Url, Words};
+use crate::config::{CommandLine, Place, Ready, Url};
 use crate::error::{Context, Error, Result};
 use crate::http::{self, connect};
 use crate::pace::{backoff, within};
@@ -43,6 +43,6 @@ pub(super) async fn request(method: reqwest::Method, url: &Url) -> Result<()> {
 }
 
 /// Succeeds on exit status 0. Its process group is killed when it ends or is dropped.
-pub(super) async fn run(name: &str, words: &Words, place: &Place, pipes: Pipes) -> Result<()> {
+pub(super) async fn run(name: &str, words: &CommandLine, place: &Place, pipes: Pipes) -> Result<()> {
     Child::spawn(name, words, place, pipes, Signal::SIGKILL).map_err(Error::failed)?.succeed().await
 }

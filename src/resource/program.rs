@@ -43,7 +43,8 @@ impl Program {
             overran = overran => overran,
         };
         if let Err(error) = drained {
-            self.lifecycle.blemish(format_args!("resource {}: it was not drained: {error}", self.node.name));
+            self.lifecycle
+                .mark_unclean(format_args!("resource {}: it was not drained: {error}", self.node.name));
         }
         self.lifecycle.apply(Event::Leave(self.unit.clone()));
     }
@@ -79,8 +80,8 @@ impl Program {
             }
             match &result {
                 _ if stopping => return result,
-                Ok(()) => self.node.troubles.clear("its steps"),
-                Err(error) => self.node.troubles.report("its steps", error),
+                Ok(()) => self.node.problems.clear("its steps"),
+                Err(error) => self.node.problems.report("its steps", error),
             }
             if !may_run || incarnation.is_none() {
                 self.lifecycle.apply(Event::Leave(self.unit.clone()));

@@ -176,7 +176,7 @@ async fn carry_out(request: Request, operator: &Operator, mut ending: Ending) ->
         Request::Resume { name } => operator.resume(name.as_deref()).await,
         Request::Skip { name, id, dry_run } => return operator.skip(&name, &id, dry_run).await,
         Request::Skipped { name, id } => {
-            operator.roster.consumer(&name).inspect(|consumer| consumer.note_skipped(&id));
+            operator.consumers.consumer(&name).inspect(|consumer| consumer.note_skipped(&id));
             Ok(())
         }
         Request::Status => Ok(()),

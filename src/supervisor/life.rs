@@ -9,12 +9,12 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tracing::{error, info};
 
-use super::onlookers::Onlookers;
+use super::consumers::Consumers;
+use super::observers::Observers;
 use super::operator::{Operator, Reload};
-use super::roster::Roster;
 use super::systemd::Systemd;
 use super::{control, signals};
-use crate::config::{Additions, Place, Plan, Source};
+use crate::config::{Additions, Loader, Place, Plan};
 use crate::error::{Error, Result};
 use crate::handler::Function;
 use crate::hold::RunFlag;
@@ -23,7 +23,7 @@ use crate::resource::{Resources, Values};
 use crate::state_dir::{Lock, RunFile};
 
 pub(super) struct Parts {
-    pub source: Source,
+    pub loader: Loader,
     pub additions: Additions,
     pub values: Values,
     pub functions: BTreeMap<String, Function>,
@@ -58,10 +58,11 @@ pub(super) async fn live(plan: Plan, mut parts: Parts) -> Result<Ended> {
 
     let drains = TaskTracker::new();
     let resources = Resources::new(&plan, std::mem::take(&mut parts.values), &place, &lifecycle)?;
-    let roster = Arc::new(Roster::new(plan, parts.functions.clone(), place, &lifecycle, &resources, &drains));
+    let consumers =
+        Arc::new(Consumers::new(plan, parts.functions.clone(), place, &lifecycle, &resources, &drains));
     let (reload, reloads) = mpsc::unbounded_channel();
-    let operator = Arc::new(Operator::new(&lifecycle, &roster, &resources, reload)?);
-    let onlookers = Onlookers::start(&operator, &drains).await?;
+    let operator = Arc::new(Operator::new(&lifecycle, &consumers, &resources, reload)?);
+    let observers = Observers::start(&operator, &drains).await?;
     let (result, results) = watch::channel(None);
     let socket = socket.serve(operator.clone(), results);
     let systemd = Systemd::new(parts.owns_process, &lifecycle);
@@ -72,7 +73,7 @@ pub(super) async fn live(plan: Plan, mut parts: Parts) -> Result<Ended> {
     tokio::select! {
         biased;
         () = lifecycle.until(Machine::is_stopping) => {}
-        started = async { resources.ready().await; roster.start().await } => match started {
+        started = async { resources.ready().await; consumers.start().await } => match started {
             Ok(()) => lifecycle.apply(Event::Started),
             Err(error) => lifecycle.fail(error),
         },
@@ -81,18 +82,18 @@ pub(super) async fn live(plan: Plan, mut parts: Parts) -> Result<Ended> {
         biased;
         () = lifecycle.until(Machine::is_stopping) => {}
         error = lock.lost() => lifecycle.fail(error),
-        () = serve_reloads(reloads, &parts, &roster, &operator, &systemd) => {}
+        () = serve_reloads(reloads, &parts, &consumers, &operator, &systemd) => {}
     }
 
     let began = Instant::now();
     drains.close();
     drains.wait().await;
     lifecycle.apply(Event::TearDown);
-    let still_used = roster.close().await;
+    let still_used = consumers.close().await;
     let handler_still_runs = still_used.is_some();
     resources.stop(still_used.unwrap_or_default()).await;
 
-    onlookers.finish().await;
+    observers.finish().await;
 
     let ended = lifecycle.result();
     info!(
@@ -111,7 +112,7 @@ pub(super) async fn live(plan: Plan, mut parts: Parts) -> Result<Ended> {
 async fn serve_reloads(
     mut requests: mpsc::UnboundedReceiver<Reload>,
     parts: &Parts,
-    roster: &Roster,
+    consumers: &Consumers,
     operator: &Operator,
     systemd: &Systemd,
 ) {
@@ -121,7 +122,7 @@ async fn serve_reloads(
         info!("reloading");
         systemd.reloading();
         let reloaded =
-            async { roster.reload(Plan::new(parts.source.load()?, &parts.additions)?).await }.await;
+            async { consumers.reload(Plan::new(parts.loader.load()?, &parts.additions)?).await }.await;
         let reloaded = reloaded
             .map_err(|error| Error::failed(format!("not reloaded, so the old set-up goes on: {error}")));
         match &reloaded {

@@ -1,12 +1,12 @@
 //! Decides when messages may flow, and wires the rest together. This file is its public face.
 
+mod consumers;
 pub(crate) mod control;
 mod life;
-mod onlookers;
+mod observers;
 mod operator;
 mod pauses;
 mod report;
-mod roster;
 mod signals;
 mod systemd;
 mod value;
@@ -20,7 +20,7 @@ use futures_util::FutureExt;
 use tokio::runtime::Builder;
 use tokio_util::sync::CancellationToken;
 
-use crate::config::{Additions, File, Plan, Source};
+use crate::config::{Additions, File, Loader, Plan};
 use crate::error::{Context, Error, Result};
 use crate::handler::{Function, FunctionBody};
 use crate::message::{Failure, Message};
@@ -56,7 +56,7 @@ const NOT_OPEN: &str = "it needs a resource of another supervisor, which is not 
 /// # Ok(()) }
 /// ```
 pub struct Supervisor {
-    source: Source,
+    loader: Loader,
     file: File,
     additions: Additions,
     values: BTreeMap<String, Arc<dyn Value>>,
@@ -85,13 +85,13 @@ impl Stopping {
 impl Supervisor {
     /// Reads the file. Its sections are checked against each other when it is run.
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self> {
-        Self::from_source(Source::new(path.as_ref(), None))
+        Self::from_loader(Loader::new(path.as_ref(), None))
     }
 
-    pub(crate) fn from_source(source: Source) -> Result<Self> {
+    pub(crate) fn from_loader(loader: Loader) -> Result<Self> {
         Ok(Self {
-            file: source.load()?,
-            source,
+            file: loader.load()?,
+            loader,
             additions: Additions::default(),
             values: BTreeMap::new(),
             functions: BTreeMap::new(),
@@ -102,8 +102,8 @@ impl Supervisor {
 
     /// Uses this state folder, whatever the file and the environment say.
     pub fn state_dir(&mut self, folder: impl Into<PathBuf>) -> Result<()> {
-        self.source.state_dir = Some(folder.into());
-        self.file = self.source.load()?;
+        self.loader.state_dir = Some(folder.into());
+        self.file = self.loader.load()?;
         Ok(())
     }
 
@@ -229,7 +229,7 @@ impl Supervisor {
             let users = has_rust.then(users_runtime).transpose()?;
             let handle = || users.as_ref().unwrap_or(&own).handle().clone();
             let parts = life::Parts {
-                source: self.source,
+                loader: self.loader,
                 additions: self.additions,
                 values: self.values.into_iter().map(|(name, value)| (name, (value, handle()))).collect(),
                 functions: self
@@ -271,6 +271,6 @@ fn users_runtime() -> Result<tokio::runtime::Runtime> {
 
 impl std::fmt::Debug for Supervisor {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Supervisor").field("file", &self.source.path).finish_non_exhaustive()
+        f.debug_struct("Supervisor").field("file", &self.loader.path).finish_non_exhaustive()
     }
 }

@@ -7,24 +7,24 @@ use std::time::Duration;
 use tokio::sync::{mpsc, oneshot};
 use tracing::warn;
 
+use super::consumers::Consumers;
 use super::pauses::{self, Pause};
-use super::roster::Roster;
 use crate::config::suggest;
 use crate::error::{Error, Result};
 use crate::hold::{Cause, Hold, Scope, Unit};
 use crate::lifecycle::{Lifecycle, Machine};
+use crate::problems::Problems;
 use crate::resource::Resources;
-use crate::troubles::Troubles;
 
 /// A request to reload, with where to send its result.
 pub(super) type Reload = Option<oneshot::Sender<Result<()>>>;
 
 pub(super) struct Operator {
     pub lifecycle: Lifecycle,
-    pub roster: Arc<Roster>,
+    pub consumers: Arc<Consumers>,
     pub resources: Arc<Resources>,
     /// Those of Nacos and of the alerts.
-    pub troubles: Arc<Troubles>,
+    pub problems: Arc<Problems>,
     reload: mpsc::UnboundedSender<Reload>,
     pauses_file: PathBuf,
 }
@@ -33,16 +33,16 @@ impl Operator {
     /// Puts back the pauses that earlier runs were given by command.
     pub fn new(
         lifecycle: &Lifecycle,
-        roster: &Arc<Roster>,
+        consumers: &Arc<Consumers>,
         resources: &Arc<Resources>,
         reload: mpsc::UnboundedSender<Reload>,
     ) -> Result<Self> {
-        let pauses_file = roster.plan().file.state_dir.join("pauses.json");
+        let pauses_file = consumers.plan().file.state_dir.join("pauses.json");
         let operator = Self {
             lifecycle: lifecycle.clone(),
-            roster: roster.clone(),
+            consumers: consumers.clone(),
             resources: resources.clone(),
-            troubles: Arc::default(),
+            problems: Arc::default(),
             reload,
             pauses_file,
         };
@@ -106,7 +106,7 @@ impl Operator {
         if !self.lifecycle.read(|machine| machine.is_drained(&scope)) && !self.lifecycle.read(is_held) {
             return Err(Error::failed("it was resumed before it had drained"));
         }
-        saved.and(self.program_troubles(&scope))
+        saved.and(self.program_problems(&scope))
     }
 
     /// With no name, lifts every pause. Ends when all that may run again does.
@@ -139,17 +139,17 @@ impl Operator {
         };
         while self.lifecycle.read(waits) {
             tokio::time::sleep(Duration::from_millis(2)).await;
-            self.program_troubles(&scope)?;
+            self.program_problems(&scope)?;
         }
         Ok(())
     }
 
-    fn program_troubles(&self, scope: &Scope) -> Result<()> {
+    fn program_problems(&self, scope: &Scope) -> Result<()> {
         for resource in self.resources.status() {
             let covered =
                 self.lifecycle.read(|machine| machine.covers(scope, &Unit::Program(resource.name.clone())));
-            if covered && let Some(trouble) = resource.troubles.first() {
-                return Err(Error::failed(format!("resource {}: {trouble}", resource.name)));
+            if covered && let Some(problem) = resource.problems.first() {
+                return Err(Error::failed(format!("resource {}: {problem}", resource.name)));
             }
         }
         Ok(())
@@ -158,7 +158,7 @@ impl Operator {
     /// Says whether this instance has the message.
     pub async fn skip(&self, name: &str, id: &str, is_dry: bool) -> Result<bool> {
         self.scope(Some(name))?;
-        let Some(consumer) = self.roster.consumer(name) else { return Ok(false) };
+        let Some(consumer) = self.consumers.consumer(name) else { return Ok(false) };
         Ok(consumer.skip(id, is_dry).await)
     }
 

@@ -13,9 +13,9 @@ use crate::observe::{Depth, Observed};
 impl Observed for Operator {
     fn status(&self, depth: Depth) -> BoxFuture<'_, Status> {
         async move {
-            let (plan, machine) = (self.roster.plan(), self.lifecycle.read(Machine::clone));
+            let (plan, machine) = (self.consumers.plan(), self.lifecycle.read(Machine::clone));
             let (outboxes, mut consumers) =
-                (if depth == Depth::Counts { Vec::new() } else { self.roster.outboxes() }, Vec::new());
+                (if depth == Depth::Counts { Vec::new() } else { self.consumers.outboxes() }, Vec::new());
             for (name, config) in &plan.file.consumers {
                 consumers.push(self.consumer(name, config, &machine, depth));
             }
@@ -26,7 +26,7 @@ impl Observed for Operator {
                 phase: machine.phase().name().into(),
                 mq_run: self.lifecycle.flag.is_on().into(),
                 holds: machine.holds().map(hold).collect(),
-                troubles: self.troubles.list(),
+                problems: self.problems.list(),
                 resources: self.resources.status(),
                 is_forced: machine.is_forced(),
                 consumers,
@@ -57,9 +57,9 @@ impl Operator {
         let (name, broker, topic, state) =
             (name.into(), config.broker.clone(), config.topic.clone(), state.into());
         let mut status = ConsumerStatus { name, broker, topic, state, held_by, ..ConsumerStatus::default() };
-        if let Some(consumer) = self.roster.consumer(unit.name()) {
+        if let Some(consumer) = self.consumers.consumer(unit.name()) {
             if depth > Depth::Counts {
-                status.feed = consumer.queues(depth == Depth::Group).await;
+                status.source = consumer.queues(depth == Depth::Group).await;
             }
             status.lacks_topic = consumer.lacks_topic();
             (status.counts, status.activity) = (consumer.counts(), consumer.activity());

@@ -9,8 +9,8 @@ use std::time::Duration;
 use sd_notify::NotifyState;
 
 use crate::lifecycle::{Lifecycle, Machine, Phase};
+use crate::problems::Problems;
 use crate::text::printable;
-use crate::troubles::Troubles;
 
 /// While starting or stopping, each report buys this much more time. mqrun bounds both by itself,
 /// so systemd's own timeout need only catch an mqrun that hangs.
@@ -18,12 +18,12 @@ const EXTENSION_MICROS: u32 = 5_000_000;
 const REPORT_INTERVAL: Duration = Duration::from_millis(500);
 
 #[derive(Clone)]
-pub(super) struct Systemd(Option<Arc<(std::ffi::OsString, Troubles)>>);
+pub(super) struct Systemd(Option<Arc<(std::ffi::OsString, Problems)>>);
 
 impl Systemd {
     pub fn new(owns_process: bool, lifecycle: &Lifecycle) -> Self {
         let socket = std::env::var_os("NOTIFY_SOCKET").filter(|_| owns_process);
-        let systemd = Self(socket.map(|socket| Arc::new((socket, Troubles::default()))));
+        let systemd = Self(socket.map(|socket| Arc::new((socket, Problems::default()))));
         if systemd.0.is_some() {
             tokio::spawn(systemd.clone().report_phases(lifecycle.clone()));
             tokio::spawn(systemd.clone().feed_watchdog());
@@ -72,7 +72,7 @@ impl Systemd {
 
     /// `sd_notify::notify` can block, and cannot reach an abstract socket.
     fn notify(&self, states: &[NotifyState]) {
-        let Some((socket, troubles)) = self.0.as_deref() else { return };
+        let Some((socket, problems)) = self.0.as_deref() else { return };
         let send = || {
             let address = match socket.as_bytes().strip_prefix(b"@") {
                 Some(name) => SocketAddr::from_abstract_name(name)?,
@@ -86,8 +86,8 @@ impl Systemd {
             )
         };
         match send() {
-            Ok(_) => troubles.clear("telling systemd"),
-            Err(error) => troubles.report("telling systemd", error),
+            Ok(_) => problems.clear("telling systemd"),
+            Err(error) => problems.report("telling systemd", error),
         }
     }
 }

@@ -14,7 +14,7 @@ use lapin::uri::AMQPUri;
 use lapin::{AsyncTcpStream, Channel, Connection, ConnectionProperties, ExchangeKind};
 use tokio::net::{TcpStream, UnixStream};
 
-use crate::config::{self, Declare, Locator};
+use crate::config::{self, Declare, SecretUrl};
 use crate::error::{Context, Error, Result};
 use crate::text::printable;
 
@@ -25,7 +25,7 @@ const HEARTBEAT_SECONDS: u16 = 10;
 
 pub(super) struct Dialer {
     /// The nodes of one cluster.
-    servers: Vec<(Locator, AMQPUri)>,
+    servers: Vec<(SecretUrl, AMQPUri)>,
     /// The one to try first.
     preferred: AtomicUsize,
     authorities: Option<String>,
@@ -72,7 +72,7 @@ pub(super) async fn find(connection: &Connection, queue: &str) -> Result<Option<
     }
 }
 
-fn parse(server: &Locator) -> Result<(Locator, AMQPUri)> {
+fn parse(server: &SecretUrl) -> Result<(SecretUrl, AMQPUri)> {
     // lapin's own error quotes the URL.
     let invalid = |_| Error::invalid(format!("{server} has options that are not valid"));
     let mut uri: AMQPUri = server.0.as_str().parse().map_err(invalid)?;

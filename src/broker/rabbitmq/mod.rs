@@ -1,8 +1,7 @@
 //! RabbitMQ, through lapin. A retry or a dead letter is a confirmed copy in a queue beside the original's.
 
-mod desk;
+mod admin;
 mod envelope;
-mod feed;
 mod link;
 mod preflight;
 mod properties;
@@ -10,14 +9,15 @@ mod publish;
 mod raw_strings;
 mod session;
 mod side_queue;
+mod source;
 
 use std::sync::Arc;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 
-use super::desk::Desk;
-use super::{Broker, Feed, Patience, Sent, Sink, Subscription};
+use super::admin::Admin;
+use super::{Broker, Patience, Sent, Sink, Source, Subscription};
 use crate::config::{self, Kind};
 use crate::error::{Error, Result};
 use crate::message::Outgoing;
@@ -45,12 +45,12 @@ impl RabbitMq {
 }
 
 impl Broker for RabbitMq {
-    fn subscribe(self: Arc<Self>, subscription: Subscription) -> Arc<dyn Feed> {
-        feed::RabbitFeed::start(self, subscription)
+    fn subscribe(self: Arc<Self>, subscription: Subscription) -> Arc<dyn Source> {
+        source::RabbitSource::start(self, subscription)
     }
 
-    fn desk(self: Arc<Self>, config: config::Consumer) -> Box<dyn Desk> {
-        Box::new(desk::RabbitDesk::new(self, config))
+    fn admin(self: Arc<Self>, config: config::Consumer) -> Box<dyn Admin> {
+        Box::new(admin::RabbitAdmin::new(self, config))
     }
 
     fn close(&self) -> BoxFuture<'_, ()> {

@@ -15,14 +15,14 @@ use tracing::Instrument;
 
 use super::RabbitMq;
 use super::envelope::{Envelope, Held};
-use super::feed::RabbitFeed;
 use super::link::{bounded, fault, find, is_refusal, look};
 use super::side_queue::SideQueue;
+use super::source::RabbitSource;
 use crate::broker::{Patience, Sent, Settlement, Subscription};
 use crate::error::{Error, Result};
 use crate::pace::{backoff, within};
+use crate::problems::Warnings;
 use crate::sync::lock;
-use crate::troubles::Warnings;
 
 const SUBJECT: &str = "consuming";
 const COPYING: &str = "storing a retry or a dead letter";
@@ -47,19 +47,19 @@ pub(super) async fn try_lock(connection: &Connection, name: &str) -> Result<bool
     }
 }
 
-impl RabbitFeed {
+impl RabbitSource {
     pub fn start(broker: Arc<RabbitMq>, subscription: Subscription) -> Arc<Self> {
-        let (state, arrivals, work, troubles, warnings, closing, done) = Default::default();
-        let feed =
-            Arc::new(Self { broker, subscription, state, arrivals, work, troubles, warnings, closing, done });
-        let task = feed.clone();
+        let (state, arrivals, work, problems, warnings, closing, done) = Default::default();
+        let source =
+            Arc::new(Self { broker, subscription, state, arrivals, work, problems, warnings, closing, done });
+        let task = source.clone();
         let drive = async move {
             task.done.run_until_cancelled(task.drive()).await;
             lock(&task.state).channel = None;
             task.done.cancel();
         };
         tokio::spawn(drive.in_current_span());
-        feed
+        source
     }
 
     async fn drive(&self) {
@@ -67,7 +67,7 @@ impl RabbitFeed {
         loop {
             let began = Instant::now();
             let Err(error) = self.session().await else { return };
-            self.troubles.report(SUBJECT, &error);
+            self.problems.report(SUBJECT, &error);
             {
                 // The broker has taken back all that was not acked.
                 let state = &mut *lock(&self.state);
@@ -118,7 +118,7 @@ impl RabbitFeed {
             && (look(channel, &config.topic).await?.consumer_count() > 0
                 || !try_lock(connection, &format!("{}.lock", config.topic)).await?)
         {
-            self.troubles.clear(SUBJECT);
+            self.problems.clear(SUBJECT);
             lock(&self.state).is_standing_by = true;
             lock(&self.state).has_queue = true;
             self.closing.run_until_cancelled(sleep(STANDBY_LOOK)).await;
@@ -153,9 +153,9 @@ impl RabbitFeed {
         }
     }
 
-    /// Ends once the broker has been told every outcome, and the feed is closing or has no `consumer`.
+    /// Ends once the broker has been told every outcome, and the source is closing or has no `consumer`.
     async fn exchange(&self, channel: &Channel, mut consumer: Option<Consumer>) -> Result<()> {
-        self.troubles.clear(SUBJECT);
+        self.problems.clear(SUBJECT);
         lock(&self.state).channel = Some(channel.clone());
         lock(&self.state).has_queue = true;
         let is_ordered = self.subscription.config.ordered;
@@ -275,9 +275,9 @@ impl RabbitFeed {
         let mut unknowns = 0;
         loop {
             let publish = self.broker.publisher.publish(std::slice::from_ref(&copy), Patience::Endless);
-            let results = self.troubles.while_slow(COPYING, publish).await;
-            let Err(error) = Sent::all(&results) else { return self.troubles.clear(COPYING) };
-            self.troubles.report(COPYING, error);
+            let results = self.problems.while_slow(COPYING, publish).await;
+            let Err(error) = Sent::all(&results) else { return self.problems.clear(COPYING) };
+            self.problems.report(COPYING, error);
             unknowns = if matches!(results[..], [Sent::Unknown(_)]) { unknowns + 1 } else { 0 };
             sleep(backoff(unknowns, AFTER_FAULT, Duration::from_secs(30))).await;
         }

@@ -112,7 +112,7 @@ mod tests {
     #[test]
     fn every_delay_fits_one_of_a_few_queues() {
         let (mut random, mut names) = (fastrand::Rng::with_seed(1), std::collections::HashSet::new());
-        let longest = crate::config::Span::LONGEST.as_millis() as u64;
+        let longest = crate::config::HumanDuration::LONGEST.as_millis() as u64;
         for _ in 0..20_000 {
             let delay = Duration::from_millis(random.u64(..=longest) >> random.u32(..36));
             let queue = SideQueue::for_delay("q", delay);

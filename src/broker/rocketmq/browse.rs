@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::group::Group;
 use super::member::call::{Entry, Master, QueueId, Reply};
-use crate::broker::desk::Found;
+use crate::broker::admin::Found;
 use crate::error::{Error, Result};
 
 const PAGE: (usize, usize) = (32, 4 << 20);

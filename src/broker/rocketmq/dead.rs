@@ -13,7 +13,7 @@ use super::browse::{Placed, found, page, queues};
 use super::group::Group;
 use super::member::call::Entry;
 use super::wire::frames::{self, REPLAY_OF};
-use crate::broker::desk::Found;
+use crate::broker::admin::Found;
 use crate::config::StartFrom;
 use crate::error::{Error, Result};
 use crate::text::from_epoch_millis;
@@ -22,7 +22,7 @@ use crate::text::from_epoch_millis;
 type Groups<'a> = [&'a Group; 2];
 
 #[derive(Default)]
-pub(super) struct Graveyard {
+pub(super) struct DeadLetters {
     /// Those not yet begun. None before the first call.
     queues: Option<Vec<Placed>>,
     open: Option<Plot>,
@@ -36,7 +36,7 @@ struct Plot {
     end: i64,
 }
 
-impl Graveyard {
+impl DeadLetters {
     /// For a replay, it adds to `locked` what it locks.
     pub async fn next(
         &mut self,

@@ -97,7 +97,7 @@ impl Group {
             ..=0 => "the broker would drop its retries and dead letters; set it to 1 with `mqadmin updateSubGroup -q 1`".into(),
             1 => return Ok(()),
             _ => {
-                // The feed reports name servers that are down, which is no reason to leave the group.
+                // The source reports name servers that are down, which is no reason to leave the group.
                 let shares = self.broker.name_servers.route(topic).await.ok().flatten().unwrap_or_default();
                 if !shares.iter().any(|share| share.broker == to.name && share.readable < count) {
                     return Ok(());

@@ -1,12 +1,11 @@
 //! Apache RocketMQ, with every queue handed over under the broker's lock.
 //!
-//! `member` decides, `calls` turns its calls into requests on the `wire`, and `feed` drives the two.
+//! `member` decides, `calls` turns its calls into requests on the `wire`, and `source` drives the two.
 
+mod admin;
 mod browse;
 mod calls;
 mod dead;
-mod desk;
-mod feed;
 mod group;
 mod history;
 mod join;
@@ -15,6 +14,7 @@ mod offsets;
 mod origin;
 mod peers;
 mod send;
+mod source;
 mod wire;
 
 use std::sync::Arc;
@@ -22,8 +22,8 @@ use std::sync::Arc;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 
-use super::desk::Desk;
-use super::{Broker, Feed, Patience, Sent, Sink, Subscription};
+use super::admin::Admin;
+use super::{Broker, Patience, Sent, Sink, Source, Subscription};
 use crate::config;
 use crate::error::{Error, Result};
 use crate::message::Outgoing;
@@ -63,12 +63,12 @@ impl RocketMq {
 }
 
 impl Broker for RocketMq {
-    fn subscribe(self: Arc<Self>, subscription: Subscription) -> Arc<dyn Feed> {
-        feed::RocketFeed::start(self, subscription)
+    fn subscribe(self: Arc<Self>, subscription: Subscription) -> Arc<dyn Source> {
+        source::RocketSource::start(self, subscription)
     }
 
-    fn desk(self: Arc<Self>, config: config::Consumer) -> Box<dyn Desk> {
-        Box::new(desk::RocketDesk::new(self, config))
+    fn admin(self: Arc<Self>, config: config::Consumer) -> Box<dyn Admin> {
+        Box::new(admin::RocketAdmin::new(self, config))
     }
 
     fn close(&self) -> BoxFuture<'_, ()> {

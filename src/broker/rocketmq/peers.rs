@@ -10,7 +10,7 @@ use tokio::sync::watch;
 use super::group::Group;
 use super::member::call::{Answer, Master};
 use super::wire::code;
-use crate::troubles::Warnings;
+use crate::problems::Warnings;
 
 /// The group's members, and the broker that listed them.
 pub(super) type Listing = Option<(Master, Vec<String>)>;

@@ -1,9 +1,9 @@
 //! A work queue in one table, with leases. On SQLite in the state folder, it is the `local` broker.
 
+mod admin;
 mod clock;
-mod desk;
-mod feed;
 mod insert;
+mod source;
 mod store;
 
 use std::sync::Arc;
@@ -12,8 +12,8 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use tokio::sync::Notify;
 
-use super::desk::Desk;
-use super::{Broker, Feed, Patience, Sent, Sink, Subscription};
+use super::admin::Admin;
+use super::{Broker, Patience, Sent, Sink, Source, Subscription};
 use crate::config::{self, Kind};
 use crate::database::Database;
 use crate::error::Result;
@@ -43,18 +43,18 @@ impl Sql {
                 *known = newest.unwrap_or(-1);
                 self.sent.notify_waiters();
             }
-            tokio::time::sleep(feed::LOOK_EVERY).await;
+            tokio::time::sleep(source::LOOK_EVERY).await;
         }
     }
 }
 
 impl Broker for Sql {
-    fn subscribe(self: Arc<Self>, subscription: Subscription) -> Arc<dyn Feed> {
-        feed::SqlFeed::start(self, subscription)
+    fn subscribe(self: Arc<Self>, subscription: Subscription) -> Arc<dyn Source> {
+        source::SqlSource::start(self, subscription)
     }
 
-    fn desk(self: Arc<Self>, config: config::Consumer) -> Box<dyn Desk> {
-        Box::new(desk::SqlDesk::new(self.database.clone(), config))
+    fn admin(self: Arc<Self>, config: config::Consumer) -> Box<dyn Admin> {
+        Box::new(admin::SqlAdmin::new(self.database.clone(), config))
     }
 
     /// Its database may serve others, and is closed by whoever opened it.

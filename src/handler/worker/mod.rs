@@ -13,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::{error, warn};
 
 use super::{Attempt, Interrupt};
-use crate::config::{self, Place, Span, Words};
+use crate::config::{self, CommandLine, HumanDuration, Place};
 use crate::error::{Context, Error, Result};
 use crate::message::{Message, Outcome};
 use crate::pace::backoff;
@@ -23,25 +23,25 @@ use session::{Job, Session};
 pub(crate) struct Pool {
     /// Slot `n` always uses worker `n % len`, which spreads the load evenly.
     workers: Vec<watch::Receiver<State>>,
-    keepers: Mutex<Vec<JoinHandle<Result<()>>>>,
+    tasks: Mutex<Vec<JoinHandle<Result<()>>>>,
     closing: CancellationToken,
 }
 
 enum State {
     Starting,
-    Up(Arc<Door>),
+    Up(Arc<Inbox>),
     Down(Error),
 }
 
-pub(super) struct Door {
+pub(super) struct Inbox {
     jobs: mpsc::UnboundedSender<Job>,
     hung: CancellationToken,
 }
 
 impl State {
-    fn door(&self) -> Option<&Arc<Door>> {
+    fn inbox(&self) -> Option<&Arc<Inbox>> {
         match self {
-            Self::Up(door) if !door.hung.is_cancelled() => Some(door),
+            Self::Up(inbox) if !inbox.hung.is_cancelled() => Some(inbox),
             _ => None,
         }
     }
@@ -50,7 +50,7 @@ impl State {
 impl Pool {
     pub(super) fn start(
         name: &str,
-        words: &Words,
+        words: &CommandLine,
         place: Place,
         config: &config::Handler,
         concurrency: usize,
@@ -58,7 +58,7 @@ impl Pool {
         let closing = CancellationToken::new();
         let start = |number: usize| {
             let (state, watcher) = watch::channel(State::Starting);
-            let keeper = Keeper {
+            let task = WorkerTask {
                 name: format!("{name}/{number}"),
                 words: words.clone(),
                 place: place.clone(),
@@ -67,11 +67,10 @@ impl Pool {
                 state,
                 closing: closing.clone(),
             };
-            (watcher, tokio::spawn(keeper.keep()))
+            (watcher, tokio::spawn(task.run()))
         };
-        let (workers, keepers): (_, Vec<_>) =
-            (1..=config.processes.unwrap_or(concurrency)).map(start).unzip();
-        Self { workers, keepers: keepers.into(), closing }
+        let (workers, tasks): (_, Vec<_>) = (1..=config.processes.unwrap_or(concurrency)).map(start).unzip();
+        Self { workers, tasks: tasks.into(), closing }
     }
 
     /// Fails as soon as one worker fails to start.
@@ -89,26 +88,26 @@ impl Pool {
 
     pub(super) async fn free(&self, slot: usize) {
         let worker = &self.workers[slot % self.workers.len()];
-        if worker.borrow().door().is_none()
-            && worker.clone().wait_for(|state| state.door().is_some()).await.is_err()
+        if worker.borrow().inbox().is_none()
+            && worker.clone().wait_for(|state| state.inbox().is_some()).await.is_err()
         {
             std::future::pending().await
         }
     }
 
-    pub(super) fn door(&self, slot: usize) -> Option<Arc<Door>> {
-        self.workers[slot % self.workers.len()].borrow().door().cloned()
+    pub(super) fn inbox(&self, slot: usize) -> Option<Arc<Inbox>> {
+        self.workers[slot % self.workers.len()].borrow().inbox().cloned()
     }
 
     pub(super) async fn attempt(&self, slot: usize, message: &Message, interrupt: Interrupt<'_>) -> Attempt {
-        let Some(door) = self.door(slot) else { return Attempt::Missed };
+        let Some(inbox) = self.inbox(slot) else { return Attempt::Missed };
         let (reply, mut answer) = oneshot::channel();
         // A job that is refused or dropped closes `answer`.
-        drop(door.jobs.send(Job { message: message.clone(), reply }));
+        drop(inbox.jobs.send(Job { message: message.clone(), reply }));
         tokio::select! {
             biased;
             attempt = &mut answer => return attempt.unwrap_or(Attempt::Missed),
-            () = interrupt => door.hung.cancel(),
+            () = interrupt => inbox.hung.cancel(),
         }
         match answer.await {
             Ok(Attempt::Done(Outcome::Retry { .. })) => Attempt::Interrupted,
@@ -119,27 +118,27 @@ impl Pool {
 
     pub(super) async fn close(&self) -> Result<()> {
         self.closing.cancel();
-        let keepers = std::mem::take(&mut *lock(&self.keepers));
-        join_all(keepers).await.into_iter().try_for_each(|ended| ended.context("a worker's keeper")?)
+        let tasks = std::mem::take(&mut *lock(&self.tasks));
+        join_all(tasks).await.into_iter().try_for_each(|ended| ended.context("a worker's task")?)
     }
 }
 
 /// Keeps one place in the pool filled.
-struct Keeper {
+struct WorkerTask {
     name: String,
-    words: Words,
+    words: CommandLine,
     place: Place,
-    start_timeout: Span,
-    stop_timeout: Span,
+    start_timeout: HumanDuration,
+    stop_timeout: HumanDuration,
     state: watch::Sender<State>,
     closing: CancellationToken,
 }
 
-impl Keeper {
+impl WorkerTask {
     /// A worker that lived this long, or answered a message, starts the backoff anew.
     const HEALTHY: Duration = Duration::from_secs(10);
 
-    async fn keep(self) -> Result<()> {
+    async fn run(self) -> Result<()> {
         let mut failures = 0;
         loop {
             let why = match Session::spawn(&self.name, &self.words, &self.place) {
@@ -169,7 +168,7 @@ impl Keeper {
             if self.closing.run_until_cancelled(tokio::time::sleep(wait)).await.is_none() {
                 return Ok(());
             }
-            warn!(child = self.name, "replacing the worker after {}: {why}", Span(wait));
+            warn!(child = self.name, "replacing the worker after {}: {why}", HumanDuration(wait));
         }
     }
 
@@ -179,9 +178,9 @@ impl Keeper {
             return error;
         }
         let (jobs, mut queue) = mpsc::unbounded_channel();
-        let door = Arc::new(Door { jobs, hung: CancellationToken::new() });
-        self.state.send_replace(State::Up(door.clone()));
-        session.serve(&mut queue, &door.hung).await
+        let inbox = Arc::new(Inbox { jobs, hung: CancellationToken::new() });
+        self.state.send_replace(State::Up(inbox.clone()));
+        session.serve(&mut queue, &inbox.hung).await
     }
 
     async fn close(&self, session: Session) -> Result<()> {

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use crate::config::Span;
+use crate::config::HumanDuration;
 use crate::json;
 use crate::message::{Fields, Message, Outcome};
 
@@ -64,10 +64,12 @@ pub(super) fn read(line: &[u8]) -> Said {
     let outcome = match line.outcome.map(|outcome| json::plain(outcome).to_ascii_lowercase()).as_deref() {
         Some("ack") => Outcome::Ack,
         Some("dead") => Outcome::Dead { error: error() },
-        Some("retry") => match line.delay.map(|delay| json::plain(delay).parse::<Span>()).transpose() {
-            Ok(delay) => Outcome::Retry { error: error(), delay: delay.map(|delay| delay.0) },
-            Err(why) => Outcome::retry(format_args!("{} (its `delay` was ignored: {why})", error())),
-        },
+        Some("retry") => {
+            match line.delay.map(|delay| json::plain(delay).parse::<HumanDuration>()).transpose() {
+                Ok(delay) => Outcome::Retry { error: error(), delay: delay.map(|delay| delay.0) },
+                Err(why) => Outcome::retry(format_args!("{} (its `delay` was ignored: {why})", error())),
+            }
+        }
         _ => return Said::Malformed("`outcome` must be ack, retry or dead"),
     };
     Said::Answer(delivery, outcome)

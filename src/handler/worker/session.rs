@@ -12,7 +12,7 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
 use super::protocol::{self, MAX_LINE_BYTES, READY_LINE, Said};
-use crate::config::{Place, Span, Words};
+use crate::config::{CommandLine, HumanDuration, Place};
 use crate::error::{Context, Error, Result};
 use crate::handler::Attempt;
 use crate::message::{Message, Outcome};
@@ -52,7 +52,7 @@ struct Output {
 }
 
 impl Session {
-    pub fn spawn(name: &str, words: &Words, place: &Place) -> Result<Self> {
+    pub fn spawn(name: &str, words: &CommandLine, place: &Place) -> Result<Self> {
         let mut child =
             Child::spawn(name, words, place, Pipes::Both, Signal::SIGKILL).map_err(Error::failed)?;
         let (Some(stdin), Some(stdout)) = child.pipes() else { return Err(Error::failed("it has no pipes")) };
@@ -70,7 +70,7 @@ impl Session {
         })
     }
 
-    pub async fn ready(&mut self, limit: Span) -> Result<()> {
+    pub async fn ready(&mut self, limit: HumanDuration) -> Result<()> {
         let said_so = async {
             while !self.output.is_ready && self.output.read().await? {}
             if self.output.is_ready {
@@ -142,7 +142,7 @@ impl Session {
     }
 
     /// Ends the worker's input, and waits for it to close what it owns and exit.
-    pub async fn close(self, limit: Span) -> Result<()> {
+    pub async fn close(self, limit: HumanDuration) -> Result<()> {
         let Self { mut child, input, mut output } = self;
         drop(input);
         let exited = async {

@@ -1,7 +1,7 @@
 //! Tells people when something is wrong. It looks at the status from outside, so it can hold nothing up.
 
-mod news;
-mod outlet;
+mod rules;
+mod webhook;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -14,9 +14,9 @@ use super::{Depth, Observed};
 use crate::config::{self, ALERT_WAIT, Occasion};
 use crate::error::Result;
 use crate::pace::backoff;
-use crate::troubles::Troubles;
-use news::News;
-pub(crate) use outlet::Outlet;
+use crate::problems::Problems;
+use rules::AlertRules;
+pub(crate) use webhook::Webhook;
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 /// Queues and outboxes cost requests, so they are looked at only once in this many times.
@@ -24,15 +24,15 @@ const DEEP_LOOKS: usize = 3;
 
 pub(crate) struct Alerter {
     config: config::Alert,
-    outlet: Outlet,
-    news: News,
-    troubles: Arc<Troubles>,
+    webhook: Webhook,
+    rules: AlertRules,
+    problems: Arc<Problems>,
 }
 
 impl Alerter {
-    pub fn new(config: &config::Alert, troubles: &Arc<Troubles>) -> Result<Self> {
-        let (outlet, news) = (Outlet::new(config)?, News::new(config));
-        Ok(Self { config: config.clone(), outlet, news, troubles: troubles.clone() })
+    pub fn new(config: &config::Alert, problems: &Arc<Problems>) -> Result<Self> {
+        let (webhook, rules) = (Webhook::new(config)?, AlertRules::new(config));
+        Ok(Self { config: config.clone(), webhook, rules, problems: problems.clone() })
     }
 
     /// Once `ended` is cancelled, it tells what is left, briefly.
@@ -41,11 +41,11 @@ impl Alerter {
             ended.cancelled().await;
             sleep(ALERT_WAIT).await;
         };
-        let subject = format!("alerting {}", self.outlet);
+        let subject = format!("alerting {}", self.webhook);
         let work = async {
             self.keep_telling(&subject, &*observed, &ended).await;
-            self.news.take_in(&observed.status(Depth::Counts).await, Depth::Counts, Instant::now());
-            self.news.end(&observed.status(Depth::Counts).await);
+            self.rules.take_in(&observed.status(Depth::Counts).await, Depth::Counts, Instant::now());
+            self.rules.end(&observed.status(Depth::Counts).await);
             self.tell(true).await
         };
         tokio::select! {
@@ -72,17 +72,17 @@ impl Alerter {
                 observed.status(depth).await
             };
             let Some(status) = ended.run_until_cancelled(looked).await else { return };
-            self.news.take_in(&status, depth, Instant::now());
-            if self.news.is_empty() || Instant::now() < next_at {
+            self.rules.take_in(&status, depth, Instant::now());
+            if self.rules.is_empty() || Instant::now() < next_at {
                 continue;
             }
             match self.tell(false).await {
                 Ok(()) => {
-                    self.troubles.clear(subject);
+                    self.problems.clear(subject);
                     failures = 0;
                 }
                 Err(error) => {
-                    self.troubles.report(subject, error);
+                    self.problems.report(subject, error);
                     failures += 1;
                 }
             }
@@ -93,16 +93,16 @@ impl Alerter {
 
     /// What is not delivered stays for the next time.
     async fn tell(&mut self, is_last: bool) -> Result<()> {
-        let notes = self.news.next(self.outlet.room(), is_last);
+        let notes = self.rules.next(self.webhook.room(), is_last);
         if notes.is_empty() {
             return Ok(());
         }
-        let sent = self.outlet.send(&notes).await;
+        let sent = self.webhook.send(&notes).await;
         match &sent {
-            Ok(()) => self.news.told(notes.len()),
+            Ok(()) => self.rules.told(notes.len()),
             Err(error) if error.is_permanent() => {
-                notes.iter().for_each(|note| error!("{} refused this alert: {}", self.outlet, note.text));
-                self.news.refused(notes.len());
+                notes.iter().for_each(|note| error!("{} refused this alert: {}", self.webhook, note.text));
+                self.rules.refused(notes.len());
             }
             Err(_) => {}
         }

@@ -2,13 +2,13 @@
 //! and no I/O happens here. Each poll compares what is with what should be, and asks for the rest.
 
 pub(super) mod call;
+mod checkpoints;
 mod claim;
 mod link;
 mod queue;
 mod share_out;
 #[cfg(test)]
 mod simulation;
-mod trail;
 mod window;
 
 use std::collections::{BTreeMap, BTreeSet};

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 use tracing::{debug, warn};
 
 use super::call::{Answer, Ask, Clock, Entry, FaultKind, QueueId, Reply};
+use super::checkpoints::Checkpoints;
 use super::claim::{Claim, LOCK_LIFE};
-use super::trail::Trail;
 use super::window::Window;
 use crate::broker::QueueStatus;
 use crate::config::{Consumer, Prefetch, StartFrom, Tags};
@@ -50,7 +50,7 @@ pub(super) struct Queue {
     wanted: bool,
     step: Step,
     /// Some from the first read until the queue is given up.
-    trail: Option<Trail>,
+    checkpoints: Option<Checkpoints>,
     /// A read or a pull of this epoch is in flight.
     asking: bool,
     ask_at: Instant,
@@ -83,7 +83,7 @@ impl Queue {
             is_from_first: is_retry || config.start_from == StartFrom::First,
             wanted: false,
             step: Step::Read,
-            trail: None,
+            checkpoints: None,
             asking: false,
             ask_at: now,
             probe_at: now,
@@ -113,7 +113,7 @@ impl Queue {
     }
 
     pub fn needs_lock(&self) -> bool {
-        self.wanted || self.trail.is_some()
+        self.wanted || self.checkpoints.is_some()
     }
 
     pub fn may_unlock(&self) -> bool {
@@ -125,7 +125,7 @@ impl Queue {
     }
 
     pub fn is_unsettled(&self) -> bool {
-        self.trail.is_some() && self.window.repeats_from(self.stored)
+        self.checkpoints.is_some() && self.window.repeats_from(self.stored)
     }
 
     pub fn needs_establishing(&self) -> bool {
@@ -144,9 +144,9 @@ impl Queue {
 
     pub fn read_again(&mut self, at: Instant) {
         let was_cut = matches!(self.step, Step::Verify { cut: true, .. });
-        if let Some(trail) = self.trail.as_ref().filter(|_| was_cut) {
+        if let Some(checkpoints) = self.checkpoints.as_ref().filter(|_| was_cut) {
             // What is held beyond the failed marks must not outlive the knowledge that they failed.
-            self.rewind(trail.end());
+            self.rewind(checkpoints.end());
         }
         (self.step, self.epoch, self.asking, self.ask_at) = (Step::Read, self.epoch + 1, false, at);
     }
@@ -157,14 +157,14 @@ impl Queue {
             self.doubt(now);
         }
         self.claim.end_lock(granted, sent, now);
-        if granted == Some(false) && self.trail.is_some() {
+        if granted == Some(false) && self.checkpoints.is_some() {
             warn!("{} went to another member while this one was out of touch", self.id);
             self.give_up(now);
         }
     }
 
     pub fn reset(&mut self, offset: i64) {
-        if self.trail.is_some() {
+        if self.checkpoints.is_some() {
             warn!("{} was reset from offset {} to {offset}", self.id, self.window.safe());
             self.start_at(offset);
         } else if self.wanted {
@@ -174,14 +174,15 @@ impl Queue {
 
     fn start_at(&mut self, offset: i64) {
         self.window.restart(offset);
-        (self.trail, self.must_commit, self.was_deleted) = (Some(Trail::new(offset)), true, false);
+        (self.checkpoints, self.must_commit, self.was_deleted) =
+            (Some(Checkpoints::new(offset)), true, false);
         (self.epoch, self.asking) = (self.epoch + 1, false);
     }
 
     fn rewind(&mut self, offset: i64) {
         let offset = offset.min(self.window.safe());
         self.window.restart(offset);
-        self.trail.iter_mut().for_each(|trail| trail.rewind(offset));
+        self.checkpoints.iter_mut().for_each(|checkpoints| checkpoints.rewind(offset));
     }
 
     fn give_up(&mut self, now: Instant) {
@@ -189,7 +190,7 @@ impl Queue {
             warn!("{}: what was handled from offset {} on may run again", self.id, self.stored);
             self.left_unsettled |= !self.wanted;
         }
-        self.trail = None;
+        self.checkpoints = None;
         self.window.restart(0);
         self.read_again(now);
     }
@@ -235,9 +236,12 @@ impl Queue {
         match self.step {
             Step::Read => Some(Ask::Read),
             Step::Establish => None,
-            Step::Verify { .. } => {
-                Some(Ask::Pull { offset: self.trail.as_ref()?.newest()?, messages: 1, bytes: 0, wait: false })
-            }
+            Step::Verify { .. } => Some(Ask::Pull {
+                offset: self.checkpoints.as_ref()?.newest()?,
+                messages: 1,
+                bytes: 0,
+                wait: false,
+            }),
             Step::Flow => {
                 let (messages, bytes) = self.window.held();
                 let (messages_left, bytes_left) =
@@ -348,15 +352,17 @@ impl Queue {
         match (self.step, reply) {
             (Step::Read, Reply::Offset(stored)) => self.read(stored),
             (Step::Verify { stored, cut }, reply) => {
-                let Some(trail) = &mut self.trail else { return };
+                let Some(checkpoints) = &mut self.checkpoints else { return };
                 let holds = match reply {
-                    Reply::Pulled { entries, .. } => entries.first().is_some_and(|entry| trail.holds(entry)),
+                    Reply::Pulled { entries, .. } => {
+                        entries.first().is_some_and(|entry| checkpoints.holds(entry))
+                    }
                     // Deleted for its age, and so older than any cut.
-                    Reply::Outside(nearest) => trail.newest().is_some_and(|mark| mark < nearest),
+                    Reply::Outside(nearest) => checkpoints.newest().is_some_and(|mark| mark < nearest),
                     _ => false,
                 };
                 if !holds {
-                    trail.step_back();
+                    checkpoints.step_back();
                 }
                 self.verify(stored, cut || !holds, holds);
             }
@@ -368,7 +374,7 @@ impl Queue {
 
     fn read(&mut self, stored: Option<i64>) {
         self.stored = stored.unwrap_or(0);
-        match (&self.trail, self.reset_to.take().or(stored)) {
+        match (&self.checkpoints, self.reset_to.take().or(stored)) {
             (Some(_), _) => self.verify(stored, false, false),
             (None, None) => self.step = Step::Establish,
             (None, Some(offset)) => {
@@ -379,10 +385,10 @@ impl Queue {
         }
     }
 
-    /// Walks back along the trail until a mark holds or none is left, and then goes on from there.
+    /// Walks back along the checkpoints until a mark holds or none is left, and then goes on from there.
     fn verify(&mut self, stored: Option<i64>, cut: bool, holds: bool) {
-        let Some(trail) = &self.trail else { return };
-        if !holds && trail.newest().is_some() {
+        let Some(checkpoints) = &self.checkpoints else { return };
+        if !holds && checkpoints.newest().is_some() {
             self.step = Step::Verify { stored, cut };
             return;
         }
@@ -390,7 +396,7 @@ impl Queue {
         let end = stored
             .or(self.is_from_first.then_some(0))
             .filter(|_| !holds)
-            .map_or(trail.end(), |stored| stored.min(trail.end()));
+            .map_or(checkpoints.end(), |stored| stored.min(checkpoints.end()));
         let copies = self.window.take_copies();
         match stored.filter(|stored| *stored > self.window.safe()) {
             _ if self.was_deleted && !holds => self.start_at(0),
@@ -403,7 +409,7 @@ impl Queue {
             }
             // Another member had the queue meanwhile.
             Some(stored) => self.start_at(stored),
-            None if end < trail.end() => self.rewind(end),
+            None if end < checkpoints.end() => self.rewind(end),
             None => self.window.cursor = end,
         }
         // The broker may have kept an original and its offset, and lost the copy.
@@ -416,8 +422,8 @@ impl Queue {
     }
 
     fn fill(&mut self, entries: Vec<Entry>, next: i64, end: i64) {
-        if let (Some(trail), Some(last)) = (&mut self.trail, entries.last()) {
-            trail.mark(last);
+        if let (Some(checkpoints), Some(last)) = (&mut self.checkpoints, entries.last()) {
+            checkpoints.mark(last);
         }
         // The broker compares only the tags' hashes.
         let is_ours =
@@ -435,7 +441,7 @@ impl Queue {
                 nearest - 1
             );
             self.window.cursor = nearest;
-        } else if self.trail.as_ref().is_some_and(|trail| trail.newest().is_some()) {
+        } else if self.checkpoints.as_ref().is_some_and(|checkpoints| checkpoints.newest().is_some()) {
             self.read_again(now);
         } else {
             warn!("{}: offset {cursor} lies past its end; going back to {nearest}", self.id);
@@ -453,7 +459,7 @@ impl Queue {
         let unsettled = (self.window.held().0 + self.window.running()) as u64;
         let lag = self
             .end
-            .filter(|_| self.trail.is_some())
+            .filter(|_| self.checkpoints.is_some())
             .map(|end| end.saturating_sub(self.window.cursor).max(0) as u64 + unsettled);
         let head = self.window.blocker.as_ref().map(|blocker| blocker.head(now));
         QueueStatus { name: self.id.to_string(), is_ours: true, state, owner: None, lag, head }

@@ -1,4 +1,4 @@
-//! Does for a node's `Member` and `Machine` what the consumer and the feed do.
+//! Does for a node's `Member` and `Machine` what the consumer and the source do.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -47,7 +47,7 @@ impl World {
         self.advance(node, needs_poll);
     }
 
-    /// Polls only when the feed would, so that a missed wake-up shows as a stall.
+    /// Polls only when the source would, so that a missed wake-up shows as a stall.
     fn advance(&mut self, node: usize, mut needs_poll: bool) {
         loop {
             needs_poll |= self.change_stage(node);

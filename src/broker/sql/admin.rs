@@ -5,7 +5,7 @@ use std::sync::Arc;
 use futures_util::FutureExt;
 
 use super::store::{self, message, message_columns, select};
-use crate::broker::desk::{Desk, Found, SKIPPED, Task};
+use crate::broker::admin::{Admin, Found, SKIPPED, Task};
 use crate::broker::{Head, QueueStatus};
 use crate::config;
 use crate::database::{Database, Row, Statement, sql};
@@ -15,14 +15,14 @@ use crate::text::from_epoch_millis;
 /// Few, as each holds its body.
 const PAGE: usize = 64;
 
-pub(super) struct SqlDesk {
+pub(super) struct SqlAdmin {
     database: Arc<Database>,
     config: config::Consumer,
     /// The last dead row that was given.
     cursor: i64,
 }
 
-impl SqlDesk {
+impl SqlAdmin {
     pub fn new(database: Arc<Database>, config: config::Consumer) -> Self {
         Self { database, config, cursor: i64::MIN }
     }
@@ -63,7 +63,7 @@ pub(super) async fn status(database: &Database, config: &config::Consumer) -> Re
     Ok(queue)
 }
 
-impl Desk for SqlDesk {
+impl Admin for SqlAdmin {
     fn survey(&mut self) -> Task<'_, Vec<QueueStatus>> {
         async { Ok(vec![status(&self.database, &self.config).await?]) }.boxed()
     }

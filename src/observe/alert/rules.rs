@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use serde::Serialize;
 
-use crate::config::{self, Occasion, Span};
+use crate::config::{self, HumanDuration, Occasion};
 use crate::consumer::Incident;
 use crate::hold::{Cause, Scope};
 use crate::lifecycle::Phase;
@@ -30,7 +30,7 @@ pub(crate) struct Note {
     is_withheld: bool,
 }
 
-pub(super) struct News {
+pub(super) struct AlertRules {
     config: config::Alert,
     untold: BTreeMap<Key, Note>,
     /// Each counter as it last was.
@@ -41,7 +41,7 @@ pub(super) struct News {
     signs: BTreeMap<String, Instant>,
 }
 
-impl News {
+impl AlertRules {
     pub fn new(config: &config::Alert) -> Self {
         let (untold, counted, open, signs) = Default::default();
         Self { config: config.clone(), untold, counted, open, signs }
@@ -137,10 +137,13 @@ impl News {
                 signs.insert(sign, since);
             }
             let stalled = |text| {
-                format!("consumer {name} has been stalled for {}: {text}", Span(self.config.stalled.0))
+                format!(
+                    "consumer {name} has been stalled for {}: {text}",
+                    HumanDuration(self.config.stalled.0)
+                )
             };
             self.set((Occasion::Stalled, name.clone()), stalls.first().map(stalled));
-            let warnings = Some(consumer.feed.warnings.join("; ")).filter(|all| !all.is_empty());
+            let warnings = Some(consumer.source.warnings.join("; ")).filter(|all| !all.is_empty());
             self.set(
                 (Occasion::Warning, name.clone()),
                 warnings.map(|all| format!("consumer {name}: {all}")),
@@ -163,7 +166,7 @@ impl News {
             else {
                 continue;
             };
-            let why = outbox.troubles.first().map(|why| format!("; {why:.200}")).unwrap_or_default();
+            let why = outbox.problems.first().map(|why| format!("; {why:.200}")).unwrap_or_default();
             let text = format!("the outbox of {name} has {waiting} rows waiting{why}");
             self.set_level((Occasion::Outbox, name.clone()), waiting, self.config.outbox, text);
             let text = format!("the outbox of {name} has {aside} rows set aside");
@@ -249,7 +252,7 @@ impl News {
 /// What stays the same only while the consumer is stuck, each with how to say it.
 fn signs_of(consumer: &ConsumerStatus) -> Vec<(String, String)> {
     let mut signs = Vec::new();
-    for queue in consumer.feed.queues.iter().filter(|queue| queue.is_ours) {
+    for queue in consumer.source.queues.iter().filter(|queue| queue.is_ours) {
         signs.extend(queue.head.as_ref().map(|head| {
             let text = format!(
                 "{:.100} holds {} at attempt {}: {:.150}",
@@ -265,10 +268,10 @@ fn signs_of(consumer: &ConsumerStatus) -> Vec<(String, String)> {
     let counts = &consumer.counts;
     let outages = Cause::ALL.into_iter().filter(|cause| cause.is_outage());
     let outage = outages.map(Cause::name).find(|cause| consumer.held_by.iter().any(|by| by == cause));
-    let why = match (outage, consumer.feed.troubles.first(), consumer.own_lag()) {
+    let why = match (outage, consumer.source.problems.first(), consumer.own_lag()) {
         (Some(cause), ..) => format!("it is held ({cause})"),
         _ if !consumer.held_by.is_empty() => return signs,
-        (_, Some(trouble), _) => format!("{trouble:.200}"),
+        (_, Some(problem), _) => format!("{problem:.200}"),
         (.., 0) => return signs,
         (.., lag) => format!("{lag} messages wait"),
     };

@@ -14,12 +14,12 @@ use tracing::Instrument;
 use super::Sql;
 use super::clock::ClockWatch;
 use super::store::{self, Batch, LEASE, Room};
-use crate::broker::{Farewell, Feed, FeedStatus, QueueStatus, Settlement, Subscription, Ticket};
+use crate::broker::{CloseResult, QueueStatus, Settlement, Source, SourceStatus, Subscription, Ticket};
 use crate::error::Result;
 use crate::message::Message;
 use crate::pace::backoff;
+use crate::problems::Problems;
 use crate::sync::lock;
-use crate::troubles::Troubles;
 
 const SUBJECT: &str = "the queue";
 /// Rows leased ahead for each handler. More would keep work from other members.
@@ -31,13 +31,13 @@ const ROUNDS_BEFORE_REST: u32 = 16;
 /// Leases run out while the database is down. Their holders get this long to store their outcomes.
 const TRUCE: Duration = Duration::from_secs(10);
 
-pub(super) struct SqlFeed {
+pub(super) struct SqlSource {
     broker: Arc<Sql>,
     subscription: Subscription,
     state: Mutex<State>,
     arrivals: Notify,
     work: Notify,
-    troubles: Troubles,
+    problems: Problems,
     done: CancellationToken,
 }
 
@@ -70,14 +70,14 @@ impl State {
     }
 }
 
-impl SqlFeed {
+impl SqlSource {
     pub fn start(broker: Arc<Sql>, subscription: Subscription) -> Arc<Self> {
-        let (arrivals, work, troubles, done) = Default::default();
-        let feed =
-            Arc::new(Self { broker, subscription, state: Mutex::default(), arrivals, work, troubles, done });
-        let task = feed.clone();
+        let (arrivals, work, problems, done) = Default::default();
+        let source =
+            Arc::new(Self { broker, subscription, state: Mutex::default(), arrivals, work, problems, done });
+        let task = source.clone();
         tokio::spawn(async move { task.done.run_until_cancelled(task.drive()).await }.in_current_span());
-        feed
+        source
     }
 
     async fn drive(&self) {
@@ -95,7 +95,7 @@ impl SqlFeed {
             match round.await {
                 Ok(_) if closing => return self.done.cancel(),
                 Ok(claimed) => {
-                    self.troubles.clear(SUBJECT);
+                    self.problems.clear(SUBJECT);
                     previous = &[];
                     idle_rounds = if claimed { 0 } else { ROUNDS_BEFORE_REST.min(idle_rounds + 1) };
                 }
@@ -118,7 +118,7 @@ impl SqlFeed {
     }
 
     fn note_failure(&self, error: &crate::error::Error) {
-        self.troubles.report(SUBJECT, error);
+        self.problems.report(SUBJECT, error);
         let mut state = lock(&self.state);
         state.failed_at = Some(Instant::now());
         // The database's encoding may lack a character of a handler's error.
@@ -218,7 +218,7 @@ impl SqlFeed {
     }
 }
 
-impl Feed for SqlFeed {
+impl Source for SqlSource {
     fn take(&self) -> Option<(Ticket, Message)> {
         let mut state = lock(&self.state);
         // Another member may soon have the rows whose leases could not be renewed.
@@ -255,27 +255,27 @@ impl Feed for SqlFeed {
         lock(&self.state).leaving = true;
     }
 
-    fn close(&self) -> BoxFuture<'_, Farewell> {
+    fn close(&self) -> BoxFuture<'_, CloseResult> {
         async {
             self.leave();
             lock(&self.state).closing = true;
             self.work.notify_one();
             let unsettled =
                 || (!lock(&self.state).unwritten.is_empty()).then(|| "their outcomes are not stored".into());
-            Farewell::after(&self.done, &self.troubles, unsettled).await
+            CloseResult::after(&self.done, &self.problems, unsettled).await
         }
         .boxed()
     }
 
-    fn status(&self) -> BoxFuture<'_, FeedStatus> {
+    fn status(&self) -> BoxFuture<'_, SourceStatus> {
         async {
-            let (config, mut troubles) = (&self.subscription.config, self.troubles.list());
-            let queue = super::desk::status(&self.broker.database, config)
+            let (config, mut problems) = (&self.subscription.config, self.problems.list());
+            let queue = super::admin::status(&self.broker.database, config)
                 .await
-                .map_err(|error| troubles.push(format!("counting: {error}")));
+                .map_err(|error| problems.push(format!("counting: {error}")));
             let (name, state) = (config.topic.clone(), "consuming".into());
             let queue = QueueStatus { name, state, is_ours: true, ..queue.unwrap_or_default() };
-            FeedStatus { queues: vec![queue], troubles, warnings: Vec::new() }
+            SourceStatus { queues: vec![queue], problems, warnings: Vec::new() }
         }
         .boxed()
     }

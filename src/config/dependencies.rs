@@ -10,9 +10,9 @@ use crate::error::{Error, Result};
 
 /// Each resource with all that it needs, directly or not. Needs come before their users.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub(crate) struct Order(IndexMap<String, BTreeSet<String>>);
+pub(crate) struct Dependencies(IndexMap<String, BTreeSet<String>>);
 
-impl Order {
+impl Dependencies {
     pub(super) fn new(direct: &IndexMap<String, Vec<String>>) -> Result<Self> {
         let mut order = Self::default();
         for name in direct.keys() {

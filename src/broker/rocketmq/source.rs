@@ -21,30 +21,30 @@ use super::member::Member;
 use super::member::call::{Answer, Ask, Call, FaultKind, Reply, Request};
 use super::peers::Listing;
 use super::wire::{Command, code, json, status};
-use crate::broker::{Farewell, Feed, FeedStatus, Settlement, Subscription, Ticket};
+use crate::broker::{CloseResult, Settlement, Source, SourceStatus, Subscription, Ticket};
 use crate::message::Message;
+use crate::problems::{Problems, Warnings};
 use crate::sync::lock;
-use crate::troubles::{Troubles, Warnings};
 
-pub(super) struct RocketFeed {
+pub(super) struct RocketSource {
     group: Group,
     member: Mutex<Member>,
     arrivals: Notify,
     /// Asks for a poll.
     stir: Notify,
-    troubles: Troubles,
+    problems: Problems,
     warnings: Warnings,
     has_topic: AtomicBool,
     listing: watch::Sender<Listing>,
     done: CancellationToken,
 }
 
-impl RocketFeed {
+impl RocketSource {
     pub fn start(broker: Arc<RocketMq>, subscription: Subscription) -> Arc<Self> {
-        let feed = Arc::new_cyclic(|feed: &Weak<Self>| {
-            let (feed, span) = (feed.clone(), tracing::Span::current());
-            let listener = move |request: &Command| match feed.upgrade() {
-                Some(feed) => span.in_scope(|| feed.listen(request)),
+        let source = Arc::new_cyclic(|source: &Weak<Self>| {
+            let (source, span) = (source.clone(), tracing::Span::current());
+            let listener = move |request: &Command| match source.upgrade() {
+                Some(source) => span.in_scope(|| source.listen(request)),
                 None => Command::new(status::NOT_SUPPORTED),
             };
             let group = Group::new(broker, subscription, Some(Arc::new(listener)));
@@ -56,20 +56,20 @@ impl RocketFeed {
                 !previous.is_empty(),
                 Instant::now(),
             );
-            let (arrivals, stir, troubles, warnings, has_topic, listing, done) = Default::default();
+            let (arrivals, stir, problems, warnings, has_topic, listing, done) = Default::default();
             Self {
                 group,
                 member: Mutex::new(member),
                 arrivals,
                 stir,
-                troubles,
+                problems,
                 warnings,
                 has_topic,
                 listing,
                 done,
             }
         });
-        let task = feed.clone();
+        let task = source.clone();
         let drive = async move {
             tokio::select! {
                 () = task.done.cancelled() => {}
@@ -81,7 +81,7 @@ impl RocketFeed {
             task.done.cancel();
         };
         tokio::spawn(drive.in_current_span());
-        feed
+        source
     }
 
     async fn drive(&self) {
@@ -109,11 +109,11 @@ impl RocketFeed {
             self.arrivals.notify_one();
         }
         match member.starved(now) {
-            Some(queue) => self.troubles.report(
+            Some(queue) => self.problems.report(
                 "taking queues",
                 format_args!("another member has kept {queue} locked for over a minute"),
             ),
-            None => self.troubles.clear("taking queues"),
+            None => self.problems.clear("taking queues"),
         }
         (!member.has_left()).then_some(polled)
     }
@@ -126,7 +126,7 @@ impl RocketFeed {
             Call::Route(topic) => return self.report_route(topic, answer),
             Call::Broker { to, request, .. } => (&to.name, request),
         };
-        if answer.is_ok() && self.troubles.is_empty() {
+        if answer.is_ok() && self.problems.is_empty() {
             return;
         }
         let subject = match request {
@@ -141,11 +141,11 @@ impl RocketFeed {
         };
         match answer {
             Err(fault) if fault.kind == FaultKind::Lost => {
-                self.troubles.report(&format!("broker {to}"), &fault.text)
+                self.problems.report(&format!("broker {to}"), &fault.text)
             }
-            Err(fault) => self.troubles.report(&subject, &fault.text),
+            Err(fault) => self.problems.report(&subject, &fault.text),
             Ok(_) => {
-                [subject, format!("broker {to}")].iter().for_each(|subject| self.troubles.clear(subject))
+                [subject, format!("broker {to}")].iter().for_each(|subject| self.problems.clear(subject))
             }
         }
     }
@@ -166,7 +166,7 @@ impl RocketFeed {
         ));
             }
         }
-        let trouble = match answer {
+        let problem = match answer {
             Err(fault) => Some(format!("no name server gives its route: {}", fault.text)),
             Ok(Reply::Route(Some(shares))) => shares.iter().find_map(|share| match share.address {
                 _ if share.readable == 0 => {
@@ -181,8 +181,8 @@ impl RocketFeed {
             Ok(_) => Some("it does not exist, or none of its brokers is up".into()),
         };
         let subject = format!("topic {topic}");
-        trouble
-            .map_or_else(|| self.troubles.clear(&subject), |trouble| self.troubles.report(&subject, trouble));
+        problem
+            .map_or_else(|| self.problems.clear(&subject), |problem| self.problems.report(&subject, problem));
     }
 
     /// Answers what a broker asks of this member.
@@ -236,7 +236,7 @@ impl RocketFeed {
     }
 }
 
-impl Feed for RocketFeed {
+impl Source for RocketSource {
     fn take(&self) -> Option<(Ticket, Message)> {
         let (ticket, message, needs_poll) = lock(&self.member).take(Instant::now())?;
         if needs_poll {
@@ -272,7 +272,7 @@ impl Feed for RocketFeed {
         self.stir.notify_one();
     }
 
-    fn close(&self) -> BoxFuture<'_, Farewell> {
+    fn close(&self) -> BoxFuture<'_, CloseResult> {
         async {
             lock(&self.member).cut_off();
             self.stir.notify_one();
@@ -281,16 +281,16 @@ impl Feed for RocketFeed {
                     .unsettled()
                     .map(|queue| format!("the last offset of {queue} is not stored"))
             };
-            Farewell::after(&self.done, &self.troubles, unsettled).await
+            CloseResult::after(&self.done, &self.problems, unsettled).await
         }
         .boxed()
     }
 
-    fn status(&self) -> BoxFuture<'_, FeedStatus> {
+    fn status(&self) -> BoxFuture<'_, SourceStatus> {
         let queues = lock(&self.member).status(Instant::now()).map(|(.., status)| status).collect();
-        std::future::ready(FeedStatus {
+        std::future::ready(SourceStatus {
             queues,
-            troubles: self.troubles.list(),
+            problems: self.problems.list(),
             warnings: self.warnings.list(),
         })
         .boxed()

@@ -7,7 +7,7 @@ use base64::Engine;
 use hmac::{Hmac, KeyInit, Mac};
 use serde_json::{Value, json};
 
-use super::news::Note;
+use super::rules::Note;
 use crate::config::{self, Service, Url};
 use crate::error::{Context, Error, Result};
 use crate::http;
@@ -15,7 +15,7 @@ use crate::text::{epoch_millis, printable};
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 
-pub(crate) struct Outlet {
+pub(crate) struct Webhook {
     service: Service,
     url: Url,
     secret: Option<String>,
@@ -24,7 +24,7 @@ pub(crate) struct Outlet {
     client: reqwest::Client,
 }
 
-impl Outlet {
+impl Webhook {
     pub fn new(config: &config::Alert) -> Result<Self> {
         let (service, url) = config.target().ok_or_else(|| Error::invalid("an alert has no URL"))?;
         // These services are on the internet, which may be behind a proxy.
@@ -127,7 +127,7 @@ fn sign(key: &str, text: &str) -> Result<String> {
     Ok(base64::prelude::BASE64_STANDARD.encode(mac.chain_update(text).finalize().into_bytes()))
 }
 
-impl fmt::Display for Outlet {
+impl fmt::Display for Webhook {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:?} at {}", self.service, self.url.address())
     }

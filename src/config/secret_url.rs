@@ -10,9 +10,9 @@ use super::values::deserialize_from_text;
 
 /// A server's URL. It is shown without its user, password and query.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Locator(pub reqwest::Url);
+pub(crate) struct SecretUrl(pub reqwest::Url);
 
-impl Locator {
+impl SecretUrl {
     pub(super) fn parse(text: &str, schemes: &[&str]) -> Result<Self, String> {
         let hint = "in a password, write `/`, `?`, `#` and `@` as `%2F`, `%3F`, `%23` and `%40`";
         let expected = || format!("expected a URL that starts with {}://; {hint}", schemes.join(":// or "));
@@ -27,27 +27,27 @@ impl Locator {
     }
 }
 
-impl fmt::Display for Locator {
+impl fmt::Display for SecretUrl {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let port = self.0.port().map(|port| format!(":{port}")).unwrap_or_default();
         write!(f, "{}://{}{port}{}", self.0.scheme(), self.0.host_str().unwrap_or_default(), self.0.path())
     }
 }
 
-impl fmt::Debug for Locator {
+impl fmt::Debug for SecretUrl {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(self, f)
     }
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct AmqpUrl(pub Locator);
+pub(crate) struct AmqpUrl(pub SecretUrl);
 
 impl FromStr for AmqpUrl {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        Locator::parse(text, &["amqp", "amqps"]).map(Self)
+        SecretUrl::parse(text, &["amqp", "amqps"]).map(Self)
     }
 }
 
@@ -55,9 +55,9 @@ impl FromStr for AmqpUrl {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct RedisUrl {
     /// With Sentinel, its host and port mean nothing.
-    pub master: Locator,
+    pub master: SecretUrl,
     /// The master's name, and those who know its address.
-    pub sentinels: Option<(String, Vec<Locator>)>,
+    pub sentinels: Option<(String, Vec<SecretUrl>)>,
 }
 
 impl FromStr for RedisUrl {
@@ -65,7 +65,7 @@ impl FromStr for RedisUrl {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let parse =
-            |text: &str| Locator::parse(text, &["redis", "rediss", "redis+sentinel", "rediss+sentinel"]);
+            |text: &str| SecretUrl::parse(text, &["redis", "rediss", "redis+sentinel", "rediss+sentinel"]);
         let (scheme, rest) = text.split_once("://").unwrap_or_default();
         let Some(scheme) = scheme.to_lowercase().strip_suffix("+sentinel").map(String::from) else {
             return parse(text).map(|master| Self { master, sentinels: None });
@@ -106,8 +106,8 @@ impl fmt::Display for RedisUrl {
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum SqlUrl {
     Sqlite(PathBuf),
-    MySql(Locator),
-    Postgres(Locator),
+    MySql(SecretUrl),
+    Postgres(SecretUrl),
 }
 
 impl SqlUrl {
@@ -132,7 +132,7 @@ impl FromStr for SqlUrl {
             }
             return Ok(Self::Sqlite(percent_decode_str(path).decode_utf8_lossy().as_ref().into()));
         }
-        let server = Locator::parse(text, &["mysql", "mariadb", "postgres", "postgresql", "sqlite"])?;
+        let server = SecretUrl::parse(text, &["mysql", "mariadb", "postgres", "postgresql", "sqlite"])?;
         Ok(if server.0.scheme().starts_with('m') { Self::MySql(server) } else { Self::Postgres(server) })
     }
 }

@@ -12,14 +12,14 @@ use super::envelope::{Envelope, Held};
 use super::link::{bounded, find, is_refusal, look};
 use super::session::LINGER;
 use super::side_queue::SideQueue;
-use crate::broker::desk::{Desk, Found, SKIPPED, Task};
+use crate::broker::admin::{Admin, Found, SKIPPED, Task};
 use crate::broker::{Patience, QueueStatus, Sent};
 use crate::config;
 use crate::error::{Error, Result};
 
 const PAGE: u32 = 64;
 
-pub(super) struct RabbitDesk {
+pub(super) struct RabbitAdmin {
     broker: Arc<RabbitMq>,
     config: config::Consumer,
     line: Option<(Connection, Channel)>,
@@ -30,7 +30,7 @@ pub(super) struct RabbitDesk {
     dead_left: Option<u32>,
 }
 
-impl RabbitDesk {
+impl RabbitAdmin {
     pub fn new(broker: Arc<RabbitMq>, config: config::Consumer) -> Self {
         Self { broker, config, line: None, held: BTreeMap::new(), held_from: String::new(), dead_left: None }
     }
@@ -101,7 +101,7 @@ impl RabbitDesk {
     }
 }
 
-impl Desk for RabbitDesk {
+impl Admin for RabbitAdmin {
     fn survey(&mut self) -> Task<'_, Vec<QueueStatus>> {
         async {
             let queue = look(&self.channel().await?, &self.config.topic).await?;

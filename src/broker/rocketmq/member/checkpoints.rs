@@ -5,7 +5,7 @@ use super::call::Entry;
 
 const MOST_MARKS: usize = 64;
 
-pub(super) struct Trail {
+pub(super) struct Checkpoints {
     /// Where pulling began.
     origin: i64,
     marks: Vec<Mark>,
@@ -17,7 +17,7 @@ struct Mark {
     id: String,
 }
 
-impl Trail {
+impl Checkpoints {
     pub fn new(origin: i64) -> Self {
         Self { origin, marks: Vec::new() }
     }

@@ -8,7 +8,7 @@ use tracing::{error, info};
 
 use super::instance::{Exit, Instance};
 use super::{Node, Resources, State, probe};
-use crate::config::{Span, When};
+use crate::config::{HumanDuration, When};
 use crate::error::Error;
 use crate::hold::{Cause, Hold, Scope};
 use crate::lifecycle::{Event, Machine};
@@ -19,13 +19,13 @@ const CHECKUP_GAP: Duration = Duration::from_millis(20);
 /// After this long up, a failure starts a new run of restarts.
 const HEALTHY: Duration = Duration::from_secs(10);
 
-pub(super) struct Keeper {
+pub(super) struct ResourceTask {
     pub all: Arc<Resources>,
     pub node: Arc<Node>,
 }
 
-impl Keeper {
-    pub async fn keep(self) {
+impl ResourceTask {
+    pub async fn run(self) {
         let mut instance = Instance::default();
         self.all.teardown.run_until_cancelled(self.serve(&mut instance)).await;
         self.all.teardown.cancelled().await;
@@ -33,14 +33,14 @@ impl Keeper {
             user.until(|view| view.state == State::Stopped).await;
         }
         if self.node.value.is_some() && self.all.is_spared(&self.node.name) {
-            self.blemish("left open, as a handler that uses it is still running");
+            self.mark_unclean("left open, as a handler that uses it is still running");
         } else if instance.has_begun() {
             let began = Instant::now();
             self.node.view.send_modify(|view| view.state = State::Stopping);
             info!("stopping");
             match instance.stop(&self.node).await {
                 Ok(()) => info!("stopped in {} ms", began.elapsed().as_millis()),
-                Err(error) => self.blemish(error),
+                Err(error) => self.mark_unclean(error),
             }
         }
         self.node.view.send_modify(|view| (view.state, view.pid) = (State::Stopped, None));
@@ -154,7 +154,7 @@ impl Keeper {
                     wait.0
                 });
             *restarts += 1;
-            info!("restarting in {}", Span(wait));
+            info!("restarting in {}", HumanDuration(wait));
             sleep(wait).await;
             let Err(error) = self.start(instance).await else { return true };
             error!("{error}");
@@ -193,7 +193,7 @@ impl Keeper {
         self.all.lifecycle.fail(error.within(format_args!("resource {}", self.node.name)));
     }
 
-    fn blemish(&self, what: impl std::fmt::Display) {
-        self.all.lifecycle.blemish(format_args!("resource {}: {what}", self.node.name));
+    fn mark_unclean(&self, what: impl std::fmt::Display) {
+        self.all.lifecycle.mark_unclean(format_args!("resource {}: {what}", self.node.name));
     }
 }

@@ -14,7 +14,7 @@ use crate::message::Message;
 pub(crate) type Task<'a, T> = BoxFuture<'a, Result<T>>;
 
 /// Only `survey` leaves nothing for `close` to undo.
-pub(crate) trait Desk: Send {
+pub(crate) trait Admin: Send {
     /// Every queue, with its owner and lag.
     fn survey(&mut self) -> Task<'_, Vec<QueueStatus>>;
 

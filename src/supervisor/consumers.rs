@@ -21,7 +21,7 @@ use crate::outbox::Outbox;
 use crate::resource::Resources;
 use crate::sync::lock;
 
-pub(super) struct Roster {
+pub(super) struct Consumers {
     plan: Mutex<Arc<Plan>>,
     consumers: Mutex<IndexMap<String, Consumer>>,
     backends: Mutex<Backends>,
@@ -41,7 +41,7 @@ struct Prepared {
     reachable: Result<()>,
 }
 
-impl Roster {
+impl Consumers {
     pub fn new(
         plan: Plan,
         functions: BTreeMap<String, Function>,
@@ -96,7 +96,7 @@ impl Roster {
         let old = self.plan();
         for (key, same) in [
             ("brokers", plan.file.brokers == old.file.brokers),
-            ("resources", plan.file.resources == old.file.resources && plan.order == old.order),
+            ("resources", plan.file.resources == old.file.resources && plan.dependencies == old.dependencies),
             ("nacos", plan.file.nacos == old.file.nacos),
             ("alerts", plan.file.alerts == old.file.alerts),
             ("metrics", plan.file.metrics == old.file.metrics),
@@ -184,7 +184,7 @@ impl Roster {
             let done = closed.clone().drop_guard();
             async move {
                 unused.cancelled().await;
-                handler.close().await.unwrap_or_else(|error| lifecycle.blemish(error));
+                handler.close().await.unwrap_or_else(|error| lifecycle.mark_unclean(error));
                 drop(done);
             }
         });
@@ -193,12 +193,12 @@ impl Roster {
             let (resources, needs) = (resources.clone(), needs.clone());
             async move { resources.checkup(&needs).await }.boxed()
         });
-        let (kind, desk) =
-            (file.kind_of(&config.broker), Arc::new(broker.clone().desk(config.clone()).into()));
+        let (kind, admin) =
+            (file.kind_of(&config.broker), Arc::new(broker.clone().admin(config.clone()).into()));
         Ok(Setup {
             config,
             broker,
-            desk,
+            admin,
             kind,
             stores,
             handler,
@@ -232,7 +232,7 @@ impl Roster {
 
         let (plan, mut used) = (self.plan(), None);
         for (name, _) in lock(&self.consumers).iter().filter(|(_, consumer)| consumer.counts().running > 0) {
-            self.lifecycle.blemish(format_args!(
+            self.lifecycle.mark_unclean(format_args!(
                 "consumer {name}: a handler is blocking its thread and cannot be cut off"
             ));
             let needs = plan.needs.get(name).into_iter().flatten().cloned();

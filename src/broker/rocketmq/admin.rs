@@ -7,26 +7,26 @@ use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
 
 use super::RocketMq;
 use super::browse::{Placed, found, page, queues};
-use super::dead::Graveyard;
+use super::dead::DeadLetters;
 use super::group::Group;
 use super::member::block;
 use super::member::call::{Entry, Master};
 use super::wire::{Command, code};
 use crate::broker::QueueStatus;
-use crate::broker::desk::{Desk, Found, Move, Task};
+use crate::broker::admin::{Admin, Found, Move, Task};
 use crate::config::{self, StartFrom};
 use crate::error::{Error, Result};
 
 const AT_ONCE: usize = 32;
-pub(super) struct RocketDesk {
+pub(super) struct RocketAdmin {
     group: Group,
     /// The same topic in the tools' group: a pull in the consumer's own could swallow an offset reset.
     reader: Group,
-    graveyard: Graveyard,
+    dead_letters: DeadLetters,
     locked: Vec<Placed>,
 }
 
-impl RocketDesk {
+impl RocketAdmin {
     pub fn new(broker: Arc<RocketMq>, config: config::Consumer) -> Self {
         let reader = Group::apart(
             broker.clone(),
@@ -35,7 +35,7 @@ impl RocketDesk {
         Self {
             group: Group::apart(broker, config),
             reader,
-            graveyard: Graveyard::default(),
+            dead_letters: DeadLetters::default(),
             locked: Vec::new(),
         }
     }
@@ -120,7 +120,7 @@ impl RocketDesk {
     }
 }
 
-impl Desk for RocketDesk {
+impl Admin for RocketAdmin {
     fn survey(&mut self) -> Task<'_, Vec<QueueStatus>> {
         async {
             let (topics, mut statuses) = (self.queues().await?, Vec::new());
@@ -152,8 +152,10 @@ impl Desk for RocketDesk {
         async move {
             let queues = self.queues().await?.concat();
             for placed @ (to, queue) in &queues {
-                let first = async |desk: &Self| {
-                    Ok::<_, Error>(desk.next(placed, 1).await?.pop().filter(|entry| entry.message.id() == id))
+                let first = async |admin: &Self| {
+                    Ok::<_, Error>(
+                        admin.next(placed, 1).await?.pop().filter(|entry| entry.message.id() == id),
+                    )
                 };
                 if first(self).await?.is_none() {
                     continue;
@@ -201,11 +203,11 @@ impl Desk for RocketDesk {
     }
 
     fn dead(&mut self, will_replay: bool) -> Task<'_, Vec<Found>> {
-        self.graveyard.next([&self.group, &self.reader], will_replay.then_some(&mut self.locked)).boxed()
+        self.dead_letters.next([&self.group, &self.reader], will_replay.then_some(&mut self.locked)).boxed()
     }
 
     fn replay<'a>(&'a mut self, letters: &'a [Found]) -> Task<'a, ()> {
-        self.graveyard.replay([&self.group, &self.reader], letters).boxed()
+        self.dead_letters.replay([&self.group, &self.reader], letters).boxed()
     }
 
     fn widen<'a>(&'a mut self, topic: &'a str, wanted: u16, is_dry: bool) -> Task<'a, u32> {

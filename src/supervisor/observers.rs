@@ -13,28 +13,29 @@ use crate::nacos::Follower;
 use crate::observe::alert::Alerter;
 use crate::observe::server::Server;
 
-pub(super) struct Onlookers {
+pub(super) struct Observers {
     alerters: TaskTracker,
     ended: CancellationToken,
 }
 
-impl Onlookers {
+impl Observers {
     pub async fn start(operator: &Arc<Operator>, drains: &TaskTracker) -> Result<Self> {
-        let (plan, alerters, ended) = (operator.roster.plan(), TaskTracker::new(), CancellationToken::new());
+        let (plan, alerters, ended) =
+            (operator.consumers.plan(), TaskTracker::new(), CancellationToken::new());
         if let Some(metrics) = &plan.file.metrics {
             tokio::spawn(Server::bind(&metrics.listen).await?.serve(operator.clone()));
         }
         if let Some(nacos) = &plan.file.nacos {
-            let follower = Follower::new(nacos, &operator.lifecycle, &operator.troubles)?;
+            let follower = Follower::new(nacos, &operator.lifecycle, &operator.problems)?;
             drains.spawn(follower.follow().instrument(tracing::info_span!("nacos")));
         }
         for alert in &plan.file.alerts {
-            alerters.spawn(Alerter::new(alert, &operator.troubles)?.watch(operator.clone(), ended.clone()));
+            alerters.spawn(Alerter::new(alert, &operator.problems)?.watch(operator.clone(), ended.clone()));
         }
-        let roster = operator.roster.clone();
+        let consumers = operator.consumers.clone();
         tokio::spawn(async move {
             loop {
-                roster.sample();
+                consumers.sample();
                 tokio::time::sleep(Duration::from_secs(1)).await;
             }
         });

@@ -12,18 +12,20 @@ use tokio_util::sync::CancellationToken;
 
 use super::RabbitMq;
 use super::envelope::Held;
-use crate::broker::{Blocker, Farewell, Feed, FeedStatus, QueueStatus, Settlement, Subscription, Ticket};
+use crate::broker::{
+    Blocker, CloseResult, QueueStatus, Settlement, Source, SourceStatus, Subscription, Ticket,
+};
 use crate::message::Message;
+use crate::problems::{Problems, Warnings};
 use crate::sync::lock;
-use crate::troubles::{Troubles, Warnings};
 
-pub(super) struct RabbitFeed {
+pub(super) struct RabbitSource {
     pub broker: Arc<RabbitMq>,
     pub subscription: Subscription,
     pub state: Mutex<State>,
     pub arrivals: Notify,
     pub work: Notify,
-    pub troubles: Troubles,
+    pub problems: Problems,
     pub warnings: Warnings,
     pub closing: CancellationToken,
     pub done: CancellationToken,
@@ -62,7 +64,7 @@ impl State {
     }
 }
 
-impl Feed for RabbitFeed {
+impl Source for RabbitSource {
     fn take(&self) -> Option<(Ticket, Message)> {
         let mut state = lock(&self.state);
         let is_blocked = state.orphans > 0 || state.retry_at.is_some_and(|at| at > Instant::now());
@@ -119,17 +121,17 @@ impl Feed for RabbitFeed {
         self.work.notify_one();
     }
 
-    fn close(&self) -> BoxFuture<'_, Farewell> {
+    fn close(&self) -> BoxFuture<'_, CloseResult> {
         async {
             self.leave();
             self.closing.cancel();
             let unsettled = || (lock(&self.state).unconfirmed > 0).then(|| "their acks are not sent".into());
-            Farewell::after(&self.done, &self.troubles, unsettled).await
+            CloseResult::after(&self.done, &self.problems, unsettled).await
         }
         .boxed()
     }
 
-    fn status(&self) -> BoxFuture<'_, FeedStatus> {
+    fn status(&self) -> BoxFuture<'_, SourceStatus> {
         async {
             let name = self.subscription.config.topic.clone();
             let (channel, held, queue) = {
@@ -153,9 +155,9 @@ impl Feed for RabbitFeed {
                 None => None,
             };
             let lag = lag.map(|queue| u64::from(queue.message_count()) + held as u64);
-            FeedStatus {
+            SourceStatus {
                 queues: vec![QueueStatus { lag, ..queue }],
-                troubles: self.troubles.list(),
+                problems: self.problems.list(),
                 warnings: self.warnings.list(),
             }
         }

@@ -9,15 +9,15 @@ use crate::sync::lock;
 /// The problems that something has now. Each is logged when it begins, sparingly while it lasts,
 /// and once more when it ends.
 #[derive(Default)]
-pub(crate) struct Troubles(Mutex<BTreeMap<String, Trouble>>);
+pub(crate) struct Problems(Mutex<BTreeMap<String, Problem>>);
 
-struct Trouble {
+struct Problem {
     text: String,
     logged: Instant,
     seen: Instant,
 }
 
-impl Troubles {
+impl Problems {
     const REMIND: Duration = Duration::from_secs(30);
     const SLOW: Duration = Duration::from_secs(10);
 
@@ -30,7 +30,7 @@ impl Troubles {
             }
             _ => {
                 tracing::error!("{subject}: {text}; trying again");
-                open.insert(subject.into(), Trouble { text, logged: Instant::now(), seen: Instant::now() });
+                open.insert(subject.into(), Problem { text, logged: Instant::now(), seen: Instant::now() });
             }
         }
     }
@@ -61,8 +61,8 @@ impl Troubles {
     /// Leaves out those that have not come up for a while, as their subject may be gone.
     pub fn list(&self) -> Vec<String> {
         let mut open = lock(&self.0);
-        open.retain(|_, trouble| trouble.seen.elapsed() < 2 * Self::REMIND);
-        open.iter().map(|(subject, trouble)| format!("{subject}: {}", trouble.text)).collect()
+        open.retain(|_, problem| problem.seen.elapsed() < 2 * Self::REMIND);
+        open.iter().map(|(subject, problem)| format!("{subject}: {}", problem.text)).collect()
     }
 }
 

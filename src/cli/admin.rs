@@ -8,8 +8,8 @@ use tokio_util::sync::CancellationToken;
 use super::{block_on, say};
 use crate::backends::Backends;
 use crate::broker::Broker;
-use crate::broker::desk::{Desk, Found};
-use crate::config::{self, File, Source};
+use crate::broker::admin::{Admin, Found};
+use crate::config::{self, File, Loader};
 use crate::error::{Context, Result};
 use crate::text::{printable, rfc3339};
 
@@ -22,27 +22,31 @@ pub(super) struct Target {
     pub json: bool,
 }
 
-pub(super) struct Bench {
+pub(super) struct Opened {
     pub file: File,
     pub config: config::Consumer,
     /// Without its outbox.
     pub broker: Arc<dyn Broker>,
-    pub desk: Box<dyn Desk>,
+    pub admin: Box<dyn Admin>,
 }
 
 impl Target {
-    /// Undoes the desk's locks however `work` ends.
-    pub fn at_desk<T>(&self, source: &Source, work: impl AsyncFnOnce(&mut Bench) -> Result<T>) -> Result<T> {
-        let file = source.load_queues()?;
+    /// Undoes the admin's locks however `work` ends.
+    pub fn with_admin<T>(
+        &self,
+        loader: &Loader,
+        work: impl AsyncFnOnce(&mut Opened) -> Result<T>,
+    ) -> Result<T> {
+        let file = loader.load_queues()?;
         let config = file.consumer(&self.consumer)?;
         super::log::warnings()?;
         block_on(async {
             let mut backends = Backends::default();
             let broker = backends.bare_broker(&file, &config.broker).await?;
-            let mut bench = Bench { desk: broker.clone().desk(config.clone()), file, config, broker };
-            let done = work(&mut bench).await;
-            let closed = bench.desk.close().await;
-            tokio::join!(bench.broker.close(), backends.close());
+            let mut opened = Opened { admin: broker.clone().admin(config.clone()), file, config, broker };
+            let done = work(&mut opened).await;
+            let closed = opened.admin.close().await;
+            tokio::join!(opened.broker.close(), backends.close());
             done.and_then(|done| closed.map(|()| done))
         })
     }
@@ -101,7 +105,7 @@ pub(super) fn stop_signals() -> Result<CancellationToken> {
 
 /// `first`, `last`, a time with its zone, or how long ago.
 pub(super) fn moment(text: &str) -> Result<config::StartFrom, String> {
-    let ago = text.trim().trim_end_matches("ago").trim().parse::<config::Span>();
+    let ago = text.trim().trim_end_matches("ago").trim().parse::<config::HumanDuration>();
     let ago = ago.map(|ago| config::StartFrom::Time(std::time::SystemTime::now() - ago.0));
     text.trim().parse().or_else(|why| ago.map_err(|_| format!("{why}, or how long ago, such as `2h`")))
 }

@@ -2,10 +2,10 @@
 
 use serde_json::json;
 
+use super::admin::{Target, moment};
 use super::control::{self, Asked};
-use super::desk::{Target, moment};
 use super::say;
-use crate::config::{Source, StartFrom};
+use crate::config::{Loader, StartFrom};
 use crate::error::{Error, Result};
 use crate::supervisor::control::Request;
 
@@ -42,20 +42,20 @@ pub(super) struct Seek {
     dry_run: bool,
 }
 
-pub(super) fn peek(source: &Source, Peek { target, count }: &Peek) -> Result<()> {
-    let next = target.at_desk(source, async |bench| bench.desk.peek((*count).into()).await)?;
+pub(super) fn peek(loader: &Loader, Peek { target, count }: &Peek) -> Result<()> {
+    let next = target.with_admin(loader, async |opened| opened.admin.peek((*count).into()).await)?;
     if next.is_empty() && !target.json {
         return say("nothing is waiting");
     }
     next.iter().try_for_each(|found| target.show(found))
 }
 
-pub(super) fn skip(source: &Source, Skip { target, id, dry_run }: &Skip) -> Result<()> {
+pub(super) fn skip(loader: &Loader, Skip { target, id, dry_run }: &Skip) -> Result<()> {
     let request = Request::Skip { name: target.consumer.clone(), id: id.clone(), dry_run: *dry_run };
-    let asked = control::try_ask(source, &request)?;
+    let asked = control::try_ask(loader, &request)?;
     let is_handled = matches!(&asked, Asked::Answered(reply) if reply.is_found);
-    let is_found =
-        is_handled || target.at_desk(source, async |bench| bench.desk.skip(id, *dry_run).await)?.is_some();
+    let is_found = is_handled
+        || target.with_admin(loader, async |opened| opened.admin.skip(id, *dry_run).await)?.is_some();
     if !is_found {
         return Err(Error::failed(format!(
             "no message {id:?} is running here or is next in its queue; `status` and `peek` show those"
@@ -63,7 +63,7 @@ pub(super) fn skip(source: &Source, Skip { target, id, dry_run }: &Skip) -> Resu
     }
     if matches!(asked, Asked::Answered(_)) && !is_handled && !dry_run {
         let request = Request::Skipped { name: target.consumer.clone(), id: id.clone() };
-        if let Err(error) = control::try_ask(source, &request) {
+        if let Err(error) = control::try_ask(loader, &request) {
             tracing::warn!("the instance will send no alert for it: {error}");
         }
     }
@@ -71,9 +71,9 @@ pub(super) fn skip(source: &Source, Skip { target, id, dry_run }: &Skip) -> Resu
     target.sum_up(format_args!("{verb} {id}"), json!({"skipped": id, "dry_run": dry_run}))
 }
 
-pub(super) fn seek(source: &Source, Seek { target, to, dry_run }: &Seek) -> Result<()> {
+pub(super) fn seek(loader: &Loader, Seek { target, to, dry_run }: &Seek) -> Result<()> {
     let verb = if *dry_run { "would move" } else { "moved" };
-    for moved in target.at_desk(source, async |bench| bench.desk.seek(*to, *dry_run).await)? {
+    for moved in target.with_admin(loader, async |opened| opened.admin.seek(*to, *dry_run).await)? {
         let effect = match moved.from.map(|from| moved.to - from) {
             None => String::new(),
             Some(ahead @ 1..) => format!(", past {ahead} messages"),
