@@ -6,7 +6,7 @@ use std::sync::Arc;
 use futures_util::future::join_all;
 
 use crate::broker::{self, Broker};
-use crate::config::{File, Kind, SqlUrl, StoreName};
+use crate::config::{self, File, SqlUrl, StoreName};
 use crate::database::Database;
 use crate::dedup::Store;
 use crate::error::{Error, Result};
@@ -45,14 +45,18 @@ impl Backends {
 
     /// The caller closes it.
     pub async fn bare_broker(&mut self, file: &File, name: &str) -> Result<Arc<dyn Broker>> {
-        let opened: Result<Arc<dyn Broker>> = match file.kind_of(name) {
-            Kind::Sql => Ok(Arc::new(broker::Sql::new(self.database(file, name).await?))),
+        let opened: Result<Arc<dyn Broker>> = match file.broker(name) {
+            config::Broker::Sql(_) | config::Broker::Local => {
+                Ok(Arc::new(broker::Sql::new(self.database(file, name).await?)))
+            }
             #[cfg(feature = "rocketmq")]
-            Kind::RocketMq => Ok(Arc::new(broker::RocketMq::new(&file.brokers[name]))),
+            config::Broker::RocketMq(config) => Ok(Arc::new(broker::RocketMq::new(&config))),
             #[cfg(feature = "rabbitmq")]
-            Kind::RabbitMq => broker::RabbitMq::new(&file.brokers[name]).map(|broker| Arc::new(broker) as _),
+            config::Broker::RabbitMq(config) => {
+                broker::RabbitMq::new(&config).map(|broker| Arc::new(broker) as _)
+            }
             #[allow(unreachable_patterns, reason = "reached when a feature is off")]
-            other => Err(Error::lacks(other.key())),
+            _ => Err(Error::lacks(file.kind_of(name).key())),
         };
         opened.map_err(|error| error.within(format_args!("broker {name}")))
     }
@@ -61,9 +65,9 @@ impl Backends {
         if let Some(known) = self.databases.get(name) {
             return Ok(known.clone());
         }
-        let url = match file.brokers.get(name).and_then(|broker| broker.sql.clone()) {
-            Some(url) => url,
-            None => crate::state_dir::create(&file.state_dir)
+        let url = match file.broker(name) {
+            config::Broker::Sql(url) => url,
+            _ => crate::state_dir::create(&file.state_dir)
                 .map(|()| SqlUrl::Sqlite(file.state_dir.join("local.db")))?,
         };
         let database =

@@ -7,32 +7,52 @@ pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 /// Why mqrun could not do what was asked. Its text names the cause.
 #[derive(Clone)]
 pub struct Error {
-    status: u8,
+    kind: ErrorKind,
     text: String,
-    nature: Nature,
 }
 
-#[derive(Clone, PartialEq, Eq)]
-enum Nature {
-    Passing,
-    /// Trying again cannot help.
-    Lasting,
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum ErrorKind {
+    /// It may work the next time.
+    Failed,
     /// The broker works, but not for this destination, which may be missing, full or forbidden.
-    OfDestination,
+    Destination,
+    /// Trying again cannot help.
+    Permanent,
+    /// Bad usage or configuration.
+    Invalid,
+    /// A drain or a teardown left something undone.
+    Unclean,
+}
+
+impl ErrorKind {
+    pub fn exit_code(self) -> u8 {
+        match self {
+            Self::Failed | Self::Destination | Self::Permanent => 1,
+            Self::Invalid => 2,
+            Self::Unclean => 3,
+        }
+    }
+
+    pub fn of_exit_code(code: u8) -> Self {
+        [Self::Invalid, Self::Unclean]
+            .into_iter()
+            .find(|kind| kind.exit_code() == code)
+            .unwrap_or(Self::Failed)
+    }
 }
 
 impl Error {
-    pub(crate) const FAILED: u8 = 1;
-    pub(crate) const INVALID: u8 = 2;
-    pub(crate) const UNCLEAN: u8 = 3;
+    pub(crate) fn new(kind: ErrorKind, text: impl Display) -> Self {
+        Self { kind, text: text.to_string() }
+    }
 
-    pub(crate) fn new(status: u8, text: impl Display) -> Self {
-        let nature = if status == Self::INVALID { Nature::Lasting } else { Nature::Passing };
-        Self { status, text: text.to_string(), nature }
+    pub(crate) fn unclean(text: impl Display) -> Self {
+        Self::new(ErrorKind::Unclean, text)
     }
 
     pub(crate) fn failed(text: impl Display) -> Self {
-        Self::new(Self::FAILED, text)
+        Self::new(ErrorKind::Failed, text)
     }
 
     pub(crate) fn foreign(error: &dyn std::error::Error) -> Self {
@@ -40,11 +60,11 @@ impl Error {
     }
 
     pub(crate) fn invalid(text: impl Display) -> Self {
-        Self::new(Self::INVALID, text)
+        Self::new(ErrorKind::Invalid, text)
     }
 
-    pub(crate) fn lasting(text: impl Display) -> Self {
-        Self { nature: Nature::Lasting, ..Self::failed(text) }
+    pub(crate) fn permanent(text: impl Display) -> Self {
+        Self::new(ErrorKind::Permanent, text)
     }
 
     pub(crate) fn lacks(feature: &str) -> Self {
@@ -52,19 +72,19 @@ impl Error {
     }
 
     pub(crate) fn of_destination(self) -> Self {
-        Self { nature: Nature::OfDestination, ..self }
+        Self { kind: ErrorKind::Destination, ..self }
     }
 
     /// Whether trying again cannot help, as with a message that its broker could never take.
     pub fn is_permanent(&self) -> bool {
-        self.nature == Nature::Lasting
+        matches!(self.kind, ErrorKind::Permanent | ErrorKind::Invalid)
     }
 
     pub(crate) fn is_of_destination(&self) -> bool {
-        self.nature == Nature::OfDestination
+        self.kind == ErrorKind::Destination
     }
 
-    /// Says what the error happened on, and keeps its status.
+    /// Says what the error happened on, and keeps its kind.
     pub(crate) fn within(self, subject: impl Display) -> Self {
         Self { text: format!("{subject}: {}", self.text), ..self }
     }
@@ -72,7 +92,7 @@ impl Error {
     /// The status to exit with: 1 for a failure, 2 for bad usage or configuration, and 3 for a stop
     /// that cut a handler off, left outcomes unsettled or could not stop a resource.
     pub fn exit_code(&self) -> u8 {
-        self.status
+        self.kind.exit_code()
     }
 }
 

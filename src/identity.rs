@@ -16,8 +16,12 @@ pub(crate) struct Identity {
 
 impl Identity {
     /// Each join has a new id, so that a late request of an earlier one cannot touch its claims.
-    pub fn new(state_dir: &Path, consumer: &str) -> Self {
-        Self { file: state_dir.join(format!("member.{consumer}")), member: member_id(), previous: Vec::new() }
+    pub fn new(state_dir: &Path, consumer: &str, suffix: &str) -> Self {
+        Self {
+            file: state_dir.join(format!("member.{consumer}")),
+            member: member_id() + suffix,
+            previous: Vec::new(),
+        }
     }
 
     /// Learns the previous ids, and adds this one to them.

@@ -50,6 +50,8 @@ mod problems;
 mod process;
 mod producer;
 mod resource;
+#[cfg(all(test, feature = "rocketmq"))]
+mod simulation;
 mod state_dir;
 mod supervisor;
 mod sync;
@@ -57,6 +59,6 @@ mod text;
 
 pub use error::Error;
 pub use hold::{MQ_RUN, RunSwitch};
-pub use message::{DoneRecord, Failure, Message, Outgoing};
+pub use message::{BatchResult, DoneRecord, Failure, Message, Outgoing};
 pub use producer::Producer;
 pub use supervisor::{Closing, Needs, Resource, Stopping, Supervisor};

@@ -1,5 +1,6 @@
 //! The figures in docs/measurements.md. `benches/run` builds and starts what this needs.
 
+mod dispatch;
 mod life;
 mod peers;
 mod soak;
@@ -9,7 +10,13 @@ mod support;
 
 type Named<T> = (&'static str, fn() -> T);
 
-const BENCHMARKS: [Named<()>; 17] = [
+const BENCHMARKS: [Named<()>; 23] = [
+    ("keys", dispatch::keys),
+    ("key-rolls", dispatch::key_rolls),
+    ("slow-crash", dispatch::slow_crash),
+    ("batches", dispatch::batches),
+    ("rate", dispatch::rate),
+    ("releases", peers::releases),
     ("drain", peers::drain),
     ("http", peers::http),
     ("drill", peers::drill),

@@ -17,12 +17,12 @@ const PEERS: [(&str, &str); 6] = [
     ("Go", "tuned"),
 ];
 
-fn cluster() -> Cluster {
+pub fn cluster() -> Cluster {
     Cluster::shared(Version::V5)
 }
 
 /// With the JVM's own defaults, as its users run it.
-fn peer(site: &Site, client: &str, verb: &str) -> Command {
+pub fn peer(site: &Site, client: &str, verb: &str) -> Command {
     let mut command =
         site.command(if client == "Go" { format!("{ROOT}/target/peers/go") } else { "java".into() });
     if client == "Java" {
@@ -148,6 +148,47 @@ pub fn drain() {
     // Warms the broker up.
     run(0);
     compare(&names, run);
+}
+
+/// The drain beside the first release's, and with as many keys as messages.
+pub fn releases() {
+    const COUNT: usize = 1_000_000;
+    let (site, count) = (Site::on(&cluster(), 8), COUNT.to_string());
+    Output::of(peer(&site, "Java", "send").arg(&count).env("NUMBERED", "1")).ok();
+    let worker = format!(
+        "concurrency: 512, handler: {{worker: ['{}', {count}], processes: 1}}",
+        example("echo").display()
+    );
+    let released = |name: &str| format!("{ROOT}/target/released/release/{name}");
+    let run = |index: usize| {
+        let mut command = match index {
+            0 | 1 => {
+                let mut command =
+                    site.command(if index == 0 { example("count") } else { released("count").into() });
+                command.args([&cluster().name_server, &site.topic, &Cluster::name(), &count]);
+                command
+            }
+            2 => with_handler(&site, &worker),
+            3 => {
+                with_handler(&site, &worker);
+                let mut command = site.command(released("mqrun"));
+                command.arg("run");
+                command
+            }
+            _ => with_handler(&site, &format!("order_by: 'property:number', {worker}")),
+        };
+        measure(&site, COUNT, &mut command)
+    };
+    // Warms the broker up.
+    run(0);
+    let names = [
+        "Rust function",
+        "the same, first release",
+        "worker",
+        "the same, first release",
+        "worker, a million keys",
+    ];
+    compare(&names.map(String::from), run);
 }
 
 pub fn http() {

@@ -20,8 +20,8 @@ import org.apache.rocketmq.common.message.MessageExt;
  *
  * <pre>
  * count NAMESRV TOPIC GROUP COUNT MODE   exits after COUNT messages
- * drill NAMESRV TOPIC MODE               20 ms for each message, written down in `ledger`; MODE waiting waits for handlers at a stop
- * send NAMESRV TOPIC COUNT               256 bytes each, in batches
+ * drill NAMESRV TOPIC MODE               $WORK_MS or 20 ms for each message, written down in `ledger`; MODE waiting waits for handlers at a stop
+ * send NAMESRV TOPIC COUNT               256 bytes each, in batches; with $NUMBERED, each has a property `number`
  * </pre>
  */
 public final class Peer {
@@ -85,11 +85,12 @@ public final class Peer {
         var ledger = new FileOutputStream("ledger", true);
         consumer.setAwaitTerminationMillisWhenShutdown(mode.equals("default") ? 0 : 30_000);
         Runtime.getRuntime().addShutdownHook(new Thread(consumer::shutdown));
-        start(consumer, mode, 16, messages -> {
+        long work = Long.parseLong(System.getenv().getOrDefault("WORK_MS", "20"));
+        start(consumer, mode, Integer.parseInt(System.getenv().getOrDefault("THREADS", "16")), messages -> {
             String body = new String(messages.get(0).getBody());
             try {
                 ledger.write("begin %s %d\n".formatted(body, System.currentTimeMillis()).getBytes());
-                Thread.sleep(20);
+                Thread.sleep(work);
                 ledger.write("end %s %d\n".formatted(body, System.currentTimeMillis()).getBytes());
             } catch (IOException error) {
                 throw new UncheckedIOException(error);
@@ -106,7 +107,11 @@ public final class Peer {
         producer.setSendMsgTimeout(30_000);
         producer.start();
         for (int left = count; left > 0; left -= BATCH) {
-            producer.send(Stream.generate(() -> new Message(topic, BODY)).limit(Math.min(left, BATCH)).toList());
+            var batch = Stream.generate(() -> new Message(topic, BODY)).limit(Math.min(left, BATCH)).toList();
+            for (int index = 0; index < batch.size() && System.getenv("NUMBERED") != null; index++) {
+                batch.get(index).putUserProperty("number", "" + (left - index));
+            }
+            producer.send(batch);
         }
         producer.shutdown();
     }

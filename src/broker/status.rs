@@ -1,10 +1,6 @@
 //! What a source shows of its queues. The JSON is public.
 
-use std::time::Instant;
-
 use serde::{Deserialize, Serialize};
-
-use crate::message::Message;
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub(crate) struct SourceStatus {
@@ -14,6 +10,9 @@ pub(crate) struct SourceStatus {
     /// What works now, and can lose messages or records.
     #[serde(default)]
     pub warnings: Vec<String>,
+    /// What this member does less well than it could, and why.
+    #[serde(default)]
+    pub degraded: Vec<String>,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -27,9 +26,12 @@ pub(crate) struct QueueStatus {
     /// Messages not yet settled, as far as is known.
     pub lag: Option<u64>,
     pub head: Option<Head>,
+    /// The queue's number in the source's tickets.
+    #[serde(skip)]
+    pub number: usize,
 }
 
-/// The failing message that holds an ordered queue.
+/// The failing message that holds an ordered queue, or a key.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Head {
     pub id: String,
@@ -37,25 +39,4 @@ pub(crate) struct Head {
     pub attempt: u32,
     pub error: String,
     pub next_try_seconds: f64,
-}
-
-/// What a source keeps of an ordered queue's failure, for as long as it holds the queue.
-pub(crate) struct Blocker {
-    id: String,
-    attempt: u32,
-    error: String,
-    pub retry_at: Instant,
-}
-
-impl Blocker {
-    /// Counts the failed attempt on the message.
-    pub fn new(message: &mut Message, error: &str, retry_at: Instant) -> Self {
-        message.attempt = message.attempt.saturating_add(1);
-        Self { id: message.id().into(), attempt: message.attempt, error: format!("{error:.500}"), retry_at }
-    }
-
-    pub fn head(&self, now: Instant) -> Head {
-        let next_try_seconds = self.retry_at.saturating_duration_since(now).as_secs_f64();
-        Head { id: self.id.clone(), attempt: self.attempt, error: self.error.clone(), next_try_seconds }
-    }
 }

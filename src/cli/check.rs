@@ -80,6 +80,7 @@ fn left_out(file: &File) -> Additions {
         file.resources.iter().filter(|(_, resource)| !resource.is_ours() && resource.stop.command.is_none());
     Additions {
         functions: functions.map(|name| (name.clone(), Vec::new())).collect(),
+        unbatched: Vec::new(),
         values: values.map(|(name, _)| (name.clone(), Vec::new())).collect(),
     }
 }

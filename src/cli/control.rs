@@ -48,7 +48,7 @@ pub(super) fn try_ask(loader: &Loader, request: &Request) -> Result<Asked> {
     let reply: Reply = serde_json::from_str(&line).context("cannot read the instance's answer")?;
     match reply.error {
         None => Ok(Asked::Answered(reply.into())),
-        Some(error) => Err(Error::new(reply.exit_code.max(Error::FAILED), error)),
+        Some(error) => Err(Error::new(crate::error::ErrorKind::of_exit_code(reply.exit_code), error)),
     }
 }
 

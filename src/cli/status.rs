@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::control::{self, Asked};
 use super::{block_on, say};
 use crate::backends::Backends;
-use crate::broker::QueueStatus;
+use crate::broker::{Head, QueueStatus};
 use crate::config::{File, HumanDuration, Loader};
 use crate::error::{Context, Error, Result};
 use crate::observe::status::{ConsumerStatus, Status};
@@ -107,6 +107,7 @@ fn describe(status: &Status) -> Vec<String> {
         lines.extend(status.pid.iter().flat_map(|_| work(consumer)));
         lines.extend(warnings(&consumer.source.problems));
         lines.extend(consumer.source.warnings.iter().map(|warning| format!("  warning: {warning}")));
+        lines.extend(consumer.source.degraded.iter().map(|lack| format!("  note: {lack}")));
         let width = consumer.source.queues.iter().map(|queue| queue.name.len()).max().unwrap_or(0);
         lines.extend(consumer.source.queues.iter().flat_map(|one| queue(one, width)));
     }
@@ -121,6 +122,13 @@ fn work(ConsumerStatus { counts, activity, catch_up_seconds, .. }: &ConsumerStat
     if counts.duplicates + counts.keyless > 0 {
         lines.push(format!("  {} skipped as done, {} without a key", counts.duplicates, counts.keyless));
     }
+    if counts.batches > 0 {
+        let mean = counts.batched as f64 / counts.batches as f64;
+        lines.push(format!("  {} batches, of {mean:.1} messages on average", counts.batches));
+    }
+    if activity.rate_wait_seconds > 0.0 {
+        lines.push(format!("  {:.1} s spent waiting for the rate", activity.rate_wait_seconds));
+    }
     let catch_up = catch_up_seconds.filter(|seconds| *seconds > 0).map(HumanDuration::secs);
     let catch_up = catch_up.map(|time| format!("; its queues would be empty in {time}")).unwrap_or_default();
     lines.push(format!("  {:.1} a second{catch_up}", activity.rate));
@@ -132,6 +140,14 @@ fn work(ConsumerStatus { counts, activity, catch_up_seconds, .. }: &ConsumerStat
             HumanDuration::secs(slow.seconds)
         )
     }));
+    for blocked in &activity.blocked {
+        let key =
+            blocked.key.as_ref().map_or("messages without a key are".into(), |key| format!("key {key} is"));
+        lines.push(format!("  {key} {}; {} wait behind it", blocked_by(&blocked.head), blocked.waiting));
+    }
+    if let more @ 1.. = activity.blocked_keys - activity.blocked.len() as u64 {
+        lines.push(format!("  {more} more keys are blocked"));
+    }
     lines
 }
 
@@ -141,18 +157,17 @@ fn queue(queue: &QueueStatus, width: usize) -> Vec<String> {
         Some(owner) => format!("owner {owner}"),
         None => "no owner".into(),
     };
-    let head = queue.head.as_ref().map(|head| {
-        let next = if head.next_try_seconds > 0.0 {
-            format!("in {:.1} s", head.next_try_seconds)
-        } else {
-            "now".into()
-        };
-        format!("    blocked by {}: attempt {} {next}; last error: {}", head.id, head.attempt, head.error)
-    });
+    let head = queue.head.as_ref().map(|head| format!("    {}", blocked_by(head)));
     [format!("  {:width$}  lag {:<8} {whose}", queue.name, known(queue.lag))]
         .into_iter()
         .chain(head)
         .collect()
+}
+
+fn blocked_by(head: &Head) -> String {
+    let next =
+        if head.next_try_seconds > 0.0 { format!("in {:.1} s", head.next_try_seconds) } else { "now".into() };
+    format!("blocked by {}: attempt {} {next}; last error: {}", head.id, head.attempt, head.error)
 }
 
 fn warnings(problems: &[String]) -> impl Iterator<Item = String> {

@@ -15,34 +15,36 @@ pub(crate) const LOCAL: &str = "local";
 
 #[derive(Clone, PartialEq, Deserialize)]
 #[cfg_attr(feature = "cli", derive(schemars::JsonSchema))]
-pub(crate) struct Broker {
+pub(crate) struct BrokerSection {
     /// RocketMQ's name servers, or its proxy: `host:port`, separated by `;`.
     rocketmq: Option<String>,
     /// RabbitMQ's `amqp://` or `amqps://` URL, or a list with one for each node of a cluster.
     #[serde(default)]
-    pub rabbitmq: Vec<AmqpUrl>,
+    rabbitmq: Vec<AmqpUrl>,
     /// The URL of RabbitMQ's management API, where mqrun looks for policies that could drop its retries and dead
     /// letters. Default: it does not look.
-    pub management: Option<Url>,
+    management: Option<Url>,
     /// A `sqlite://`, `mysql://` or `postgres://` URL.
     pub sql: Option<SqlUrl>,
     /// The `sql` broker, or `local`, where sends wait while this one is down.
     pub outbox: Option<String>,
     /// The RabbitMQ exchange to send to. Default: straight to the queue that the topic names.
-    pub exchange: Option<String>,
+    exchange: Option<String>,
     /// What to create on RabbitMQ. All of it is durable.
-    pub declare: Option<Declare>,
+    declare: Option<Declare>,
     /// RocketMQ's ACL user.
-    pub access_key: Option<String>,
+    access_key: Option<String>,
     /// RocketMQ's ACL secret.
-    pub secret_key: Option<String>,
+    secret_key: Option<String>,
     /// Put before RocketMQ's topics and groups, as `namespace%name`. Default: from an address that starts with
     /// `MQ_INST_`.
-    pub namespace: Option<String>,
+    namespace: Option<String>,
     /// Sent with each request, as the Java client's `namespaceV2` is.
-    pub namespace_v2: Option<String>,
+    namespace_v2: Option<String>,
+    /// Whether mqrun may keep notes for a RocketMQ group in the broker's table of offsets. Default: `true`.
+    group_records: Option<bool>,
     /// For RocketMQ and `amqps://`. The server's certificate and name are always checked.
-    pub tls: Option<Tls>,
+    tls: Option<Tls>,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -58,6 +60,33 @@ pub(crate) struct Tls {
     pub cert: Option<PathBuf>,
     /// Its private key, in PEM.
     pub key: Option<PathBuf>,
+}
+
+/// A broker that has been checked.
+pub(crate) enum Broker {
+    RocketMq(RocketMq),
+    RabbitMq(RabbitMq),
+    Sql(SqlUrl),
+    Local,
+}
+
+#[derive(Clone)]
+pub(crate) struct RocketMq {
+    pub name_servers: Vec<String>,
+    /// The access key and the secret key.
+    pub credentials: Option<(String, String)>,
+    pub namespace: Option<String>,
+    pub namespace_v2: Option<String>,
+    pub group_records: bool,
+    pub tls: Option<Tls>,
+}
+
+pub(crate) struct RabbitMq {
+    pub servers: Vec<AmqpUrl>,
+    pub management: Option<Url>,
+    pub exchange: String,
+    pub declare: Declare,
+    pub tls: Option<Tls>,
 }
 
 fn yes() -> bool {
@@ -104,7 +133,7 @@ impl Kind {
     }
 }
 
-impl Broker {
+impl BrokerSection {
     pub fn kind(&self) -> Kind {
         match (&self.rocketmq, self.rabbitmq.first()) {
             (Some(_), _) => Kind::RocketMq,
@@ -113,7 +142,30 @@ impl Broker {
         }
     }
 
-    pub fn name_servers(&self) -> impl Iterator<Item = &str> {
+    /// Once it has passed `check`.
+    pub(super) fn checked(&self) -> Broker {
+        let section = self.clone();
+        match section.sql {
+            Some(url) => Broker::Sql(url),
+            None if self.kind() == Kind::RocketMq => Broker::RocketMq(RocketMq {
+                name_servers: self.name_servers().map(Into::into).collect(),
+                credentials: section.access_key.zip(section.secret_key),
+                namespace: section.namespace,
+                namespace_v2: section.namespace_v2,
+                group_records: section.group_records.unwrap_or(true),
+                tls: section.tls,
+            }),
+            None => Broker::RabbitMq(RabbitMq {
+                servers: section.rabbitmq,
+                management: section.management,
+                exchange: section.exchange.unwrap_or_default(),
+                declare: section.declare.unwrap_or_default(),
+                tls: section.tls,
+            }),
+        }
+    }
+
+    fn name_servers(&self) -> impl Iterator<Item = &str> {
         let addresses = self.rocketmq.iter().flat_map(|all| all.split([';', ',']));
         let addresses = addresses.map(str::trim).filter(|address| !address.is_empty());
         addresses.map(|address| address.strip_prefix("http://").unwrap_or(address))
@@ -159,6 +211,7 @@ impl Broker {
             ("access_key", self.access_key.is_some(), rocket, "RocketMQ"),
             ("namespace", self.namespace.is_some(), rocket, "RocketMQ"),
             ("namespace_v2", self.namespace_v2.is_some(), rocket, "RocketMQ"),
+            ("group_records", self.group_records.is_some(), rocket, "RocketMQ"),
             ("exchange", self.exchange.is_some(), rabbit, "RabbitMQ"),
             ("management", self.management.is_some(), rabbit, "RabbitMQ"),
             ("declare", self.declare.is_some(), rabbit, "RabbitMQ"),
@@ -187,7 +240,7 @@ impl Broker {
     }
 }
 
-impl fmt::Debug for Broker {
+impl fmt::Debug for BrokerSection {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Broker").field("kind", &self.kind()).finish_non_exhaustive()
     }

@@ -6,8 +6,9 @@ use std::time::{Duration, SystemTime};
 
 use serde::Deserialize;
 
-use super::dedup::{Dedup, SerialBy};
-use super::handler::Handler;
+use super::dedup::{Dedup, KeyForm, SerialBy};
+use super::dispatch::{Batch, MAX_BATCH, Rate};
+use super::handler::HandlerSection;
 use super::values::{HumanDuration, Limit, Size, deserialize_from_text};
 use super::{Kind, wrong};
 use crate::error::Result;
@@ -17,7 +18,7 @@ const MAX_CONCURRENCY: usize = 10_000;
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[cfg_attr(feature = "cli", derive(schemars::JsonSchema))]
 #[serde(default)]
-pub(crate) struct Consumer {
+pub(crate) struct ConsumerSection {
     /// The broker to consume from. Default: the only one declared, or `local`.
     pub broker: String,
     /// On RabbitMQ, the queue; there it may also be written as `queue`.
@@ -32,17 +33,24 @@ pub(crate) struct Consumer {
     /// Where a new RocketMQ group starts: `first`, `last` or a time such as `2026-01-02T03:04:05+08:00`.
     /// Default: `first`.
     pub start_from: StartFrom,
-    /// Handlers at once.
+    /// Handlers at once. With `batch`, each has a batch.
     pub concurrency: usize,
     /// One message at a time in each queue. A failure holds its queue until it succeeds or is dead.
     pub ordered: bool,
+    /// Messages for which this is the same run one at a time, in their queue's order, and a failure holds only
+    /// them. It has the forms of `dedup.key`.
+    pub order_by: Option<KeyForm>,
+    /// Gives the handler several messages at once. Default: off.
+    pub batch: Option<Batch>,
+    /// The most attempts of messages in this instance, as `200/s`, `600/m` or `50/h`. Default: no limit.
+    pub rate: Option<Rate>,
     /// For one attempt.
     pub timeout: HumanDuration,
     /// What happens after a failed attempt.
     pub retry: Retry,
     /// Holds the consumer after a run of failures, so that an outage does not spend retries. Default: off.
     pub breaker: Option<Breaker>,
-    /// The most that is fetched ahead of the handlers. Each queue may always hold one message.
+    /// The most that is fetched ahead of the handlers. Each queue may always hold one message, or one batch.
     pub prefetch: Prefetch,
     /// Skips a message that is recorded as done.
     pub dedup: Option<Dedup>,
@@ -51,10 +59,10 @@ pub(crate) struct Consumer {
     /// The resources that its handler uses. Default: all.
     pub needs: Option<Vec<String>>,
     /// One of `worker`, `exec`, `http` and `forward`. Left out when a Rust program supplies a function.
-    pub handler: Option<Handler>,
+    pub handler: Option<HandlerSection>,
 }
 
-impl Default for Consumer {
+impl Default for ConsumerSection {
     fn default() -> Self {
         Self {
             broker: String::new(),
@@ -65,6 +73,9 @@ impl Default for Consumer {
             start_from: StartFrom::First,
             concurrency: 4,
             ordered: false,
+            order_by: None,
+            batch: None,
+            rate: None,
             timeout: HumanDuration::secs(15 * 60),
             retry: Retry::default(),
             breaker: None,
@@ -83,8 +94,8 @@ impl Default for Consumer {
 pub(crate) struct Retry {
     /// Retries after the first attempt, or `forever`.
     pub max: Limit,
-    /// The wait before each retry; the last one repeats. Default: `10s`, `30s`, `1m` and on to `2h`, or `1s` if
-    /// ordered.
+    /// The wait before each retry; the last one repeats. Default: `10s`, `30s`, `1m` and on to `2h`, or `1s`
+    /// with `ordered` or `order_by`.
     pub backoff: Vec<HumanDuration>,
 }
 
@@ -110,7 +121,7 @@ impl Default for Breaker {
     }
 }
 
-/// The most that is fetched ahead of the handlers. Each queue may always hold one message.
+/// The most that is fetched ahead of the handlers. Each queue may always hold one message, or one batch.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[cfg_attr(feature = "cli", derive(schemars::JsonSchema))]
 #[serde(default, rename = "Prefetch|messages")]
@@ -131,33 +142,7 @@ impl Default for Prefetch {
 pub(crate) const DELAY_LEVELS: [u64; 18] =
     [1, 5, 10, 30, 60, 120, 180, 240, 300, 360, 420, 480, 540, 600, 1200, 1800, 3600, 7200];
 
-impl Consumer {
-    /// The wait after a failure of this attempt. The defaults are the Java client's, on every broker.
-    pub fn backoff(&self, attempt: u32) -> Duration {
-        let earlier = attempt.saturating_sub(1) as usize;
-        match self.retry.backoff.get(earlier).or(self.retry.backoff.last()) {
-            Some(wait) => wait.0,
-            None if self.ordered => Duration::from_secs(1),
-            None => Duration::from_secs(DELAY_LEVELS[(earlier + 2).min(DELAY_LEVELS.len() - 1)]),
-        }
-    }
-
-    /// Whether both take the same messages in the same way.
-    pub fn subscribes_like(&self, other: &Self) -> bool {
-        let key = |c: &Self| {
-            (c.broker.clone(), c.topic.clone(), c.group.clone(), c.tags.clone(), c.filter.clone(), c.ordered)
-        };
-        key(self) == key(other)
-    }
-
-    /// Whether a reload to `other` can keep this member in its group.
-    pub fn can_become(&self, other: &Self, kind: Kind) -> bool {
-        self.subscribes_like(other)
-            && (self.prefetch, &self.dedup, &self.serial_by) == (other.prefetch, &other.dedup, &other.serial_by)
-            // Elsewhere it sets how much is fetched ahead.
-            && (kind == Kind::RocketMq || self.concurrency == other.concurrency)
-    }
-
+impl ConsumerSection {
     pub(super) fn check(&self, kind: Kind) -> Result<()> {
         let on_rocketmq = kind == Kind::RocketMq;
         if self.topic.is_empty() {
@@ -206,7 +191,36 @@ impl Consumer {
         if self.breaker.is_some_and(|breaker| breaker.failures == 0 || breaker.cooldown.0.is_zero()) {
             return wrong("breaker", "`failures` and `cooldown` must be more than 0");
         }
-        self.handler.as_ref().map_or(Ok(()), |handler| handler.check(self.concurrency))
+        self.check_dispatch()
+    }
+
+    fn check_dispatch(&self) -> Result<()> {
+        if self.ordered && self.order_by.is_some() {
+            return wrong(
+                "order_by",
+                "`ordered` already runs each queue one message at a time; give only one of them",
+            );
+        }
+        if self.order_by == Some(KeyForm::Id) {
+            return wrong(
+                "order_by",
+                "each message has its own id, so this would order nothing; use `keys` or another form",
+            );
+        }
+        let size = self.batch.map_or(1, |batch| batch.size);
+        if !(1..=MAX_BATCH).contains(&size) {
+            return wrong("batch.size", format_args!("must be from 1 to {MAX_BATCH}"));
+        }
+        if size > self.prefetch.messages {
+            return wrong(
+                "batch.size",
+                format_args!(
+                    "a batch could never fill, as `prefetch.messages` is {}; raise that",
+                    self.prefetch.messages
+                ),
+            );
+        }
+        Ok(())
     }
 }
 

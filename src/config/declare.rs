@@ -48,6 +48,10 @@ pub(crate) enum QueueType {
 }
 
 impl Declare {
+    pub fn is_classic(&self, queue: &str) -> bool {
+        self.queues.get(queue).is_some_and(|queue| queue.kind == QueueType::Classic)
+    }
+
     pub(super) fn check(&self) -> Result<()> {
         let bindings = || self.queues.values().flat_map(|queue| &queue.bind);
         for name in

@@ -15,33 +15,33 @@ const MAX_PROCESSES: usize = 512;
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[cfg_attr(feature = "cli", derive(schemars::JsonSchema))]
 #[serde(default)]
-pub(crate) struct Handler {
+pub(crate) struct HandlerSection {
     /// A long-lived process that gets and answers JSON lines.
-    pub worker: Option<CommandLine>,
+    worker: Option<CommandLine>,
     /// A command run for each message.
-    pub exec: Option<CommandLine>,
+    exec: Option<CommandLine>,
     /// A URL that each message is POSTed to.
-    pub http: Option<Url>,
+    http: Option<Url>,
     /// Where each message is sent on to.
-    pub forward: Option<Forward>,
+    forward: Option<Forward>,
     /// The command's working directory. Default: the file's folder.
-    pub cwd: Option<PathBuf>,
+    cwd: Option<PathBuf>,
     /// Added to the command's environment.
-    pub env: BTreeMap<String, String>,
+    env: BTreeMap<String, String>,
     /// Workers to run. With fewer than `concurrency`, each gets several messages at once. Default:
     /// `concurrency`.
-    pub processes: Option<usize>,
+    processes: Option<usize>,
     /// How long a worker may take to say that it is ready. Default: `30s`.
-    pub start_timeout: Option<HumanDuration>,
+    start_timeout: Option<HumanDuration>,
     /// How long a worker may take to exit after the end of its input. Default: `5s`.
-    pub stop_timeout: Option<HumanDuration>,
+    stop_timeout: Option<HumanDuration>,
     /// Added to each request.
-    pub headers: BTreeMap<String, String>,
+    headers: BTreeMap<String, String>,
     /// The statuses that dead-letter a message at once.
-    pub dead_on: Vec<u16>,
+    dead_on: Vec<u16>,
     /// What a 2xx answer's JSON must hold to be an ack, as `{/pointer: value}`.
     #[cfg_attr(feature = "cli", schemars(with = "BTreeMap<String, String>"))]
-    pub ack_when: BTreeMap<String, Scalar>,
+    ack_when: BTreeMap<String, Scalar>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -59,16 +59,41 @@ pub(crate) struct Forward {
     pub routing_key: Option<String>,
 }
 
-impl Handler {
-    pub fn start_timeout(&self) -> HumanDuration {
-        self.start_timeout.unwrap_or(HumanDuration::secs(30))
-    }
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Handler {
+    /// A Rust program supplies it.
+    Function,
+    Worker(Worker),
+    Exec(Command),
+    Http(Http),
+    Forward(Forward),
+}
 
-    pub fn stop_timeout(&self) -> HumanDuration {
-        self.stop_timeout.unwrap_or(HumanDuration::secs(5))
-    }
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Command {
+    pub words: CommandLine,
+    pub cwd: Option<PathBuf>,
+    pub env: BTreeMap<String, String>,
+}
 
-    pub fn header_map(&self) -> Result<HeaderMap> {
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Worker {
+    pub command: Command,
+    pub processes: usize,
+    pub start_timeout: HumanDuration,
+    pub stop_timeout: HumanDuration,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Http {
+    pub url: Url,
+    pub headers: HeaderMap,
+    pub dead_on: Vec<u16>,
+    pub ack_when: BTreeMap<String, Scalar>,
+}
+
+impl HandlerSection {
+    fn header_map(&self) -> Result<HeaderMap> {
         let mut headers = HeaderMap::new();
         for (name, value) in &self.headers {
             let (Ok(header), Ok(mut value)) =
@@ -82,7 +107,7 @@ impl Handler {
         Ok(headers)
     }
 
-    pub(super) fn check(&self, concurrency: usize) -> Result<()> {
+    pub(super) fn check(self, concurrency: usize) -> Result<Handler> {
         let (worker, http) = (self.worker.is_some(), self.http.is_some());
         let exec = self.exec.is_some();
         exactly_one(
@@ -116,6 +141,20 @@ impl Handler {
         if self.ack_when.keys().any(|pointer| !pointer.starts_with('/')) {
             return wrong("handler.ack_when", "each key is a JSON pointer, such as `/code`");
         }
-        self.header_map().map(drop)
+        let headers = self.header_map()?;
+        let command = |words| Command { words, cwd: self.cwd, env: self.env };
+        Ok(match (self.worker, self.exec, self.http) {
+            (Some(words), ..) => Handler::Worker(Worker {
+                command: command(words),
+                processes: self.processes.unwrap_or(concurrency),
+                start_timeout: self.start_timeout.unwrap_or(HumanDuration::secs(30)),
+                stop_timeout: self.stop_timeout.unwrap_or(HumanDuration::secs(5)),
+            }),
+            (_, Some(words), _) => Handler::Exec(command(words)),
+            (.., Some(url)) => {
+                Handler::Http(Http { url, headers, dead_on: self.dead_on, ack_when: self.ack_when })
+            }
+            _ => Handler::Forward(self.forward.unwrap_or_default()),
+        })
     }
 }

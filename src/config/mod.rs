@@ -1,10 +1,12 @@
 //! YAML in, a checked plan out. Nothing here starts anything.
 
 mod broker;
+mod checked;
 mod consumer;
 mod declare;
 mod dedup;
 mod dependencies;
+mod dispatch;
 mod expand;
 mod handler;
 mod nacos;
@@ -27,12 +29,14 @@ use indexmap::IndexMap;
 use serde::Deserialize;
 
 use crate::error::{Error, Result};
-pub(crate) use broker::{Broker, Kind, LOCAL};
-pub(crate) use consumer::{Breaker, Consumer, DELAY_LEVELS, Prefetch, StartFrom, Tags};
+pub(crate) use broker::{Broker, Kind, LOCAL, RabbitMq, RocketMq};
+pub(crate) use checked::{Consumer, Order};
+pub(crate) use consumer::{Breaker, DELAY_LEVELS, Prefetch, Retry, StartFrom, Tags};
 pub(crate) use declare::Declare;
-pub(crate) use dedup::{KeyForm, StoreName};
+pub(crate) use dedup::{KeyForm, SerialBy, StoreName};
 pub(crate) use dependencies::Dependencies;
-pub(crate) use handler::{Forward, Handler};
+pub(crate) use dispatch::{Batch, Rate};
+pub(crate) use handler::{Command, Forward, Handler, Http, Worker};
 pub(crate) use nacos::Nacos;
 pub(crate) use observe::{Alert, MAX_ALERT_RETRIES, Occasion, Service};
 pub(crate) use plan::{ALERT_WAIT, Additions, KILL_WAIT, Plan, SETTLE_WAIT};
@@ -40,7 +44,7 @@ pub(crate) use reader::suggest;
 pub(crate) use resource::{Ready, Resource, Steps, When};
 pub(crate) use secret_url::{RedisUrl, SecretUrl, SqlUrl};
 pub(crate) use signals::Action;
-pub(crate) use values::{CommandLine, HumanDuration, Place, Scalar, Url};
+pub(crate) use values::{CommandLine, HumanDuration, Limit, Place, Scalar, Url};
 use yaml::Node;
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
@@ -57,12 +61,12 @@ pub(crate) struct File {
     /// The signals for each action. A signal named here leaves the action that it has by default.
     pub signals: signals::Signals,
     /// By name. `local`, which is SQLite in the state folder, always exists.
-    pub brokers: IndexMap<String, Broker>,
+    pub brokers: IndexMap<String, broker::BrokerSection>,
     /// By name. Each is a child process, a pair of commands, something that mqrun only watches, or a value that
     /// a Rust program supplies.
     pub resources: IndexMap<String, Resource>,
     /// By name.
-    pub consumers: IndexMap<String, Consumer>,
+    pub consumers: IndexMap<String, consumer::ConsumerSection>,
     /// Consumers run only while this instance is online in Nacos.
     pub nacos: Option<Nacos>,
     /// Where to tell people that something is wrong. Each has one URL.
@@ -169,26 +173,14 @@ impl Loader {
 }
 
 impl File {
-    /// Checked by itself, and with its broker filled in.
-    pub fn consumer(&self, name: &str) -> Result<Consumer> {
-        let unknown = || {
-            Error::invalid(format!(
-                "there is no consumer {name:?}; {}",
-                suggest(name, self.consumers.keys().map(String::as_str))
-            ))
-        };
-        let mut consumer = self.consumers.get(name).ok_or_else(unknown)?.clone();
-        check_name("consumers", name)?;
-        let given = Some(consumer.broker.as_str()).filter(|broker| !broker.is_empty());
-        consumer.broker = self
-            .choose_broker(given)
-            .map_err(|error| error.within(format_args!("consumers.{name}.broker")))?;
-        nested("consumers", name, consumer.check(self.kind_of(&consumer.broker))).map(|()| consumer)
+    /// Of a name that [`Self::choose_broker`] has given.
+    pub fn broker(&self, name: &str) -> Broker {
+        self.brokers.get(name).map_or(Broker::Local, broker::BrokerSection::checked)
     }
 
     /// Of a broker that exists.
     pub fn kind_of(&self, broker: &str) -> Kind {
-        self.brokers.get(broker).map_or(Kind::Sql, Broker::kind)
+        self.brokers.get(broker).map_or(Kind::Sql, broker::BrokerSection::kind)
     }
 
     fn check_sql(&self, broker: &str, key: impl Display) -> Result<()> {
@@ -232,7 +224,7 @@ fn wrong<T>(key: impl Display, why: impl Display) -> Result<T> {
 }
 
 /// Completes the path of an error made by [`wrong`].
-fn nested(section: &str, name: &str, result: Result<()>) -> Result<()> {
+fn nested<T>(section: &str, name: &str, result: Result<T>) -> Result<T> {
     result.map_err(|error| {
         let dot = if error.to_string().starts_with(':') { "" } else { "." };
         Error::invalid(format!("{section}.{name}{dot}{error}"))

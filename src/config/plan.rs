@@ -6,7 +6,7 @@ use std::time::Duration;
 use indexmap::IndexMap;
 use nix::sys::signal::Signal;
 
-use super::{Action, Dependencies, File, Kind, StoreName, check_name, nested, suggest, wrong};
+use super::{Action, Consumer, Dependencies, File, Handler, Kind, check_name, nested, suggest, wrong};
 use crate::error::{Error, Result};
 
 /// How long a killed process or a cancelled function gets to be gone.
@@ -27,11 +27,14 @@ pub(crate) struct Additions {
     pub values: Vec<(String, Vec<String>)>,
     /// Consumers that have a Rust function, each with the values that it is given.
     pub functions: Vec<(String, Vec<String>)>,
+    /// Those of them whose function takes one message, and not a batch.
+    pub unbatched: Vec<String>,
 }
 
 #[derive(Debug)]
 pub(crate) struct Plan {
     pub file: File,
+    pub consumers: IndexMap<String, Consumer>,
     pub signals: Vec<(Signal, Action)>,
     pub dependencies: Dependencies,
     /// For each consumer, all that it needs, directly or not.
@@ -71,10 +74,13 @@ impl Plan {
             )));
         }
         let dependencies = order_resources(&mut file, additions)?;
-        let mut needs = BTreeMap::new();
-        for index in 0..file.consumers.len() {
-            let (name, needed) = check_consumer(&mut file, index, additions, &dependencies)?;
-            needs.insert(name, needed);
+        let (mut consumers, mut needs) = (IndexMap::new(), BTreeMap::new());
+        for name in file.consumers.keys() {
+            let consumer = file.consumer(name)?;
+            nested("consumers", name, check_handler(name, &consumer, additions))?;
+            nested("consumers", name, check_neighbours(&consumer, &consumers))?;
+            needs.insert(name.clone(), needs_of(&file, name, additions, &dependencies)?);
+            consumers.insert(name.clone(), consumer);
         }
         for (index, (name, _)) in additions.functions.iter().enumerate() {
             if !file.consumers.contains_key(name) {
@@ -88,12 +94,14 @@ impl Plan {
                 return wrong(format_args!("consumers.{name}"), "the program gives it two handlers");
             }
         }
-        Ok(Self { signals: file.signals.actions()?, file, dependencies, needs })
+        Ok(Self { signals: file.signals.actions()?, file, consumers, dependencies, needs })
     }
 
     pub fn stop_bound(&self) -> StopBound {
-        let handlers = self.file.consumers.values().filter_map(|consumer| consumer.handler.as_ref());
-        let workers = handlers.filter(|handler| handler.worker.is_some());
+        let workers = self.consumers.values().filter_map(|consumer| match &consumer.handler {
+            Handler::Worker(worker) => Some(worker.stop_timeout.0 + KILL_WAIT),
+            _ => None,
+        });
         let chains =
             self.dependencies.longest_chains(|name| self.file.resources[name].stop_timeout().0 + KILL_WAIT);
         StopBound {
@@ -101,7 +109,7 @@ impl Plan {
             settle: KILL_WAIT
                 + SETTLE_WAIT * u32::from(self.file.uses_brokers() || self.file.nacos.is_some())
                 + ALERT_WAIT * u32::from(!self.file.alerts.is_empty()),
-            workers: workers.map(|handler| handler.stop_timeout().0 + KILL_WAIT).max().unwrap_or_default(),
+            workers: workers.max().unwrap_or_default(),
             resources: chains.into_values().max().unwrap_or_default(),
         }
     }
@@ -111,50 +119,6 @@ impl File {
     fn uses_brokers(&self) -> bool {
         !self.consumers.is_empty() || self.brokers.values().any(|broker| broker.outbox.is_some())
     }
-}
-
-/// Also fills in its defaults.
-fn check_forward(file: &mut File, index: usize) -> Result<()> {
-    let consumer = &file.consumers[index];
-    let Some(mut forward) = consumer.handler.as_ref().and_then(|handler| handler.forward.clone()) else {
-        return Ok(());
-    };
-    for (given, default) in [(&mut forward.broker, &consumer.broker), (&mut forward.topic, &consumer.topic)] {
-        if given.is_empty() {
-            given.clone_from(default);
-        }
-    }
-    file.choose_broker(Some(&forward.broker)).map_err(|error| error.within("handler.forward.broker"))?;
-    let (kind, is_routed) =
-        (file.kind_of(&forward.broker), forward.exchange.is_some() || forward.routing_key.is_some());
-    kind.check_topic(&forward.topic).or_else(|why| wrong("handler.forward.topic", why))?;
-    if is_routed && kind != Kind::RabbitMq {
-        return wrong("handler.forward", "only RabbitMQ has exchanges and routing keys");
-    }
-    if !is_routed && (&forward.broker, &forward.topic) == (&consumer.broker, &consumer.topic) {
-        return wrong(
-            "handler.forward",
-            "it would send each message back to this consumer; give another `broker` or `topic`",
-        );
-    }
-    file.consumers[index].handler.iter_mut().for_each(|handler| handler.forward = Some(forward.clone()));
-    Ok(())
-}
-
-/// Also gives `serial_by` its default store.
-fn check_stores(file: &mut File, index: usize) -> Result<()> {
-    let consumer = &mut file.consumers[index];
-    let dedup = consumer.dedup.as_ref().map(|dedup| dedup.store.clone());
-    let serial = consumer.serial_by.as_mut().and_then(|serial| {
-        serial.store = serial.store.take().or_else(|| dedup.clone());
-        serial.store.clone()
-    });
-    for (key, store) in [("dedup.store", dedup), ("serial_by.store", serial)] {
-        if let Some(StoreName::Sql(broker)) = store {
-            file.check_sql(&broker, key)?;
-        }
-    }
-    Ok(())
 }
 
 fn order_resources(file: &mut File, additions: &Additions) -> Result<Dependencies> {
@@ -176,51 +140,44 @@ fn order_resources(file: &mut File, additions: &Additions) -> Result<Dependencie
     Dependencies::new(&direct)
 }
 
-fn check_consumer(
-    file: &mut File,
-    index: usize,
-    additions: &Additions,
-    dependencies: &Dependencies,
-) -> Result<(String, BTreeSet<String>)> {
-    let name = file.consumers.keys()[index].clone();
-    let at = |key: &str| format!("consumers.{name}.{key}");
-    file.consumers[index] = file.consumer(&name)?;
-    let kind = file.kind_of(&file.consumers[index].broker);
-    nested("consumers", &name, check_forward(file, index).and_then(|()| check_stores(file, index)))?;
-    let (consumer, on_rocketmq) = (&file.consumers[index], kind == Kind::RocketMq);
-
-    let function = additions.functions.iter().find(|(consumer, _)| *consumer == name);
-    match (function, &consumer.handler) {
-        (None, None) => {
-            return wrong(at("handler"), "this is missing; give `worker`, `exec`, `http` or `forward`");
+fn check_handler(name: &str, consumer: &Consumer, additions: &Additions) -> Result<()> {
+    let has_function = additions.functions.iter().any(|(consumer, _)| consumer == name);
+    match (has_function, consumer.handler == Handler::Function) {
+        (false, true) => wrong("handler", "this is missing; give `worker`, `exec`, `http` or `forward`"),
+        (true, false) => wrong("handler", "the program supplies a function, so leave this out"),
+        _ if consumer.batch.is_some() && additions.unbatched.iter().any(|consumer| consumer == name) => {
+            wrong("batch", "the program's function takes one message; add it with `batch_handler` instead")
         }
-        (Some(_), Some(_)) => {
-            return wrong(at("handler"), "the program supplies a function, so leave this out");
-        }
-        _ => {}
+        _ => Ok(()),
     }
-    for (other_name, other) in
-        file.consumers.iter().take(index).filter(|(_, other)| other.broker == consumer.broker)
-    {
+}
+
+fn check_neighbours(consumer: &Consumer, earlier: &IndexMap<String, Consumer>) -> Result<()> {
+    let on_rocketmq = consumer.kind == Kind::RocketMq;
+    for (name, other) in earlier.iter().filter(|(_, other)| other.broker == consumer.broker) {
         let same_group = other.group == consumer.group;
         if on_rocketmq && same_group && !other.subscribes_like(consumer) {
             let why = "members of a group overwrite each other's subscriptions, so use another group";
-            return wrong(
-                at("group"),
-                format_args!("`{other_name}` has it too, and subscribes otherwise; {why}"),
-            );
+            return wrong("group", format_args!("`{name}` has it too, and subscribes otherwise; {why}"));
         }
         if !on_rocketmq && !same_group && other.topic == consumer.topic && other.tags.overlap(&consumer.tags)
         {
             let why = "this broker is a work queue, which gives each message to one consumer";
-            return wrong(
-                at("group"),
-                format_args!("`{other_name}` takes the same messages in another group; {why}"),
-            );
+            return wrong("group", format_args!("`{name}` takes the same messages in another group; {why}"));
         }
     }
-    let mut direct = consumer.needs.clone().unwrap_or_else(|| file.resources.keys().cloned().collect());
+    Ok(())
+}
+
+fn needs_of(
+    file: &File,
+    name: &str,
+    additions: &Additions,
+    dependencies: &Dependencies,
+) -> Result<BTreeSet<String>> {
+    let mut direct =
+        file.consumers[name].needs.clone().unwrap_or_else(|| file.resources.keys().cloned().collect());
+    let function = additions.functions.iter().find(|(consumer, _)| consumer == name);
     direct.extend(function.into_iter().flat_map(|(_, values)| values).cloned());
-    let needs = dependencies.closure(&direct).map_err(|error| error.within(at("needs")))?;
-    Ok((name, needs))
+    dependencies.closure(&direct).map_err(|error| error.within(format_args!("consumers.{name}.needs")))
 }

@@ -1,17 +1,15 @@
 //! Moves messages from a broker to a handler and outcomes back, while the life cycle allows it.
 //! Knows no broker by name.
 
-mod board;
-mod floor;
-mod gate;
-mod shift;
-mod slot;
-mod tally;
+mod claims;
+pub(crate) mod dispatcher;
+mod driver;
+mod holds;
+mod session;
 
 use std::path::PathBuf;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures_util::future::BoxFuture;
 use tokio::sync::watch;
@@ -20,19 +18,17 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use tracing::Instrument;
 
 use crate::broker::admin::{Admin, SKIPPED};
-use crate::broker::{Broker, Delivery, Settlement, Source, SourceStatus};
+use crate::broker::{Broker, Source, SourceStatus};
 use crate::config;
 use crate::handler::Handler;
-use crate::hold::{Cause, Scope, Unit};
+use crate::hold::{Cause, Hold, Scope, Unit};
 use crate::lifecycle::{Event, Lifecycle};
 use crate::message::{Content, Message};
-use crate::pace::backoff;
 use crate::problems::Warnings;
 use crate::sync::lock;
-pub(crate) use gate::Stores;
-pub(crate) use tally::{Activity, Counts, Incident};
-
-const PROBE_INTERVAL: Duration = Duration::from_millis(200);
+pub(crate) use claims::Stores;
+pub(crate) use dispatcher::{Activity, Counts, Incident, Stats};
+pub(crate) use driver::{Driver, Wiring};
 
 /// How long a status waits for the broker.
 const STATUS_WAIT: Duration = Duration::from_secs(2);
@@ -42,12 +38,12 @@ pub(crate) struct Setup {
     pub config: config::Consumer,
     pub broker: Arc<dyn Broker>,
     pub admin: Arc<tokio::sync::Mutex<Box<dyn Admin>>>,
-    pub kind: config::Kind,
+
     pub stores: Stores,
     pub handler: Arc<Handler>,
     /// Ends once the resources that the consumer needs have been looked at afresh.
     pub checkup: Box<dyn Fn() -> BoxFuture<'static, ()> + Send + Sync>,
-    /// Dropped with the last slot that uses this set-up, after which its handler is closed.
+    /// Dropped with the last job that uses this set-up, after which its handler is closed.
     pub _in_use: DropGuard,
     /// Cancelled once that has happened.
     pub closed: CancellationToken,
@@ -63,11 +59,18 @@ struct Shared {
     unit: Unit,
     lifecycle: Lifecycle,
     state_dir: PathBuf,
-    tally: tally::Tally,
-    board: board::Board,
+    driver: Arc<Driver>,
+    /// Set from a reload that changes the subscription, until the member has left to make the new one.
+    must_rejoin: watch::Sender<bool>,
     /// Those about its stores.
     warnings: Warnings,
     source: Mutex<Option<Arc<dyn Source>>>,
+}
+
+impl Shared {
+    fn hold(&self, cause: Cause, reason: impl std::fmt::Display) {
+        self.lifecycle.hold(Hold::new(Scope::One(self.unit.clone()), cause, reason));
+    }
 }
 
 impl Consumer {
@@ -79,12 +82,13 @@ impl Consumer {
         file: &config::File,
     ) -> (Self, impl Future<Output = ()> + use<>) {
         let span = tracing::info_span!("consumer", name = %unit.name());
+        let stats = if file.metrics.is_some() { Stats::with_histograms() } else { Stats::default() };
         let shared = Arc::new(Shared {
             unit,
+            driver: Driver::new(setup.config.clone(), stats, lifecycle.flag.clone()),
             lifecycle,
             state_dir: file.state_dir.clone(),
-            tally: tally::Tally::new(file.metrics.is_some()),
-            board: Default::default(),
+            must_rejoin: watch::Sender::new(false),
             warnings: Warnings::default(),
             source: Mutex::default(),
         });
@@ -93,7 +97,16 @@ impl Consumer {
     }
 
     pub fn replace(&self, setup: Setup) {
+        if self.source().is_some() && !self.setup.borrow().config.can_become(&setup.config) {
+            self.shared.must_rejoin.send_replace(true);
+        }
         self.setup.send_replace(Arc::new(setup));
+    }
+
+    /// Ends when it no longer has a subscription that a reload has replaced.
+    pub async fn rejoined(&self) {
+        // This value holds the sender, so the channel cannot close.
+        drop(self.shared.must_rejoin.subscribe().wait_for(|must| !must).await);
     }
 
     /// Cancelled once the handler that it has now is closed.
@@ -102,17 +115,17 @@ impl Consumer {
     }
 
     pub fn counts(&self) -> Counts {
-        let (counts, source) = (self.shared.tally.counts(), self.source());
+        let (counts, source) = (self.shared.driver.read(dispatcher::Dispatcher::counts), self.source());
         Counts { handovers: counts.handovers + source.map_or(0, |source| source.takeovers()), ..counts }
     }
 
     pub fn activity(&self) -> Activity {
-        self.shared.tally.activity(self.shared.board.slowest())
+        self.shared.driver.read(|dispatcher| dispatcher.activity(Instant::now()))
     }
 
     /// To be called every second, for the rate.
     pub fn sample(&self) {
-        self.shared.tally.sample();
+        self.shared.driver.stats(|stats| stats.sample(Instant::now()));
     }
 
     fn source(&self) -> Option<Arc<dyn Source>> {
@@ -126,16 +139,23 @@ impl Consumer {
 
     /// Counts a message that `skip` dead-lettered while no member had it.
     pub fn note_skipped(&self, id: &str) {
-        self.shared.tally.note_dead(&Message::new(Content::unreadable(id, SKIPPED), 1), SKIPPED);
+        self.shared
+            .driver
+            .stats(|stats| stats.note_dead(&Message::new(Content::unreadable(id, SKIPPED), 1), SKIPPED));
     }
 
     /// This member's queues, and with `of_group` the others too.
     pub async fn queues(&self, of_group: bool) -> SourceStatus {
         let (mut status, admin) = (SourceStatus::default(), self.setup.borrow().admin.clone());
-        let has_several = self.setup.borrow().kind.has_many_queues();
+        let has_several = self.setup.borrow().config.kind.has_many_queues();
         let ask = async {
             if let Some(source) = self.source() {
                 status = source.status().await;
+                let mut heads =
+                    self.shared.driver.read(|dispatcher| dispatcher.blocked_queues(Instant::now()));
+                for queue in &mut status.queues {
+                    queue.head = heads.remove(&queue.number).or(queue.head.take());
+                }
             }
             if of_group && (has_several || status.queues.is_empty()) {
                 let mut all = admin.lock().await.survey().await?;
@@ -163,42 +183,23 @@ impl Consumer {
         status
     }
 
-    /// Dead-letters a message that is running here, or holds an ordered queue. False if none has this id.
-    pub async fn skip(&self, id: &str, is_dry: bool) -> bool {
-        // It may be on its way from the one place to the other.
-        for _ in 0..5 {
-            let Some(source) = self.source() else { return false };
-            if is_dry {
-                let blocks = |queue: &crate::broker::QueueStatus| {
-                    queue.head.as_ref().is_some_and(|head| head.id == id)
-                };
-                return self.shared.board.skip(id, true) || source.status().await.queues.iter().any(blocks);
-            }
-            if let Some(delivery) = source.take_blocker(id).map(|taken| Delivery::new(&*source, taken)) {
-                self.shared.tally.note_dead(&delivery.message, SKIPPED);
-                delivery.settle(Settlement::Dead { error: SKIPPED.into() });
-                return true;
-            }
-            if self.shared.board.skip(id, false) {
-                return true;
-            }
-            sleep(Duration::from_millis(3)).await;
-        }
-        false
+    /// Dead-letters a message that is running here, or holds a queue or a key. False if none has this id.
+    pub fn skip(&self, id: &str, is_dry: bool) -> bool {
+        self.shared.driver.skip(id, is_dry)
     }
 }
 
 async fn run(shared: Arc<Shared>, setups: watch::Receiver<Arc<Setup>>) {
     tokio::select! {
-        () = work_shifts(&shared, setups.clone()) => {}
+        () = run_sessions(&shared, setups.clone()) => {}
         () = check_stores(&shared, setups.clone()) => {}
-        () = lift_own_holds(&shared, Cause::Breaker, &setups) => {}
-        () = lift_own_holds(&shared, Cause::Handler, &setups) => {}
-        () = lift_own_holds(&shared, Cause::Store, &setups) => {}
+        () = holds::keep_lifting(&shared, Cause::Breaker, setups.clone()) => {}
+        () = holds::keep_lifting(&shared, Cause::Handler, setups.clone()) => {}
+        () = holds::keep_lifting(&shared, Cause::Store, setups.clone()) => {}
     }
 }
 
-async fn work_shifts(shared: &Arc<Shared>, mut setups: watch::Receiver<Arc<Setup>>) {
+async fn run_sessions(shared: &Arc<Shared>, mut setups: watch::Receiver<Arc<Setup>>) {
     let (lifecycle, unit) = (&shared.lifecycle, &shared.unit);
     let is_over = |machine: &crate::lifecycle::Machine| machine.is_stopping() || !machine.has_unit(unit);
     loop {
@@ -210,7 +211,8 @@ async fn work_shifts(shared: &Arc<Shared>, mut setups: watch::Receiver<Arc<Setup
         }
         lifecycle.apply(Event::Enter(unit.clone()));
         if lifecycle.read(|machine| machine.is_active(unit)) {
-            shift::work(shared, &mut setups).await;
+            session::run(shared, &mut setups).await;
+            shared.must_rejoin.send_replace(false);
             lifecycle.apply(Event::Leave(unit.clone()));
         }
     }
@@ -225,31 +227,4 @@ async fn check_stores(shared: &Shared, mut setups: watch::Receiver<Arc<Setup>>) 
             () = sleep(Warnings::RECHECK) => {}
         }
     }
-}
-
-async fn lift_own_holds(shared: &Shared, cause: Cause, setups: &watch::Receiver<Arc<Setup>>) {
-    let scope = Scope::One(shared.unit.clone());
-    loop {
-        shared.lifecycle.until(|machine| machine.has_hold(&scope, cause)).await;
-        if cause == Cause::Breaker {
-            let cooldown = setups.borrow().config.breaker.map(|breaker| breaker.cooldown.0);
-            sleep(cooldown.unwrap_or_default()).await;
-        } else {
-            // A probe can pass while messages still cannot, as with a bad certificate.
-            let holds = shared.tally.unreachable.fetch_add(1, Relaxed);
-            sleep(backoff(holds, PROBE_INTERVAL, Duration::from_secs(60))).await;
-            while probe(cause, setups).await.is_err() {
-                sleep(PROBE_INTERVAL).await;
-            }
-        }
-        shared.lifecycle.lift(scope.clone(), cause);
-    }
-}
-
-async fn probe(cause: Cause, setups: &watch::Receiver<Arc<Setup>>) -> crate::error::Result<()> {
-    let (handler, stores) = {
-        let setup = setups.borrow();
-        (setup.handler.clone(), setup.stores.clone())
-    };
-    if cause == Cause::Store { stores.probe().await } else { handler.probe().await }
 }

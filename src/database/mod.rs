@@ -139,7 +139,7 @@ impl Database {
         let brief = |why: &str| format!("{:.300}", printable(why));
         let fault = |error| match &error {
             sqlx::Error::Database(error) if connection::is_about_values(&self.url, &**error) => {
-                Error::lasting(brief(error.message()))
+                Error::permanent(brief(error.message()))
             }
             sqlx::Error::Database(error) => Error::failed(brief(error.message())),
             _ => Error::failed(brief(&causes(&error))),

@@ -29,7 +29,7 @@ impl Session<'_> {
         };
         if version != VERSION {
             let why = format!("its format is {version}, and this mqrun reads {VERSION}; use a newer mqrun");
-            return Err(Error::lasting(why).within(&self.database.url));
+            return Err(Error::permanent(why).within(&self.database.url));
         }
         self.use_wal().await?;
         self.database.has_tables.store(true, Relaxed);
@@ -53,7 +53,7 @@ impl Session<'_> {
             && let Some(finding) = row.text(0)?.filter(|finding| finding != "ok")
         {
             let finding = finding.lines().last().unwrap_or_default();
-            return Err(Error::lasting(format!("it is damaged: {finding}")).within(path.display()));
+            return Err(Error::permanent(format!("it is damaged: {finding}")).within(path.display()));
         }
         Ok(())
     }

@@ -1,11 +1,10 @@
-//! One holder's claims. Within the process, those who want one key wait in line; the first in line
-//! asks the store, and all that is asked meanwhile goes to it in one round.
+//! One holder's claims. All that is asked while the store is busy goes to it in one round.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use tokio::sync::{Notify, OwnedMutexGuard, oneshot};
+use tokio::sync::{Notify, oneshot};
 use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
@@ -14,7 +13,7 @@ use super::key::Digest;
 use super::{ROUND_KEYS, Round, Store, Verdict};
 use crate::error::{Error, Result};
 use crate::identity::Identity;
-use crate::pace::backoff;
+
 use crate::problems::Problems;
 use crate::sync::lock;
 
@@ -23,8 +22,7 @@ const AFTER_FAULT: Duration = Duration::from_millis(200);
 
 pub(crate) struct Claims {
     shared: Arc<Shared>,
-    /// None without a store, when claims hold only within this process.
-    task: Option<AbortOnDropHandle<()>>,
+    _task: AbortOnDropHandle<()>,
 }
 
 #[derive(Default)]
@@ -37,8 +35,8 @@ struct Shared {
 
 #[derive(Default)]
 struct State {
-    /// Each with how many are in it.
-    lines: HashMap<Digest, (Arc<tokio::sync::Mutex<()>>, usize)>,
+    /// Asked for or held. The store would grant such a key to this holder again.
+    taken: HashSet<Digest>,
     wanted: Vec<(Digest, oneshot::Sender<Result<Verdict>>)>,
     /// These two stay until the store has them.
     finished: Vec<(Digest, oneshot::Sender<()>)>,
@@ -46,12 +44,17 @@ struct State {
     held: HashSet<Digest>,
 }
 
+pub(crate) enum Claimed<'a> {
+    Granted(Claim<'a>),
+    Done,
+    Busy,
+}
+
 /// Dropping it releases the key.
 #[must_use]
 pub(crate) struct Claim<'a> {
     shared: &'a Shared,
-    key: Digest,
-    turn: Option<OwnedMutexGuard<()>>,
+    pub key: Digest,
     /// Whether the store may have it.
     is_stored: bool,
 }
@@ -59,55 +62,37 @@ pub(crate) struct Claim<'a> {
 impl Claims {
     /// `on_fault` hears each time that the store fails.
     pub fn new(
-        store: Option<Arc<dyn Store>>,
+        store: Arc<dyn Store>,
         identity: &Identity,
         keep: Duration,
         on_fault: impl Fn(&Error) + Send + Sync + 'static,
     ) -> Self {
         let shared = Arc::<Shared>::default();
-        let start = |store: Arc<dyn Store>| {
-            let (shared, holder, previous) =
-                (shared.clone(), identity.member.clone(), identity.previous.clone());
-            let drive = async move {
-                let blank = || Round { holder: &holder, previous: &previous, keep, ..Round::default() };
-                tokio::join!(shared.drive(&*store, blank, on_fault), sweep(&*store));
-            };
-            AbortOnDropHandle::new(tokio::spawn(drive.in_current_span()))
+        let (task, holder, previous) = (shared.clone(), identity.member.clone(), identity.previous.clone());
+        let drive = async move {
+            let blank = || Round { holder: &holder, previous: &previous, keep, ..Round::default() };
+            tokio::join!(task.drive(&*store, blank, on_fault), sweep(&*store));
         };
-        Self { task: store.map(start), shared }
+        Self { _task: AbortOnDropHandle::new(tokio::spawn(drive.in_current_span())), shared }
     }
 
-    /// Waits until the key is this caller's, or gives None if it is done.
-    pub async fn claim(&self, key: Digest) -> Result<Option<Claim<'_>>> {
-        let line = {
-            let mut state = lock(&self.shared.state);
-            let (line, length) = state.lines.entry(key).or_default();
-            *length += 1;
-            line.clone()
-        };
-        let mut claim = Claim { shared: &self.shared, key, turn: None, is_stored: false };
-        claim.turn = Some(line.lock_owned().await);
-        claim.is_stored = self.task.is_some();
-        let mut refusals = 0;
-        while claim.is_stored {
-            let (reply, verdict) = oneshot::channel();
-            self.shared.ask(|state| state.wanted.push((key, reply)));
-            match verdict.await.map_err(|_| Error::failed("the store did not answer"))?? {
-                Verdict::Granted => {
-                    lock(&self.shared.state).held.insert(key);
-                    break;
-                }
-                Verdict::Done => {
-                    claim.is_stored = false;
-                    return Ok(None);
-                }
-                Verdict::Busy => {
-                    sleep(backoff(refusals, Duration::from_millis(5), Duration::from_millis(200))).await
-                }
-            }
-            refusals += 1;
+    pub async fn claim(&self, key: Digest) -> Result<Claimed<'_>> {
+        if !lock(&self.shared.state).taken.insert(key) {
+            return Ok(Claimed::Busy);
         }
-        Ok(Some(claim))
+        let mut claim = Claim { shared: &self.shared, key, is_stored: true };
+        let (reply, verdict) = oneshot::channel();
+        self.shared.ask(|state| state.wanted.push((key, reply)));
+        let verdict = verdict.await.map_err(|_| Error::failed("the store did not answer"))??;
+        claim.is_stored = verdict == Verdict::Granted;
+        Ok(match verdict {
+            Verdict::Granted => {
+                lock(&self.shared.state).held.insert(key);
+                Claimed::Granted(claim)
+            }
+            Verdict::Done => Claimed::Done,
+            Verdict::Busy => Claimed::Busy,
+        })
     }
 
     /// Ends when the store has every record and release.
@@ -135,18 +120,11 @@ impl Claim<'_> {
 impl Drop for Claim<'_> {
     fn drop(&mut self) {
         let mut state = lock(&self.shared.state);
-        if self.turn.is_some() {
-            state.held.remove(&self.key);
-        }
+        state.held.remove(&self.key);
+        state.taken.remove(&self.key);
         if self.is_stored {
             state.released.push(self.key);
             self.shared.work.notify_one();
-        }
-        if let Some((_, length)) = state.lines.get_mut(&self.key) {
-            *length -= 1;
-            if *length == 0 {
-                state.lines.remove(&self.key);
-            }
         }
     }
 }

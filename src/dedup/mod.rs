@@ -11,7 +11,7 @@ use std::time::Duration;
 use futures_util::future::BoxFuture;
 
 use crate::error::Result;
-pub(crate) use claims::{Claim, Claims};
+pub(crate) use claims::{Claim, Claimed, Claims};
 use key::Digest;
 
 /// Longer than the default grace period, so that a store's outage ends in a drain before a claim lapses.

@@ -1,14 +1,15 @@
-//! A command run once for each message.
+//! A command run once for each message or batch.
 
 use std::io::ErrorKind;
 use std::path::PathBuf;
 
+use bytes::Bytes;
 use nix::sys::signal::Signal;
 use nix::unistd::{AccessFlags, access};
 use tokio::io::AsyncWriteExt;
 
 use super::{Attempt, Interrupt};
-use crate::config::{CommandLine, Place};
+use crate::config::{self, CommandLine, Place};
 use crate::error::{Context, Error, Result};
 use crate::message::{Message, Outcome};
 use crate::process::{Child, Pipes};
@@ -21,12 +22,18 @@ const NOT_RUN: [i32; 2] = [126, 127];
 const LARGEST_VARIABLE: usize = 64 << 10;
 
 pub(crate) struct Exec {
-    pub name: String,
-    pub words: CommandLine,
-    pub place: Place,
+    name: String,
+    words: CommandLine,
+    place: Place,
+    is_batched: bool,
 }
 
 impl Exec {
+    pub fn new(name: &str, command: &config::Command, place: &Place, is_batched: bool) -> Self {
+        let place = place.with(&command.cwd, &command.env);
+        Self { name: name.into(), words: command.words.clone(), place, is_batched }
+    }
+
     /// Fails if the program is plainly named, and is missing or not executable.
     pub(super) fn probe(&self) -> Result<()> {
         let is_path = |word: &&str| {
@@ -57,8 +64,18 @@ impl Exec {
             self.place.cwd.display()
         )))
     }
-    pub(super) async fn attempt(&self, message: &Message, interrupt: Interrupt<'_>) -> Attempt {
-        let mut place = self.place.clone();
+    /// The command's environment and its input.
+    fn prepare(&self, messages: &[Message]) -> Result<(Place, Bytes)> {
+        let (mut place, message) = (self.place.clone(), &messages[0]);
+        if self.is_batched {
+            place.env.insert("MQ_BATCH_SIZE".into(), messages.len().to_string());
+            let mut lines = Vec::new();
+            for message in messages {
+                serde_json::to_writer(&mut lines, &message.fields()).context("cannot encode a message")?;
+                lines.push(b'\n');
+            }
+            return Ok((place, lines.into()));
+        }
         for (name, value) in [
             ("MQ_ID", message.id().to_owned()),
             ("MQ_TOPIC", message.topic().to_owned()),
@@ -67,9 +84,7 @@ impl Exec {
             ("MQ_ATTEMPT", message.attempt().to_string()),
         ] {
             if value.contains('\0') || value.len() > LARGEST_VARIABLE {
-                return Attempt::Done(Outcome::dead(format_args!(
-                    "{name} cannot hold a NUL or more than 64 KiB"
-                )));
+                return Err(Error::permanent(format_args!("{name} cannot hold a NUL or more than 64 KiB")));
             }
             place.env.insert(name.into(), value);
         }
@@ -77,13 +92,21 @@ impl Exec {
         place
             .env
             .extend((properties.len() <= LARGEST_VARIABLE).then(|| ("MQ_PROPERTIES".into(), properties)));
+        Ok((place, message.content.body.clone()))
+    }
+
+    pub(super) async fn attempt(&self, messages: &[Message], interrupt: Interrupt<'_>) -> Attempt {
+        let (place, input) = match self.prepare(messages) {
+            Ok(prepared) => prepared,
+            Err(error) => return Attempt::Done(Outcome::dead(error)),
+        };
         let mut child = match Child::spawn(&self.name, &self.words, &place, Pipes::Stdin, Signal::SIGKILL) {
             Ok(child) => child,
-            Err(error) => return Attempt::Unreachable(error.to_string()),
+            Err(error) => return Attempt::Done(Outcome::unreachable(error)),
         };
         let attempt = tokio::select! {
             biased;
-            attempt = run(&mut child, message.body()) => attempt.unwrap_or_else(|error| Attempt::Done(Outcome::retry(error))),
+            attempt = run(&mut child, &input) => attempt.unwrap_or_else(|error| Attempt::Done(Outcome::retry(error))),
             () = interrupt => Attempt::Interrupted,
         };
         if let Err(error) = child.kill().await {
@@ -109,10 +132,7 @@ async fn run(child: &mut Child, body: &[u8]) -> Result<Attempt> {
         Some(0) => Outcome::Ack,
         Some(DEAD) => Outcome::dead(child.describe(status)),
         Some(code) if NOT_RUN.contains(&code) => {
-            return Ok(Attempt::Unreachable(format!(
-                "a command could not be run ({})",
-                child.describe(status)
-            )));
+            Outcome::unreachable(format_args!("a command could not be run ({})", child.describe(status)))
         }
         _ => Outcome::retry(child.describe(status)),
     }))

@@ -7,9 +7,9 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 
 use super::Attempt;
-use crate::message::{Failure, Message, Outcome};
+use crate::message::{Message, Outcome};
 
-pub(crate) type FunctionBody = Arc<dyn Fn(Message) -> BoxFuture<'static, Result<(), Failure>> + Send + Sync>;
+pub(crate) type FunctionBody = Arc<dyn Fn(&[Message]) -> BoxFuture<'static, Attempt> + Send + Sync>;
 
 #[derive(Clone)]
 pub(crate) struct Function {
@@ -19,18 +19,12 @@ pub(crate) struct Function {
 }
 
 impl Function {
-    pub(super) async fn call(&self, message: &Message) -> Attempt {
-        let call = async { (self.body)(message.clone()).await };
-        Attempt::Done(match AssertUnwindSafe(call).catch_unwind().await {
-            Ok(Ok(())) => Outcome::Ack,
-            Ok(Err(Failure(outcome))) => outcome,
-            Err(panic) => {
-                let text = panic
-                    .downcast_ref::<&str>()
-                    .copied()
-                    .or(panic.downcast_ref::<String>().map(String::as_str));
-                Outcome::retry(format_args!("panicked: {}", text.unwrap_or("(no text)")))
-            }
+    pub(super) async fn call(&self, messages: &[Message]) -> Attempt {
+        let call = async { (self.body)(messages).await };
+        AssertUnwindSafe(call).catch_unwind().await.unwrap_or_else(|panic| {
+            let text =
+                panic.downcast_ref::<&str>().copied().or(panic.downcast_ref::<String>().map(String::as_str));
+            Attempt::Done(Outcome::retry(format_args!("panicked: {}", text.unwrap_or("(no text)"))))
         })
     }
 }

@@ -1,5 +1,6 @@
-//! Gives one message to the user's code and brings back its outcome. Knows no retries.
+//! Gives a message or a batch to the user's code, and brings back the outcomes. Knows no retries.
 
+mod answer;
 mod exec;
 mod forward;
 mod function;
@@ -8,49 +9,63 @@ mod worker;
 
 use std::pin::Pin;
 
-use crate::config::{self, Place};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::message::{Message, Outcome};
-pub(crate) use forward::Forward;
+pub(crate) use exec::Exec;
+pub(crate) use forward::{Destination, Forward};
 pub(crate) use function::{Function, FunctionBody};
+pub(crate) use http::Http;
+pub(crate) use worker::Pool;
 
+#[derive(Debug, PartialEq)]
 pub(crate) enum Attempt {
+    /// One outcome for all its messages.
     Done(Outcome),
+    /// One for each, unless the handler has miscounted.
+    Each(Vec<Outcome>),
+    /// The worker or the service broke off, perhaps for another message that it had. `is_down` if it is still gone.
+    Crashed { error: String, is_down: bool },
     /// Given up on request. The work behind it has ended, as far as that can be made so.
     Interrupted,
-    /// This worker was gone before it read the message; another may take it at once.
+    /// It never reached the handler, and may be tried again at once.
     Missed,
-    /// The handler cannot be reached, for this reason, and the message is not to blame.
-    Unreachable(String),
+}
+
+impl Attempt {
+    /// Whether it may cost a message a retry.
+    pub fn has_failure(&self) -> bool {
+        let is_retry = |outcome: &Outcome| matches!(outcome, Outcome::Retry { .. });
+        match self {
+            Self::Done(outcome) => is_retry(outcome),
+            Self::Each(outcomes) => outcomes.iter().any(is_retry),
+            Self::Crashed { .. } | Self::Interrupted => true,
+            Self::Missed => false,
+        }
+    }
+
+    /// Whether it acks this one of `count` messages.
+    pub fn acks(&self, index: usize, count: usize) -> bool {
+        match self {
+            Self::Done(outcome) => *outcome == Outcome::Ack,
+            Self::Each(outcomes) => outcomes.len() == count && outcomes[index] == Outcome::Ack,
+            _ => false,
+        }
+    }
 }
 
 /// Ends when an attempt must be given up.
 type Interrupt<'a> = Pin<&'a mut (dyn Future<Output = ()> + Send + 'a)>;
 
+/// Follow its making with [`Self::ready`], and always with [`Self::close`].
 pub(crate) enum Handler {
     Function(Function),
-    Worker(worker::Pool),
-    Exec(exec::Exec),
-    Http(Box<http::Http>),
+    Worker(Pool),
+    Exec(Exec),
+    Http(Box<Http>),
     Forward(Forward),
 }
 
 impl Handler {
-    /// Starts workers, if it has any. Follow with [`Self::ready`], and always with [`Self::close`].
-    pub fn new(name: &str, config: &config::Handler, concurrency: usize, place: &Place) -> Result<Self> {
-        let place = place.with(&config.cwd, &config.env);
-        match (&config.worker, &config.exec, &config.http) {
-            (Some(words), ..) => {
-                Ok(Self::Worker(worker::Pool::start(name, words, place, config, concurrency)))
-            }
-            (_, Some(words), _) => {
-                Ok(Self::Exec(exec::Exec { name: name.into(), words: words.clone(), place }))
-            }
-            (.., Some(url)) => http::Http::new(url, config).map(Box::new).map(Self::Http),
-            _ => Err(Error::invalid("it has no handler")),
-        }
-    }
-
     pub async fn ready(&self) -> Result<()> {
         match self {
             Self::Worker(pool) => pool.ready().await,
@@ -58,35 +73,34 @@ impl Handler {
         }
     }
 
-    /// Whether it is worth trying a message, after [`Attempt::Unreachable`] and before the first.
+    /// Whether it is worth trying a message, after [`Outcome::Unreachable`] and before the first.
     pub async fn probe(&self) -> Result<()> {
         match self {
             Self::Http(http) => http.probe().await,
             Self::Exec(exec) => exec.probe(),
             Self::Forward(forward) => forward.probe().await,
-            Self::Function(_) | Self::Worker(_) => Ok(()),
+            Self::Worker(pool) => pool.outage().map_or(Ok(()), Err),
+            Self::Function(_) => Ok(()),
         }
     }
 
-    /// Waits until this slot's share of the handler can take a message.
-    pub async fn free(&self, slot: usize) {
-        if let Self::Worker(pool) = self {
-            pool.free(slot).await;
-        }
-    }
-
-    pub fn is_free(&self, slot: usize) -> bool {
-        !matches!(self, Self::Worker(pool) if pool.inbox(slot).is_none())
-    }
-
-    pub async fn attempt(&self, slot: usize, message: &Message, interrupt: Interrupt<'_>) -> Attempt {
+    /// Ends when a worker has come or gone.
+    pub async fn workers_changed(&self) {
         match self {
-            Self::Function(function) => unless(interrupt, function.call(message)).await,
-            Self::Worker(pool) => pool.attempt(slot, message, interrupt).await,
-            Self::Exec(exec) => exec.attempt(message, interrupt).await,
-            // Boxed so that its large future does not weigh on the other kinds.
-            Self::Http(http) => unless(interrupt, Box::pin(http.post(message))).await,
-            Self::Forward(forward) => unless(interrupt, Box::pin(forward.send(message))).await,
+            Self::Worker(pool) => pool.changed().await,
+            _ => std::future::pending().await,
+        }
+    }
+
+    /// A consumer without `batch` gives exactly one message.
+    pub async fn attempt(&self, worker: usize, messages: &[Message], interrupt: Interrupt<'_>) -> Attempt {
+        match self {
+            Self::Function(function) => unless(interrupt, function.call(messages)).await,
+            Self::Worker(pool) => pool.attempt(worker, messages, interrupt).await,
+            // Boxed so that their large futures do not weigh on the other kinds.
+            Self::Exec(exec) => Box::pin(exec.attempt(messages, interrupt)).await,
+            Self::Http(http) => unless(interrupt, Box::pin(http.post(messages))).await,
+            Self::Forward(forward) => unless(interrupt, Box::pin(forward.send(messages))).await,
         }
     }
 

@@ -4,14 +4,15 @@
 
 mod machine;
 
+use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tokio::sync::watch;
 use tracing::{error, info, warn};
 
 use crate::error::{Error, Result};
-use crate::hold::{Cause, Hold, RunFlag, Scope};
+use crate::hold::{Cause, Hold, RunFlag, Scope, Unit};
 use crate::sync::lock;
 use crate::text::printable;
 pub(crate) use machine::{Event, Machine, Phase};
@@ -22,6 +23,8 @@ pub(crate) struct Lifecycle {
     pub flag: RunFlag,
     grace: Arc<Mutex<Duration>>,
     problems: Arc<Mutex<Vec<Error>>>,
+    /// Each unit's last drain that left something undone.
+    unclean_drains: Arc<Mutex<BTreeMap<Unit, (Instant, String)>>>,
 }
 
 impl Lifecycle {
@@ -31,6 +34,7 @@ impl Lifecycle {
             flag,
             grace: Arc::new(grace.into()),
             problems: Arc::default(),
+            unclean_drains: Arc::default(),
         }
     }
 
@@ -77,11 +81,14 @@ impl Lifecycle {
         *lock(&self.grace) = grace;
     }
 
+    pub fn grace(&self) -> Duration {
+        *lock(&self.grace)
+    }
+
     /// Ends when the grace period has passed, counted from now, or a stop is forced.
     pub async fn grace_period(&self) {
-        let grace = *lock(&self.grace);
         tokio::select! {
-            () = tokio::time::sleep(grace) => {}
+            () = tokio::time::sleep(self.grace()) => {}
             () = self.until(Machine::is_forced) => {}
         }
     }
@@ -97,13 +104,35 @@ impl Lifecycle {
     pub fn mark_unclean(&self, text: impl std::fmt::Display) {
         error!("{text}");
         if self.read(Machine::is_stopping) {
-            lock(&self.problems).push(Error::new(Error::UNCLEAN, text));
+            lock(&self.problems).push(Error::unclean(text));
         }
+    }
+
+    /// Also keeps it for the command that waits for this drain.
+    pub fn mark_drain_unclean(&self, unit: &Unit, text: impl std::fmt::Display) {
+        lock(&self.unclean_drains).insert(unit.clone(), (Instant::now(), text.to_string()));
+        self.mark_unclean(text);
+    }
+
+    /// Fails if a drain within `scope` has left something undone since that time.
+    pub fn drains_since(&self, since: Instant, scope: &Scope) -> Result<()> {
+        let drains = lock(&self.unclean_drains).clone();
+        let is_meant =
+            |unit: &Unit, at: Instant| at >= since && self.read(|machine| machine.covers(scope, unit));
+        let texts: Vec<String> = drains
+            .into_iter()
+            .filter(|(unit, (at, _))| is_meant(unit, *at))
+            .map(|(_, (_, text))| text)
+            .collect();
+        if texts.is_empty() { Ok(()) } else { Err(Error::unclean(texts.join("; "))) }
     }
 
     pub fn result(&self) -> Result<()> {
         let problems = lock(&self.problems);
         let Some(status) = problems.iter().map(Error::exit_code).min() else { return Ok(()) };
-        Err(Error::new(status, problems.iter().map(Error::to_string).collect::<Vec<_>>().join("; ")))
+        Err(Error::new(
+            crate::error::ErrorKind::of_exit_code(status),
+            problems.iter().map(Error::to_string).collect::<Vec<_>>().join("; "),
+        ))
     }
 }

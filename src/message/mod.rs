@@ -12,9 +12,10 @@ use bytes::Bytes;
 use serde::de::DeserializeOwned;
 
 use crate::text::rfc3339;
-pub use outcome::Failure;
 pub(crate) use outcome::Outcome;
+pub use outcome::{BatchResult, Failure};
 pub use outgoing::Outgoing;
+pub(crate) use outgoing::Route;
 
 /// The largest body that mqrun sends or, after decompression, hands to a handler.
 pub(crate) const MAX_BODY: usize = 64 << 20;
@@ -35,6 +36,8 @@ pub(crate) const MAX_BODY: usize = 64 << 20;
 pub struct Message {
     pub(crate) content: Arc<Content>,
     pub(crate) attempt: u32,
+    /// The same for all messages of one queue.
+    pub(crate) queue: u32,
     pub(crate) record: Option<Arc<DoneRecord>>,
 }
 
@@ -84,6 +87,8 @@ pub(crate) struct Content {
     pub origin: Option<String>,
     /// Why its broker could store no retry of it.
     pub no_retry: Option<&'static str>,
+    /// For a message that waits in an outbox, how it is to be sent.
+    pub route: Option<Box<Route>>,
     /// The headers that are not text, so that a copy on RabbitMQ keeps their types.
     #[cfg(feature = "rabbitmq")]
     pub typed_headers: lapin::types::FieldTable,
@@ -103,6 +108,7 @@ impl Content {
             unique_id: None,
             origin: None,
             no_retry: None,
+            route: None,
             #[cfg(feature = "rabbitmq")]
             typed_headers: Default::default(),
         }
@@ -136,7 +142,7 @@ impl Content {
 
 impl Message {
     pub(crate) fn new(content: Content, attempt: u32) -> Self {
-        Self { content: Arc::new(content), attempt, record: None }
+        Self { content: Arc::new(content), attempt, queue: 0, record: None }
     }
 
     /// The start of its body, for people.

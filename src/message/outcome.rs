@@ -7,11 +7,28 @@ use std::time::Duration;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Outcome {
     Ack,
-    Retry { error: String, delay: Option<Duration> },
-    Dead { error: String },
+    Retry {
+        error: String,
+        delay: Option<Duration>,
+    },
+    Dead {
+        error: String,
+    },
+    /// The handler or its destination cannot be reached, and the message is not to blame.
+    Unreachable {
+        error: String,
+    },
 }
 
 impl Outcome {
+    pub fn unreachable(error: impl fmt::Display) -> Self {
+        Self::Unreachable { error: error.to_string() }
+    }
+
+    pub fn of(result: Result<(), Failure>) -> Self {
+        result.map_or_else(|failure| failure.0, |()| Self::Ack)
+    }
+
     pub fn retry(error: impl fmt::Display) -> Self {
         Self::Retry { error: error.to_string(), delay: None }
     }
@@ -58,7 +75,9 @@ impl Failure {
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.0 {
-            Outcome::Retry { error, .. } | Outcome::Dead { error } => f.write_str(error),
+            Outcome::Retry { error, .. } | Outcome::Dead { error } | Outcome::Unreachable { error } => {
+                f.write_str(error)
+            }
             Outcome::Ack => Ok(()),
         }
     }
@@ -67,5 +86,32 @@ impl fmt::Display for Failure {
 impl<E: Into<Box<dyn std::error::Error + Send + Sync>>> From<E> for Failure {
     fn from(error: E) -> Self {
         Self(Outcome::retry(crate::error::causes(&*error.into())))
+    }
+}
+
+/// What a batch handler gives in its `Ok`: `()` to acknowledge every message, or a `Vec` with a result for each
+/// message, in their order.
+pub trait BatchResult: sealed::Sealed {}
+
+impl BatchResult for () {}
+impl BatchResult for Vec<Result<(), Failure>> {}
+
+pub(crate) mod sealed {
+    use super::Failure;
+
+    pub trait Sealed {
+        fn each(self) -> Option<Vec<Result<(), Failure>>>;
+    }
+
+    impl Sealed for () {
+        fn each(self) -> Option<Vec<Result<(), Failure>>> {
+            None
+        }
+    }
+
+    impl Sealed for Vec<Result<(), Failure>> {
+        fn each(self) -> Option<Self> {
+            Some(self)
+        }
     }
 }

@@ -14,6 +14,14 @@ pub struct Outgoing {
     pub(crate) routing_key: Option<String>,
 }
 
+/// What an [`Outgoing`] has beside its content.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Route {
+    pub delay: Duration,
+    pub exchange: Option<String>,
+    pub routing_key: Option<String>,
+}
+
 impl Outgoing {
     /// A message with a fresh id. Sending a clone again keeps that id.
     pub fn new(topic: impl Into<String>, body: impl Into<Vec<u8>>) -> Self {
@@ -23,11 +31,18 @@ impl Outgoing {
         Self { content, delay: Duration::ZERO, exchange: None, routing_key: None }
     }
 
+    /// Keeps all that [`Self::copy_of`] needs to make it again.
+    pub(crate) fn into_content(self) -> Content {
+        let route = Route { delay: self.delay, exchange: self.exchange, routing_key: self.routing_key };
+        Content { route: Some(route.into()), ..self.content }
+    }
+
     pub(crate) fn copy_of(message: &Message, topic: &str) -> Self {
         let mut content =
             Content { topic: topic.into(), origin: None, no_retry: None, ..(*message.content).clone() };
         content.id = content.unique_id.take().unwrap_or(content.id);
-        Self { content, delay: Duration::ZERO, exchange: None, routing_key: None }
+        let Route { delay, exchange, routing_key } = *content.route.take().unwrap_or_default();
+        Self { content, delay, exchange, routing_key }
     }
 
     /// Replaces the fresh id, so that `dedup` knows a resend by another process. Up to 255 bytes.

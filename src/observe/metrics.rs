@@ -93,6 +93,21 @@ impl Snapshot {
         family(to, "blocked_queues", "Ordered queues that a failing message holds.", blocked)?;
         family(
             to,
+            "blocked_keys",
+            "Keys of order_by that a failing message holds.",
+            gauges(|one| Some(one.activity.blocked_keys)),
+        )?;
+        let sizes = all().filter_map(|one| Some((of(one, &[]), one.activity.batch_sizes.clone()?)));
+        family(to, "batch_size", "How many messages each batch had.", sizes)?;
+        let waits = all().map(|one| (of(one, &[]), ConstCounter::new(one.activity.rate_wait_seconds)));
+        family(
+            to,
+            "rate_wait_seconds",
+            "Time for which a message could have started but for the rate.",
+            waits,
+        )?;
+        family(
+            to,
             "troubles",
             "Current failures in talking to the broker.",
             gauges(|one| Some(one.source.problems.len() as u64)),
@@ -118,7 +133,7 @@ impl Snapshot {
         family(
             to,
             "keyless",
-            "Messages that lacked the key of dedup or serial_by.",
+            "Messages that lacked the key of dedup, serial_by or order_by.",
             counters(|one| one.counts.keyless),
         )
     }

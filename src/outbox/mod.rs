@@ -1,6 +1,7 @@
 //! Keeps sends in a table while their broker is down, and replays them in order.
 
 mod replay;
+mod source;
 mod table;
 
 use std::sync::Arc;
@@ -86,6 +87,10 @@ impl Outbox {
 impl Broker for Outbox {
     fn subscribe(self: Arc<Self>, subscription: Subscription) -> Arc<dyn Source> {
         self.broker.clone().subscribe(subscription)
+    }
+
+    fn member_suffix(&self) -> &'static str {
+        self.broker.member_suffix()
     }
 
     fn admin(self: Arc<Self>, config: crate::config::Consumer) -> Box<dyn Admin> {

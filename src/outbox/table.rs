@@ -87,10 +87,10 @@ impl Outbox {
         self.database.run(sql("DELETE FROM mqrun_outbox WHERE seq IN ").list(seqs)).await.map(drop)
     }
 
-    pub(super) async fn set_aside(&self, seq: i64, error: &Error) -> Result<()> {
+    pub(super) async fn set_aside(&self, seq: i64, error: &str) -> Result<()> {
         let update = sql("UPDATE mqrun_outbox SET set_aside = 1, last_error = ? WHERE seq = ?");
         // Every encoding that a database may have holds ASCII.
-        self.database.run(update.bind(ascii(&brief(&error.to_string()))).bind(seq)).await?;
+        self.database.run(update.bind(ascii(&brief(error))).bind(seq)).await?;
         tracing::error!("row {seq} can never be sent, and is set aside: {error}");
         Ok(())
     }

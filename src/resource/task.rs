@@ -90,7 +90,8 @@ impl ResourceTask {
 
     /// Probes at intervals and on request. Ends, with the reason, when only a restart can help.
     async fn watch(&self) -> String {
-        let (node, mut failures) = (&self.node, 0);
+        let node = &self.node;
+        let (mut failures, mut counted_at) = (0, None::<Instant>);
         let Some(ready) = &node.config.ready else {
             loop {
                 node.checkup.notified().await;
@@ -106,6 +107,7 @@ impl ResourceTask {
             match probe::probe(&node.name, ready, &node.place).await {
                 Ok(()) => {
                     failures = 0;
+                    counted_at = None;
                     self.up();
                 }
                 Err(error) => {
@@ -113,7 +115,11 @@ impl ResourceTask {
                     // While something below it is down, a restart would not help.
                     let needs_are_up =
                         node.needs.iter().all(|need| self.all.nodes[need].view.borrow().state == State::Up);
-                    failures += u32::from(needs_are_up);
+                    // Probes that failing handlers ask for must not hurry a restart.
+                    if needs_are_up && counted_at.is_none_or(|at| asked - at >= ready.interval()) {
+                        failures += 1;
+                        counted_at = Some(asked);
+                    }
                     if node.config.is_ours() && failures >= ready.failures() {
                         return format!("{failures} probes in a row failed, the last: {error}");
                     }

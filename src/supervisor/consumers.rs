@@ -11,10 +11,10 @@ use tokio_util::task::TaskTracker;
 use tracing::Instrument;
 
 use crate::backends::Backends;
-use crate::config::{Place, Plan};
+use crate::config::{self, Place, Plan};
 use crate::consumer::{Consumer, Setup, Stores};
 use crate::error::{Error, Result};
-use crate::handler::{Forward, Function, Handler};
+use crate::handler::{Destination, Exec, Forward, Function, Handler, Http, Pool};
 use crate::hold::{Cause, Hold, Scope, Unit};
 use crate::lifecycle::{Event, Lifecycle};
 use crate::outbox::Outbox;
@@ -109,10 +109,11 @@ impl Consumers {
         }
         let prepared = self.prepare(&plan).await?;
         for Prepared { name, setup, reachable } in &prepared {
-            let was = old.file.consumers.get(name).and_then(|was| was.handler.as_ref());
-            if was
-                .is_some_and(|was| was.http != setup.config.handler.as_ref().and_then(|new| new.http.clone()))
-            {
+            let url = |config: &config::Consumer| match &config.handler {
+                config::Handler::Http(http) => Some(http.url.clone()),
+                _ => None,
+            };
+            if old.consumers.get(name).is_some_and(|was| url(was) != url(&setup.config)) {
                 reachable.clone().map_err(|error| error.within(format_args!("consumer {name}")))?;
             }
         }
@@ -134,11 +135,15 @@ impl Consumers {
             self.lifecycle.until(|machine| !machine.is_active(unit)).await;
             lock(&self.consumers).shift_remove(unit.name());
         }
-        // An old worker that is still busy after the grace period may finish in its own time.
-        tokio::select! {
-            _ = join_all(before.iter().map(|(_, closed)| closed.cancelled())) => {}
-            () = self.lifecycle.grace_period() => tracing::warn!("some old workers are still busy, and will exit when done"),
-        }
+        let running: Vec<Consumer> = lock(&self.consumers).values().cloned().collect();
+        let old_workers = async {
+            // An old worker that is still busy after the grace period may finish in its own time.
+            tokio::select! {
+                _ = join_all(before.iter().map(|(_, closed)| closed.cancelled())) => {}
+                () = self.lifecycle.grace_period() => tracing::warn!("some old workers are still busy, and will exit when done"),
+            }
+        };
+        tokio::join!(old_workers, join_all(running.iter().map(Consumer::rejoined)));
         Ok(())
     }
 
@@ -162,7 +167,7 @@ impl Consumers {
     }
 
     async fn set_up(&self, plan: &Plan, name: &str, backends: &mut Backends) -> Result<Setup> {
-        let (file, config) = (&plan.file, plan.file.consumers[name].clone());
+        let (file, config) = (&plan.file, plan.consumers[name].clone());
         let (broker, mut stores) = (backends.broker(file, &config.broker).await?, Stores::default());
         if let Some(dedup) = &config.dedup {
             stores.dedup = Some(backends.store(file, &dedup.store).await?);
@@ -170,13 +175,20 @@ impl Consumers {
         if let Some(store) = config.serial_by.as_ref().and_then(|serial| serial.store.as_ref()) {
             stores.serial = Some(backends.store(file, store).await?);
         }
+        let is_batched = config.batch.is_some();
         let handler = Arc::new(match &config.handler {
-            Some(handler) if let Some(forward) = &handler.forward => Handler::Forward(Forward {
-                broker: backends.broker(file, &forward.broker).await?,
-                config: forward.clone(),
-            }),
-            Some(handler) => Handler::new(name, handler, config.concurrency, &self.place)?,
-            None => Handler::Function(self.functions[name].clone()),
+            config::Handler::Function => Handler::Function(self.functions[name].clone()),
+            config::Handler::Worker(worker) => {
+                Handler::Worker(Pool::start(name, worker, &self.place, is_batched))
+            }
+            config::Handler::Exec(command) => {
+                Handler::Exec(Exec::new(name, command, &self.place, is_batched))
+            }
+            config::Handler::Http(http) => Handler::Http(Http::new(http, is_batched)?.into()),
+            config::Handler::Forward(forward) => {
+                let sink = backends.broker(file, &forward.broker).await?;
+                Handler::Forward(Forward::new(sink, Destination::Fixed(forward.clone())))
+            }
         });
         let (unused, closed) = (self.teardown.child_token(), CancellationToken::new());
         self.closers.spawn({
@@ -193,19 +205,8 @@ impl Consumers {
             let (resources, needs) = (resources.clone(), needs.clone());
             async move { resources.checkup(&needs).await }.boxed()
         });
-        let (kind, admin) =
-            (file.kind_of(&config.broker), Arc::new(broker.clone().admin(config.clone()).into()));
-        Ok(Setup {
-            config,
-            broker,
-            admin,
-            kind,
-            stores,
-            handler,
-            checkup,
-            closed,
-            _in_use: unused.drop_guard(),
-        })
+        let admin = Arc::new(broker.clone().admin(config.clone()).into());
+        Ok(Setup { config, broker, admin, stores, handler, checkup, closed, _in_use: unused.drop_guard() })
     }
 
     fn install(&self, Prepared { name, setup, reachable }: Prepared) {

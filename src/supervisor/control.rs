@@ -174,7 +174,7 @@ async fn carry_out(request: Request, operator: &Operator, mut ending: Ending) ->
         Request::Reload => operator.reload().await,
         Request::Pause { name, reason } => operator.pause(name.as_deref(), reason).await,
         Request::Resume { name } => operator.resume(name.as_deref()).await,
-        Request::Skip { name, id, dry_run } => return operator.skip(&name, &id, dry_run).await,
+        Request::Skip { name, id, dry_run } => return operator.skip(&name, &id, dry_run),
         Request::Skipped { name, id } => {
             operator.consumers.consumer(&name).inspect(|consumer| consumer.note_skipped(&id));
             Ok(())

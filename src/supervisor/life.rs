@@ -17,7 +17,7 @@ use super::{control, signals};
 use crate::config::{Additions, Loader, Place, Plan};
 use crate::error::{Error, Result};
 use crate::handler::Function;
-use crate::hold::RunFlag;
+use crate::hold::{RunFlag, Scope};
 use crate::lifecycle::{Event, Lifecycle, Machine, Phase};
 use crate::resource::{Resources, Values};
 use crate::state_dir::{Lock, RunFile};
@@ -121,6 +121,7 @@ async fn serve_reloads(
     while requests.recv_many(&mut waiting, usize::MAX).await > 0 {
         info!("reloading");
         systemd.reloading();
+        let began = Instant::now();
         let reloaded =
             async { consumers.reload(Plan::new(parts.loader.load()?, &parts.additions)?).await }.await;
         let reloaded = reloaded
@@ -131,6 +132,8 @@ async fn serve_reloads(
         }
         // A consumer that is gone takes its pause with it.
         let reloaded = reloaded.and_then(|()| operator.save_pauses());
+        let drained = operator.lifecycle.drains_since(began, &Scope::Everything);
+        let reloaded = reloaded.and(drained.map_err(|error| error.within("reloaded, but not cleanly")));
         systemd.ready();
         // One who has hung up needs no answer.
         waiting.drain(..).flatten().for_each(|reply| drop(reply.send(reloaded.clone())));

@@ -17,13 +17,14 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
 use tokio::runtime::Builder;
 use tokio_util::sync::CancellationToken;
 
 use crate::config::{Additions, File, Loader, Plan};
-use crate::error::{Context, Error, Result};
-use crate::handler::{Function, FunctionBody};
-use crate::message::{Failure, Message};
+use crate::error::{Context, Error, ErrorKind, Result};
+use crate::handler::{Attempt, Function, FunctionBody};
+use crate::message::{BatchResult, Failure, Message, Outcome};
 use crate::producer::Producer;
 use crate::resource::Value;
 pub use value::{Closing, Needs, Resource};
@@ -173,10 +174,54 @@ impl Supervisor {
         N: Needs,
         Handled: Future<Output = Result<(), Failure>> + Send + 'static,
     {
+        self.additions.unbatched.push(consumer.into());
+        self.add_function(consumer, needs, move |values, messages| {
+            function(values, messages[0].clone()).map(|result| Attempt::Done(Outcome::of(result))).boxed()
+        });
+    }
+
+    /// Like [`handler`](Self::handler), for a consumer with `batch`. Without that key, each batch has one message.
+    ///
+    /// `Ok(())` acknowledges all the messages, and `Ok` with a `Vec` gives a result for each. After an error, a
+    /// panic or a timeout, each message runs again by itself, so that only the one to blame spends a retry.
+    ///
+    /// ```no_run
+    /// # fn add(app: &mut mqrun::Supervisor) {
+    /// app.batch_handler("ledger", (), async |(), messages| {
+    ///     let book = |message: &mqrun::Message| Ok(println!("{}", message.text()?));
+    ///     Ok(messages.iter().map(book).collect::<Vec<_>>())
+    /// });
+    /// # }
+    /// ```
+    pub fn batch_handler<N, Handled, Results>(
+        &mut self,
+        consumer: &str,
+        needs: N,
+        function: impl Fn(N::Values, Vec<Message>) -> Handled + Send + Sync + 'static,
+    ) where
+        N: Needs,
+        Handled: Future<Output = Result<Results, Failure>> + Send + 'static,
+        Results: BatchResult,
+    {
+        let attempt = |result: Result<Results, Failure>| match result.map(Results::each) {
+            Ok(Some(results)) => Attempt::Each(results.into_iter().map(Outcome::of).collect()),
+            all => Attempt::Done(Outcome::of(all.map(drop))),
+        };
+        self.add_function(consumer, needs, move |values, messages| {
+            function(values, messages.into()).map(attempt).boxed()
+        });
+    }
+
+    fn add_function<N: Needs>(
+        &mut self,
+        consumer: &str,
+        needs: N,
+        function: impl Fn(N::Values, &[Message]) -> BoxFuture<'static, Attempt> + Send + Sync + 'static,
+    ) {
         self.additions.functions.push((consumer.into(), needs.names()));
-        let body = move |message| match needs.values() {
-            Some(values) => function(values, message).boxed(),
-            None => std::future::ready(Err(NOT_OPEN.into())).boxed(),
+        let body = move |messages: &[Message]| match needs.values() {
+            Some(values) => function(values, messages),
+            None => std::future::ready(Attempt::Done(Outcome::retry(NOT_OPEN))).boxed(),
         };
         self.functions.insert(consumer.into(), Arc::new(body));
     }
@@ -205,7 +250,7 @@ impl Supervisor {
         }
         let ended = self.supervise(true, std::future::pending()).await?;
         if ended.handler_still_runs {
-            std::process::exit(Error::UNCLEAN.into());
+            std::process::exit(ErrorKind::Unclean.exit_code().into());
         }
         ended.result
     }

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tokio::sync::{mpsc, oneshot};
 use tracing::warn;
@@ -95,7 +95,7 @@ impl Operator {
     pub async fn pause(&self, name: Option<&str>, reason: Option<String>) -> Result<()> {
         self.refuse_if_stopping()?;
         let (scope, reason) = (self.scope(name)?, reason.unwrap_or_else(|| "paused by command".into()));
-        let hold = Hold::new(scope.clone(), Cause::Operator, reason);
+        let (began, hold) = (Instant::now(), Hold::new(scope.clone(), Cause::Operator, reason));
         self.lifecycle.hold(hold.clone());
         let saved = self
             .save_pauses_with(Some(&hold))
@@ -106,7 +106,11 @@ impl Operator {
         if !self.lifecycle.read(|machine| machine.is_drained(&scope)) && !self.lifecycle.read(is_held) {
             return Err(Error::failed("it was resumed before it had drained"));
         }
-        saved.and(self.program_problems(&scope))
+        let drained = self
+            .lifecycle
+            .drains_since(began, &scope)
+            .map_err(|error| error.within("paused, but not cleanly"));
+        saved.and(self.program_problems(&scope)).and(drained)
     }
 
     /// With no name, lifts every pause. Ends when all that may run again does.
@@ -156,10 +160,10 @@ impl Operator {
     }
 
     /// Says whether this instance has the message.
-    pub async fn skip(&self, name: &str, id: &str, is_dry: bool) -> Result<bool> {
+    pub fn skip(&self, name: &str, id: &str, is_dry: bool) -> Result<bool> {
         self.scope(Some(name))?;
         let Some(consumer) = self.consumers.consumer(name) else { return Ok(false) };
-        Ok(consumer.skip(id, is_dry).await)
+        Ok(consumer.skip(id, is_dry))
     }
 
     pub async fn reload(&self) -> Result<()> {

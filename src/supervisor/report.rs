@@ -16,7 +16,7 @@ impl Observed for Operator {
             let (plan, machine) = (self.consumers.plan(), self.lifecycle.read(Machine::clone));
             let (outboxes, mut consumers) =
                 (if depth == Depth::Counts { Vec::new() } else { self.consumers.outboxes() }, Vec::new());
-            for (name, config) in &plan.file.consumers {
+            for (name, config) in &plan.consumers {
                 consumers.push(self.consumer(name, config, &machine, depth));
             }
             let counting: Vec<_> = outboxes.iter().map(|outbox| outbox.status()).collect();

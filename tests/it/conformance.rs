@@ -37,7 +37,78 @@ on_every_broker!(
     an_ordered_failure_holds_what_is_behind_it,
     a_delayed_message_is_not_early,
     a_small_prefetch_still_delivers_all,
+    a_stuck_key_blocks_no_other_across_a_restart_until_it_is_skipped,
+    batches_fill_under_a_backlog_and_each_message_has_its_own_outcome,
+    an_ordered_message_dies_although_a_breaker_holds_between_its_attempts,
+    a_lifted_hold_cuts_nothing_off_and_consuming_goes_on,
 );
+
+fn a_stuck_key_blocks_no_other_across_a_restart_until_it_is_skipped(site: Site) {
+    let site = site.worker("order_by: 'regex:^[a-z]', concurrency: 8, retry: {max: forever, backoff: 200ms}");
+    if site.read("mqrun.yaml").contains("quorum") {
+        return drop(site.mqrun(&["check"]).exits(2, "a quorum queue can move those that are given back"));
+    }
+    // They share a queue.
+    let numbered = |numbers: std::ops::Range<usize>| {
+        numbers.map(|n| format!("{}-{n} ", ["a", "b", "s"][n % 3])).collect::<String>()
+    };
+    site.send(&format!("stuck {}", numbered(0..90)), &["--key", "one"]);
+    for done in [20, 60] {
+        let mut app = site.start_with(&[("WORK_MS", "20")]);
+        site.done(done);
+        app.stop();
+    }
+    let mut app = site.start();
+    site.status_shows("30 wait behind it");
+    let status = site.status()["consumers"][0].clone();
+    assert_eq!(json!([status["blocked_keys"], status["blocked"][0]["key"]]), json!([1, "s"]));
+    assert_eq!(site.ledger().counts.len(), 60);
+    site.mqrun(&["skip", "orders", "--id", status["blocked"][0]["id"].as_str().unwrap()]).ok();
+    site.done(90);
+    app.stop();
+    let ledger = site.ledger();
+    assert_eq!((ledger.tally(90).twice, ledger.out_of_order(), site.dead_letters()), (0, 0, 1));
+}
+
+fn batches_fill_under_a_backlog_and_each_message_has_its_own_outcome(site: Site) {
+    let site = site.worker("concurrency: 2, batch: {size: 20, wait: 6s}, retry: {backoff: 1s}");
+    site.send_numbers(0..98);
+    site.send("fail:1 dead", &[]);
+    let mut app = site.start();
+    site.done(99);
+    site.status_shows("6 batches");
+    app.stop();
+    assert_eq!(site.ledger().batch_sizes, [20, 20, 20, 20, 20, 1]);
+    assert_eq!((site.attempts("fail:1"), site.retries(), site.dead_letters()), (vec![1, 2], 1, 1));
+}
+
+fn an_ordered_message_dies_although_a_breaker_holds_between_its_attempts(site: Site) {
+    let site =
+        site.worker("ordered: true, retry: {max: 3, backoff: 10ms}, breaker: {failures: 1, cooldown: 300ms}");
+    site.send("stuck behind", &["--key", "one"]);
+    let mut app = site.start();
+    until("the fourth attempt", || site.attempts("stuck").len() >= 4);
+    assert_eq!(site.attempts("stuck"), [1, 2, 3, 4]);
+    site.done(1);
+    app.stop();
+    assert_eq!(site.dead_letters(), 1);
+}
+
+fn a_lifted_hold_cuts_nothing_off_and_consuming_goes_on(site: Site) {
+    let site = site.with("grace: 3s", Site::WORKER);
+    site.send("gate", &[]);
+    let mut app = site.start();
+    site.begun(1);
+    app.signal(SIGTTOU);
+    app.logs("draining: 1 running").signal(SIGTTIN);
+    site.send_numbers(0..20);
+    site.done(20);
+    sleep_ms(3200);
+    site.write("gate", "");
+    site.done(21);
+    app.stop();
+    site.assert_exactly_once(21);
+}
 
 fn a_message_keeps_its_fields_across_a_retry(site: Site) {
     let site = site.worker("retry: {backoff: 1s}");

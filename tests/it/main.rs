@@ -16,6 +16,7 @@ mod conformance;
 mod control;
 mod databases;
 mod dedup;
+mod dispatch;
 mod docs;
 mod examples;
 mod files;

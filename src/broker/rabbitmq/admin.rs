@@ -74,7 +74,7 @@ impl RabbitAdmin {
 
     async fn next(&mut self, most: usize) -> Result<Vec<Found>> {
         let queue = self.config.topic.clone();
-        if self.config.ordered && !self.broker.dialer.is_classic(&queue) {
+        if self.config.keeps_order() && !self.broker.dialer.is_classic(&queue) {
             return Err(Error::failed(
                 "looking at a message can move it to the back of a quorum queue, so an ordered queue must be \
                  declared as classic for this; a running instance's `status` shows what blocks it",
@@ -107,7 +107,7 @@ impl Admin for RabbitAdmin {
             let queue = look(&self.channel().await?, &self.config.topic).await?;
             let owner = (queue.consumer_count() > 0).then(|| format!("{} consumers", queue.consumer_count()));
             let head = match &self.line {
-                Some((connection, _)) if self.config.ordered => {
+                Some((connection, _)) if self.config.keeps_order() => {
                     find(connection, &SideQueue::Head(self.config.topic.clone()).name()).await?
                 }
                 _ => None,

@@ -102,10 +102,10 @@ fn escaping(
 }
 
 impl Dialer {
-    pub fn new(config: &config::Broker) -> Result<Self> {
-        let servers = config.rabbitmq.iter().map(|url| parse(&url.0)).collect::<Result<_>>()?;
+    pub fn new(config: &config::RabbitMq) -> Result<Self> {
+        let servers = config.servers.iter().map(|url| parse(&url.0)).collect::<Result<_>>()?;
         let read = |path: &std::path::Path| std::fs::read_to_string(path).context(path.display());
-        let (tls, declare) = (config.tls.as_ref(), config.declare.clone().unwrap_or_default());
+        let (tls, declare) = (config.tls.as_ref(), config.declare.clone());
         let authorities = tls.and_then(|tls| tls.ca.as_deref()).map(read).transpose()?;
         let identity = match tls.and_then(|tls| tls.cert.as_ref().zip(tls.key.as_ref())) {
             Some((cert, key)) => Some([read(cert)?.into(), read(key)?.into()]),
@@ -120,7 +120,7 @@ impl Dialer {
     }
 
     pub fn is_classic(&self, queue: &str) -> bool {
-        self.declare.queues.get(queue).is_some_and(|queue| queue.kind == Default::default())
+        self.declare.is_classic(queue)
     }
 
     /// `name` shows in the broker's list of connections.

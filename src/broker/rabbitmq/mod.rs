@@ -32,9 +32,9 @@ pub(crate) struct RabbitMq {
 }
 
 impl RabbitMq {
-    pub fn new(config: &config::Broker) -> Result<Self> {
+    pub fn new(config: &config::RabbitMq) -> Result<Self> {
         let dialer = Arc::new(link::Dialer::new(config)?);
-        let exchange = config.exchange.clone().unwrap_or_default();
+        let exchange = config.exchange.clone();
         let management = config.management.clone();
         Ok(Self { publisher: publish::Publisher::new(dialer.clone()), dialer, exchange, management })
     }

@@ -281,7 +281,7 @@ fn judge(run: &[Envelope], answers: Vec<Result<Confirmation>>) -> Vec<Sent> {
 /// Tells from the words with which the broker closed a channel what kind of failure it is.
 fn classify(error: Error) -> Error {
     if error.to_string().contains("is larger than") {
-        Error::lasting(error)
+        Error::permanent(error)
     } else if ["NOT_FOUND", "ACCESS_REFUSED", "PRECONDITION_FAILED"]
         .iter()
         .any(|code| is_refusal(&error, code))

@@ -17,7 +17,7 @@ use super::RabbitMq;
 use super::envelope::{Envelope, Held};
 use super::link::{bounded, fault, find, is_refusal, look};
 use super::side_queue::SideQueue;
-use super::source::RabbitSource;
+use super::source::{OPENED, RabbitSource};
 use crate::broker::{Patience, Sent, Settlement, Subscription};
 use crate::error::{Error, Result};
 use crate::pace::{backoff, within};
@@ -52,6 +52,7 @@ impl RabbitSource {
         let (state, arrivals, work, problems, warnings, closing, done) = Default::default();
         let source =
             Arc::new(Self { broker, subscription, state, arrivals, work, problems, warnings, closing, done });
+        lock(&source.state).events.push(OPENED);
         let task = source.clone();
         let drive = async move {
             task.done.run_until_cancelled(task.drive()).await;
@@ -68,17 +69,9 @@ impl RabbitSource {
             let began = Instant::now();
             let Err(error) = self.session().await else { return };
             self.problems.report(SUBJECT, &error);
-            {
-                // The broker has taken back all that was not acked.
-                let state = &mut *lock(&self.state);
-                state.has_queue &= !is_refusal(&error, "NOT_FOUND");
-                state.orphans += state.running.drain().count();
-                (state.session, state.channel, state.retry_at) = (state.session + 1, None, None);
-                state.unconfirmed *= usize::from(state.leaving);
-                state.blocker = None;
-                state.waiting.clear();
-                state.settled.clear();
-            }
+            lock(&self.state).has_queue &= !is_refusal(&error, "NOT_FOUND");
+            lock(&self.state).disconnect();
+            self.arrivals.notify_one();
             failures = if began.elapsed() > Duration::from_secs(5) { 0 } else { failures + 1 };
             let wait = backoff(failures, Duration::from_millis(50), Duration::from_secs(1));
             if self.closing.run_until_cancelled(sleep(wait)).await.is_none() {
@@ -110,11 +103,33 @@ impl RabbitSource {
         }
     }
 
+    /// Waits while the member is leaving, as that may be called off. False once it is closing.
+    async fn may_fetch(&self) -> bool {
+        while lock(&self.state).leaving && !self.closing.is_cancelled() {
+            self.closing.run_until_cancelled(self.work.notified()).await;
+        }
+        !self.closing.is_cancelled()
+    }
+
+    async fn subscribe(&self, channel: &Channel) -> Result<Consumer> {
+        let config = &self.subscription.config;
+        // No more than is needed, as a quorum queue counts each message that is given back towards its delivery limit.
+        let prefetch = config.demand().min(config.prefetch.messages).try_into().unwrap_or(u16::MAX);
+        bounded(channel.basic_qos(prefetch, Default::default())).await?;
+        bounded(channel.basic_consume(
+            config.topic.as_str().into(),
+            TAG.into(),
+            Default::default(),
+            Default::default(),
+        ))
+        .await
+    }
+
     async fn consume(&self, connection: &Connection, channel: &Channel) -> Result<()> {
         let config = &self.subscription.config;
         // Quorum queues have no exclusive consumers, and a single active one must be declared so.
-        while config.ordered
-            && !lock(&self.state).leaving
+        while config.keeps_order()
+            && self.may_fetch().await
             && (look(channel, &config.topic).await?.consumer_count() > 0
                 || !try_lock(connection, &format!("{}.lock", config.topic)).await?)
         {
@@ -127,55 +142,49 @@ impl RabbitSource {
         let head = SideQueue::Head(config.topic.clone()).name();
         let has_head = find(connection, &head).await?.is_some();
         while has_head
-            && !lock(&self.state).leaving
+            && self.may_fetch().await
             && let Some(got) = bounded(channel.basic_get(head.as_str().into(), Default::default())).await?
         {
-            lock(&self.state).waiting.push_back(Held::new(&config.topic, got.delivery));
+            lock(&self.state).deliver(Held::new(&config.topic, got.delivery), true);
             self.arrivals.notify_one();
-            self.exchange(channel, None).await?;
+            self.serve(channel, None).await?;
         }
-        if lock(&self.state).leaving {
+        if !self.may_fetch().await {
             return Ok(());
         }
-        // A quorum queue counts each message that is given back towards its delivery limit.
-        let prefetch = if config.ordered { 1 } else { config.concurrency.min(config.prefetch.messages) };
-        bounded(channel.basic_qos(prefetch as u16, Default::default())).await?;
-        let consume = channel.basic_consume(
-            config.topic.as_str().into(),
-            TAG.into(),
-            Default::default(),
-            Default::default(),
-        );
-        let consumer = bounded(consume).await?;
+        let consumer = self.subscribe(channel).await?;
         tokio::select! {
-            exchanged = self.exchange(channel, Some(consumer)) => exchanged,
+            exchanged = self.serve(channel, Some(consumer)) => exchanged,
             never = self.keep_checking(connection) => match never {},
         }
     }
 
     /// Ends once the broker has been told every outcome, and the source is closing or has no `consumer`.
-    async fn exchange(&self, channel: &Channel, mut consumer: Option<Consumer>) -> Result<()> {
+    async fn serve(&self, channel: &Channel, mut consumer: Option<Consumer>) -> Result<()> {
         self.problems.clear(SUBJECT);
         lock(&self.state).channel = Some(channel.clone());
         lock(&self.state).has_queue = true;
-        let is_ordered = self.subscription.config.ordered;
+        let is_ordered = self.subscription.config.keeps_order();
         let (mut copies, mut acks, mut acked_at) = (FuturesUnordered::new(), Vec::new(), None);
         let is_subscribed = consumer.is_some();
         let mut is_cancelled = !is_subscribed;
         loop {
             let is_closing = self.closing.is_cancelled();
-            let (settled, is_leaving, retry_at) = {
+            let (settled, is_leaving) = {
                 let mut state = lock(&self.state);
-                (std::mem::take(&mut state.settled), state.leaving, state.retry_at)
+                (std::mem::take(&mut state.settled), state.leaving)
             };
             // On an ordered queue, a cancel would let the next member start beside the running handler. And
             // only closing the channel keeps a message's place there, so most are left to that.
-            let must_renew = || lock(&self.state).waiting.iter().any(|held| held.was_returned);
-            let gives_back = is_leaving && (!is_ordered || (is_closing && must_renew()));
-            if gives_back && !std::mem::replace(&mut is_cancelled, true) {
+            let must_renew = || lock(&self.state).to_return.iter().any(|held| held.was_returned);
+            let gives_back = !is_ordered || (is_closing && must_renew());
+            if gives_back && is_leaving && !std::mem::replace(&mut is_cancelled, true) {
                 bounded(channel.basic_cancel(TAG.into(), Default::default())).await?;
+            } else if is_subscribed && !is_leaving && consumer.is_none() {
+                consumer = Some(self.subscribe(channel).await?);
+                is_cancelled = false;
             }
-            if gives_back {
+            if gives_back && !lock(&self.state).to_return.is_empty() {
                 acks.extend(self.give_back(channel).await?);
             }
             for (held, settlement) in settled {
@@ -203,10 +212,7 @@ impl RabbitSource {
                 () = self.work.notified() => {}
                 () = self.closing.cancelled(), if !is_closing => {}
                 () = sleep_until(linger_ends.into()), if is_over && copies.is_empty() => return Ok(()),
-                () = sleep_until(retry_at.unwrap_or(linger_ends).into()), if retry_at.is_some() => {
-                    lock(&self.state).retry_at.take_if(|at| *at <= Instant::now());
-                    self.arrivals.notify_one();
-                }
+
             }
         }
     }
@@ -215,8 +221,14 @@ impl RabbitSource {
     fn arrive(&self, first: Delivery, consumer: &mut Consumer) -> Result<()> {
         let more = std::iter::from_fn(|| consumer.next().now_or_never().flatten());
         for delivery in std::iter::once(Ok(first)).chain(more) {
-            let held = Held::new(&self.subscription.config.topic, delivery.map_err(fault)?);
-            lock(&self.state).waiting.push_back(held);
+            let (delivery, config) = (delivery.map_err(fault)?, &self.subscription.config);
+            let (is_redelivered, mut state) = (delivery.redelivered, lock(&self.state));
+            let held = Held::new(&config.topic, delivery);
+            if state.leaving && (!config.keeps_order() || self.closing.is_cancelled()) {
+                state.to_return.push(held);
+            } else {
+                state.deliver(held, is_redelivered);
+            }
         }
         self.arrivals.notify_one();
         Ok(())
@@ -227,9 +239,9 @@ impl RabbitSource {
     async fn give_back(&self, channel: &Channel) -> Result<Vec<u64>> {
         let config = &self.subscription.config;
         let (to_renew, mut to_nack): (Vec<Held>, _) =
-            lock(&self.state).waiting.drain(..).partition(|held| held.was_returned);
+            lock(&self.state).to_return.drain(..).partition(|held| held.was_returned);
         let copy = |held: &Held| match held.renewed(&config.topic) {
-            copy if config.ordered => copy.by_way_of(SideQueue::Head(config.topic.clone())),
+            copy if config.keeps_order() => copy.by_way_of(SideQueue::Head(config.topic.clone())),
             copy => copy,
         };
         let mut renewed = Vec::new();
@@ -248,7 +260,7 @@ impl RabbitSource {
             }
             lock(&self.state).unconfirmed += renewed.len();
         }
-        if !config.ordered {
+        if !config.keeps_order() {
             // From 4.3 a nack costs no delivery, where closing the channel does.
             let options = BasicNackOptions { multiple: false, requeue: true };
             bounded(try_join_all(to_nack.iter().map(|held| channel.basic_nack(held.tag, options)))).await?;

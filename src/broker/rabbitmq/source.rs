@@ -1,8 +1,7 @@
-//! What handlers take from and settle into. `session` does the talking.
+//! The deliveries that are out with the dispatcher, and their outcomes. `session` does the talking.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
-use std::time::Instant;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
@@ -13,9 +12,9 @@ use tokio_util::sync::CancellationToken;
 use super::RabbitMq;
 use super::envelope::Held;
 use crate::broker::{
-    Blocker, CloseResult, QueueStatus, Settlement, Source, SourceStatus, Subscription, Ticket,
+    CloseResult, Event, Fetched, History, QueueStatus, Settlement, Source, SourceStatus, Subscription,
+    Ticket, Update,
 };
-use crate::message::Message;
 use crate::problems::{Problems, Warnings};
 use crate::sync::lock;
 
@@ -33,19 +32,18 @@ pub(super) struct RabbitSource {
 
 #[derive(Default)]
 pub(super) struct State {
-    /// Counts connections. A delivery can be settled only on the one that it came by.
-    pub session: usize,
     pub channel: Option<lapin::Channel>,
-    pub waiting: VecDeque<Held>,
-    pub running: HashMap<u64, Held>,
-    /// Handlers from an earlier connection.
-    pub orphans: usize,
+    /// Counts deliveries over all connections, since their tags start again with each.
+    pub deliveries: i64,
+    /// With the dispatcher. One from an earlier connection cannot be settled, and is not here.
+    pub open: BTreeMap<i64, Held>,
+    pub to_return: Vec<Held>,
+    pub events: Vec<Event>,
     pub settled: Vec<(Held, Settlement)>,
     /// Outcomes that the broker may not have, those in `settled` included.
     pub unconfirmed: usize,
-    /// When an ordered queue's message may run again.
-    pub retry_at: Option<Instant>,
-    pub blocker: Option<Blocker>,
+    /// Whether an outcome went with its connection during this leave.
+    pub has_lost_outcomes: bool,
     pub leaving: bool,
     pub is_standing_by: bool,
     pub has_queue: bool,
@@ -53,79 +51,89 @@ pub(super) struct State {
 
 impl State {
     pub fn is_idle(&self) -> bool {
-        self.waiting.is_empty() && self.running.is_empty() && self.unconfirmed == 0
+        self.open.is_empty() && self.to_return.is_empty() && self.unconfirmed == 0
     }
-    fn take(&mut self) -> Option<(Ticket, Message)> {
-        let held = self.waiting.pop_front()?;
-        let taken = (Ticket { queue: self.session, offset: held.tag as i64 }, held.message.clone());
-        self.running.insert(held.tag, held);
-        self.retry_at = None;
-        Some(taken)
+
+    pub fn deliver(&mut self, held: Held, is_redelivered: bool) {
+        self.deliveries += 1;
+        let (ticket, message) = (Ticket { queue: 0, offset: self.deliveries }, held.message.clone());
+        let history = if is_redelivered { History::Unknown } else { History::Clean };
+        self.open.insert(ticket.offset, held);
+        self.events.push(Event::Fetched(Fetched { ticket, message, history }));
+    }
+
+    /// The broker has taken back all that was not acked.
+    pub fn disconnect(&mut self) {
+        self.has_lost_outcomes |= self.leaving && self.unconfirmed > 0;
+        self.channel = None;
+        self.unconfirmed = 0;
+        self.open.clear();
+        self.to_return.clear();
+        self.settled.clear();
+        self.events.extend([Event::Lost(0), OPENED]);
     }
 }
 
-impl Source for RabbitSource {
-    fn take(&self) -> Option<(Ticket, Message)> {
-        let mut state = lock(&self.state);
-        let is_blocked = state.orphans > 0 || state.retry_at.is_some_and(|at| at > Instant::now());
-        if state.leaving || (self.subscription.config.ordered && is_blocked) {
-            return None;
-        }
-        state.take()
-    }
+pub(super) const OPENED: Event = Event::Opened { queue: 0, until: None };
 
-    fn take_blocker(&self, id: &str) -> Option<(Ticket, Message)> {
-        let mut state = lock(&self.state);
-        state.waiting.front().filter(|held| state.blocker.is_some() && held.message.id() == id)?;
-        state.take()
+impl Source for RabbitSource {
+    fn exchange(&self, updates: &mut Vec<Update>, events: &mut Vec<Event>) {
+        let state = &mut *lock(&self.state);
+        for update in updates.drain(..) {
+            match update {
+                Update::Settled(ticket, settlement) => {
+                    match (state.open.remove(&ticket.offset), settlement) {
+                        (held, Settlement::GiveBack) => state.to_return.extend(held),
+                        (None, _) => state.has_lost_outcomes |= state.leaving,
+                        (Some(held), settlement) => {
+                            state.settled.push((held, settlement));
+                            state.unconfirmed += 1;
+                        }
+                    }
+                    self.work.notify_one();
+                }
+                // Its dead letter counts the attempts.
+                Update::Failed(ticket, backoff) => {
+                    state.open.entry(ticket.offset).and_modify(|held| held.message.attempt = backoff.attempt);
+                }
+                Update::Running { .. } | Update::Drained(_) => {}
+            }
+        }
+        events.append(&mut state.events);
     }
 
     fn has_topic(&self) -> bool {
         lock(&self.state).has_queue
     }
 
-    fn arrivals(&self) -> &Notify {
+    fn news(&self) -> &Notify {
         &self.arrivals
     }
 
-    fn settle(&self, ticket: Ticket, settlement: Settlement) {
+    fn set_leaving(&self, is_leaving: bool) {
         let mut state = lock(&self.state);
-        let is_current = ticket.queue == state.session;
-        let Some(mut held) = is_current.then(|| state.running.remove(&(ticket.offset as u64))).flatten()
-        else {
-            state.orphans = state.orphans.saturating_sub(1);
-            state.unconfirmed += usize::from(settlement != Settlement::GiveBack && state.leaving);
-            return self.arrivals.notify_one();
-        };
-        match settlement {
-            Settlement::GiveBack => {
-                state.waiting.push_front(held);
-                self.arrivals.notify_one();
-            }
-            Settlement::Retry { delay, error } if self.subscription.config.ordered => {
-                let blocker =
-                    state.blocker.insert(Blocker::new(&mut held.message, &error, Instant::now() + delay));
-                state.retry_at = Some(blocker.retry_at);
-                state.waiting.push_front(held);
-            }
-            _ => {
-                state.settled.push((held, settlement));
-                (state.unconfirmed, state.blocker) = (state.unconfirmed + 1, None);
-            }
+        state.leaving = is_leaving;
+        state.has_lost_outcomes &= is_leaving;
+        // With no order to keep, others need not wait for the drain to get what has not started.
+        if !self.subscription.config.keeps_order() {
+            state.events.push(if is_leaving { Event::Lost(0) } else { OPENED });
+            self.arrivals.notify_one();
         }
-        self.work.notify_one();
-    }
-
-    fn leave(&self) {
-        lock(&self.state).leaving = true;
         self.work.notify_one();
     }
 
     fn close(&self) -> BoxFuture<'_, CloseResult> {
         async {
-            self.leave();
+            {
+                let state = &mut *lock(&self.state);
+                state.leaving = true;
+                state.to_return.extend(std::mem::take(&mut state.open).into_values());
+            }
             self.closing.cancel();
-            let unsettled = || (lock(&self.state).unconfirmed > 0).then(|| "their acks are not sent".into());
+            let unsettled = || {
+                let state = lock(&self.state);
+                (state.unconfirmed > 0 || state.has_lost_outcomes).then(|| "their acks are not sent".into())
+            };
             CloseResult::after(&self.done, &self.problems, unsettled).await
         }
         .boxed()
@@ -141,14 +149,16 @@ impl Source for RabbitSource {
                     None => "connecting",
                     Some(_) => "consuming",
                 };
-                let (head, is_ours) = (
-                    state.blocker.as_ref().map(|blocker| blocker.head(Instant::now())),
-                    !state.is_standing_by,
-                );
+                let is_ours = !state.is_standing_by;
                 let owner = state.is_standing_by.then(|| "another member".into());
-                let queue =
-                    QueueStatus { name: name.clone(), state: words.into(), is_ours, owner, head, lag: None };
-                (state.channel.clone(), state.waiting.len() + state.running.len(), queue)
+                let queue = QueueStatus {
+                    name: name.clone(),
+                    state: words.into(),
+                    is_ours,
+                    owner,
+                    ..QueueStatus::default()
+                };
+                (state.channel.clone(), state.open.len(), queue)
             };
             let lag = match channel {
                 Some(channel) => super::link::look(&channel, &name).await.ok(),
@@ -159,6 +169,7 @@ impl Source for RabbitSource {
                 queues: vec![QueueStatus { lag, ..queue }],
                 problems: self.problems.list(),
                 warnings: self.warnings.list(),
+                degraded: Vec::new(),
             }
         }
         .boxed()

@@ -9,8 +9,8 @@ use super::RocketMq;
 use super::browse::{Placed, found, page, queues};
 use super::dead::DeadLetters;
 use super::group::Group;
-use super::member::block;
-use super::member::call::{Entry, Master};
+use super::member::call::{Entry, Master, Noted, Reply};
+use super::member::{Mark, Note, block};
 use super::wire::{Command, code};
 use crate::broker::QueueStatus;
 use crate::broker::admin::{Admin, Found, Move, Task};
@@ -71,9 +71,22 @@ impl RocketAdmin {
         })
     }
 
+    /// The same, with the note that a member would believe.
+    async fn progress(&self, placed @ (to, queue): &Placed) -> Result<(i64, Option<Note>)> {
+        let offset = self.position(placed).await?;
+        let note = match self.group.look_at_note(to, queue).await? {
+            Noted::Found(note) if note.offset == offset => note,
+            _ => return Ok((offset, None)),
+        };
+        let pulled = self.reader.pull(to, queue, note.anchor.offset, (1, 0), false).await?;
+        let holds = matches!(pulled, Reply::Pulled { entries, .. } if entries.first().map(Mark::of) == Some(note.anchor));
+        Ok((offset, holds.then_some(note)))
+    }
+
     async fn status(&self, placed: &Placed, owner: Option<String>) -> Result<QueueStatus> {
-        let lag =
-            self.group.locate(&placed.0, &placed.1, StartFrom::Last).await? - self.position(placed).await?;
+        let (offset, note) = self.progress(placed).await?;
+        let finished = note.map_or(0, |note| note.finished_from(offset)) as i64;
+        let lag = self.group.locate(&placed.0, &placed.1, StartFrom::Last).await? - offset - finished;
         Ok(QueueStatus {
             name: placed.1.to_string(),
             lag: Some(lag.max(0) as u64),
@@ -83,7 +96,8 @@ impl RocketAdmin {
     }
 
     async fn next(&self, placed: &Placed, most: usize) -> Result<Vec<Entry>> {
-        let (mut offset, mut all) = (self.position(placed).await?, Vec::new());
+        let ((mut offset, note), mut all) = (self.progress(placed).await?, Vec::new());
+        let is_undone = |entry: &Entry| !note.as_ref().is_some_and(|note| note.is_finished(entry.offset));
         let is_ours = |entry: &Entry| {
             placed.1.topic != self.group.topics[0]
                 || self.group.subscription.config.tags.admit(entry.message.tag())
@@ -93,10 +107,32 @@ impl RocketAdmin {
             if entries.is_empty() {
                 break;
             }
-            all.extend(entries.into_iter().filter(is_ours).take(most - all.len()));
-            offset = next;
+            all.extend(entries.into_iter().filter(is_ours).filter(is_undone).take(most - all.len()));
+            offset = note.as_ref().map_or(next, |note| note.next_undone(next));
         }
         Ok(all)
+    }
+
+    /// The message with this id, if it is the queue's next, or the note has it as failing.
+    async fn blocker(&self, placed: &Placed, id: &str) -> Result<Option<Entry>> {
+        let mut candidates = self.next(placed, 1).await?;
+        let undone = self.progress(placed).await?.1.map(|note| note.undone).unwrap_or_default();
+        for offset in undone.into_iter().filter_map(|(offset, retry)| retry.map(|_| offset)) {
+            candidates.extend(page(&self.reader, placed, offset).await?.0.into_iter().take(1));
+        }
+        Ok(candidates.into_iter().find(|entry| entry.message.id() == id))
+    }
+
+    /// Stores one of those as finished.
+    async fn pass(&self, placed @ (to, queue): &Placed, offset: i64) -> Result<()> {
+        let mut next = offset + 1;
+        if let (stored, Some(mut note)) = self.progress(placed).await? {
+            let is_noted = note.undone.remove(&offset).is_some();
+            next = if is_noted { note.next_undone(stored) } else { next };
+            note.offset = next;
+            self.group.note_place(to, queue).write(Some(&note).filter(|note| next < note.end)).await?;
+        }
+        Ok(self.group.commit(to, queue, next).await?)
     }
 
     async fn refuse_if_consumed(&self, queues: &[Placed], advice: &str) -> Result<()> {
@@ -152,12 +188,7 @@ impl Admin for RocketAdmin {
         async move {
             let queues = self.queues().await?.concat();
             for placed @ (to, queue) in &queues {
-                let first = async |admin: &Self| {
-                    Ok::<_, Error>(
-                        admin.next(placed, 1).await?.pop().filter(|entry| entry.message.id() == id),
-                    )
-                };
-                if first(self).await?.is_none() {
+                if self.blocker(placed, id).await?.is_none() {
                     continue;
                 }
                 self.refuse_if_consumed(
@@ -168,10 +199,10 @@ impl Admin for RocketAdmin {
                 if !is_dry {
                     self.lock(placed).await?;
                 }
-                let Some(entry) = first(self).await? else { continue };
+                let Some(entry) = self.blocker(placed, id).await? else { continue };
                 if !is_dry {
                     self.group.send_back(to, &entry, -1).await?;
-                    self.group.commit(to, queue, entry.offset + 1).await?;
+                    self.pass(placed, entry.offset).await?;
                 }
                 return Ok(Some(found(queue, &entry)));
             }
@@ -195,6 +226,9 @@ impl Admin for RocketAdmin {
                 moves.push(Move { queue: queue.to_string(), from, to: offset });
             }
             for ((to, queue), moved) in queues.iter().zip(&moves).filter(|_| !is_dry) {
+                if self.group.look_at_note(to, queue).await? != Noted::Absent {
+                    self.group.note_place(to, queue).write(None).await?;
+                }
                 self.group.commit_first(to, queue, moved.to).await?;
             }
             Ok(moves)

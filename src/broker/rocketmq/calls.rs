@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::group::Group;
-use super::member::call::{Answer, Ask, Call, QueueId, Reply, Request};
+use super::member::call::{Answer, Ask, Call, NoteChange, Noted, QueueId, Reply, Request};
 use super::offsets::founding_lock;
 use super::wire::code;
 
@@ -38,9 +38,24 @@ impl Group {
             }
             Request::Establish { topic, shares, start } => self.establish(topic, shares, *start).await?,
             Request::Queue { id, ask, .. } => match ask {
-                Ask::Read => return self.recall(to, id).await.map(Reply::Offset),
-                Ask::Commit(1..) if self.is_remade(to, id, BUSY_CHECK).await? => return Ok(Reply::Reset(0)),
-                Ask::Commit(offset) => self.commit(to, id, *offset).await?,
+                Ask::Read => {
+                    let stored = self.recall(to, id).await?;
+                    let note = if stored.is_some() { self.read_note(to, id).await? } else { Noted::Absent };
+                    return Ok(Reply::Offset(stored, note));
+                }
+                Ask::Commit(1.., _) | Ask::Commit(_, NoteChange::Write(_))
+                    if self.is_remade(to, id, BUSY_CHECK).await? =>
+                {
+                    return Ok(Reply::Reset(0));
+                }
+                Ask::Commit(offset, change) => {
+                    match change {
+                        NoteChange::Keep => {}
+                        NoteChange::Erase => self.note_place(to, id).write(None).await?,
+                        NoteChange::Write(note) => self.note_place(to, id).write(Some(note)).await?,
+                    }
+                    self.commit(to, id, *offset).await?
+                }
                 Ask::Pull { offset, messages, bytes, wait } => {
                     let reply = self.pull(to, id, *offset, (*messages, *bytes), *wait).await?;
                     let fresh_for = match &reply {

@@ -34,6 +34,7 @@ pub(super) struct Group {
     pub began: i64,
     pub said_unchecked: AtomicBool,
     pub history: History,
+    pub records: super::records::Support,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -66,6 +67,7 @@ impl Group {
             began: epoch_millis(SystemTime::now()),
             said_unchecked: AtomicBool::new(false),
             history: History::default(),
+            records: Default::default(),
             broker,
             subscription,
             name,

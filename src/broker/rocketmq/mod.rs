@@ -9,10 +9,11 @@ mod dead;
 mod group;
 mod history;
 mod join;
-mod member;
+pub(crate) mod member;
 mod offsets;
 mod origin;
 mod peers;
+pub(crate) mod records;
 mod send;
 mod source;
 mod wire;
@@ -32,7 +33,7 @@ use crate::message::Outgoing;
 const TOOLS_GROUP: &str = "TOOLS_CONSUMER";
 
 pub(crate) struct RocketMq {
-    config: Arc<config::Broker>,
+    config: Arc<config::RocketMq>,
     name_servers: wire::NameServers,
     sender: send::Sender,
     /// `namespace%`, or nothing.
@@ -40,7 +41,7 @@ pub(crate) struct RocketMq {
 }
 
 impl RocketMq {
-    pub fn new(config: &config::Broker) -> Self {
+    pub fn new(config: &config::RocketMq) -> Self {
         let config = Arc::new(config.clone());
         let prefix = config.namespace.as_ref().map(|namespace| format!("{namespace}%")).unwrap_or_default();
         Self {
@@ -65,6 +66,10 @@ impl RocketMq {
 impl Broker for RocketMq {
     fn subscribe(self: Arc<Self>, subscription: Subscription) -> Arc<dyn Source> {
         source::RocketSource::start(self, subscription)
+    }
+
+    fn member_suffix(&self) -> &'static str {
+        if self.config.group_records { member::READS_NOTES } else { "" }
     }
 
     fn admin(self: Arc<Self>, config: config::Consumer) -> Box<dyn Admin> {

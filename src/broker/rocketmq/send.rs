@@ -60,7 +60,7 @@ pub(super) struct Sender {
 }
 
 impl Sender {
-    pub fn new(config: &Arc<config::Broker>) -> Self {
+    pub fn new(config: &Arc<config::RocketMq>) -> Self {
         // Each run of `mqrun send` starts at another queue.
         let turn = AtomicUsize::new(uuid::Uuid::new_v4().as_fields().0 as usize);
         Self {
@@ -294,7 +294,7 @@ fn error(topic: &str, fault: &Fault) -> Error {
     let text = format!("sending to {topic}: {}", crate::text::printable(&fault.text));
     match fault.kind {
         FaultKind::NoTopic => Error::failed(text).of_destination(),
-        FaultKind::Unfit => Error::lasting(text),
+        FaultKind::Unfit => Error::permanent(text),
         FaultKind::Lost | FaultKind::Refused => Error::failed(text),
     }
 }

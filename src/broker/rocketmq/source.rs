@@ -21,10 +21,11 @@ use super::member::Member;
 use super::member::call::{Answer, Ask, Call, FaultKind, Reply, Request};
 use super::peers::Listing;
 use super::wire::{Command, code, json, status};
-use crate::broker::{CloseResult, Settlement, Source, SourceStatus, Subscription, Ticket};
-use crate::message::Message;
+use crate::broker::{CloseResult, Event, Source, SourceStatus, Subscription, Update};
+use crate::config::Order;
 use crate::problems::{Problems, Warnings};
 use crate::sync::lock;
+use crate::text::printable;
 
 pub(super) struct RocketSource {
     group: Group,
@@ -105,7 +106,7 @@ impl RocketSource {
     fn poll(&self) -> Option<(Vec<Call>, Instant)> {
         let (mut member, now) = (lock(&self.member), Instant::now());
         let polled = member.poll(now);
-        if member.can_take(now) {
+        if member.has_events() {
             self.arrivals.notify_one();
         }
         match member.starved(now) {
@@ -135,7 +136,7 @@ impl RocketSource {
             Request::Lock(_) | Request::Unlock(_) | Request::Free(_) => format!("locking on {to}"),
             Request::Establish { topic, .. } => format!("writing the first offsets of {topic}"),
             Request::Queue { id, ask: Ask::Read, .. } => format!("reading offsets of {} on {to}", id.topic),
-            Request::Queue { id, ask: Ask::Commit(_), .. } => format!("committing {} on {to}", id.topic),
+            Request::Queue { id, ask: Ask::Commit(..), .. } => format!("committing {} on {to}", id.topic),
             Request::Queue { id, ask: Ask::Pull { .. }, .. } => format!("pulling {} from {to}", id.topic),
             Request::Queue { ask: Ask::SendBack { .. }, .. } => format!("sending back to {to}"),
         };
@@ -185,6 +186,20 @@ impl RocketSource {
             .map_or_else(|| self.problems.clear(&subject), |problem| self.problems.report(&subject, problem));
     }
 
+    fn lack_of_notes(&self) -> Option<String> {
+        let peer = || Some(format!("member {} reads none", printable(lock(&self.member).older_peer()?)));
+        let why = match self.group.broker.config.group_records {
+            true => self.group.records.refusal().or_else(peer)?,
+            false => "`group_records` is false".into(),
+        };
+        let cost = match self.group.subscription.config.order {
+            Order::None => "a message that is cut off or given back can spend a retry",
+            Order::Queue => "a failing message's attempts are counted anew by each owner",
+            Order::Key(_) => "a hand-over repeats what was finished behind an unfinished message",
+        };
+        Some(format!("no hand-over notes, as {why}; so {cost}"))
+    }
+
     /// Answers what a broker asks of this member.
     fn listen(&self, request: &Command) -> Command {
         match request.code() {
@@ -224,7 +239,7 @@ impl RocketSource {
         let properties = json!({
             "PROP_CLIENT_VERSION": concat!("mqrun ", env!("CARGO_PKG_VERSION")),
             "PROP_CONSUME_TYPE": "CONSUME_PASSIVELY",
-            "PROP_CONSUMEORDERLY": config.ordered.to_string(),
+            "PROP_CONSUMEORDERLY": config.keeps_order().to_string(),
             "PROP_CONSUMER_START_TIMESTAMP": self.group.began.to_string(),
             "PROP_THREADPOOL_CORE_SIZE": config.concurrency.to_string(),
             "consumerGroup": self.group.name,
@@ -237,16 +252,10 @@ impl RocketSource {
 }
 
 impl Source for RocketSource {
-    fn take(&self) -> Option<(Ticket, Message)> {
-        let (ticket, message, needs_poll) = lock(&self.member).take(Instant::now())?;
-        if needs_poll {
+    fn exchange(&self, updates: &mut Vec<Update>, events: &mut Vec<Event>) {
+        if lock(&self.member).exchange(updates, events) {
             self.stir.notify_one();
         }
-        Some((ticket, message))
-    }
-
-    fn take_blocker(&self, id: &str) -> Option<(Ticket, Message)> {
-        lock(&self.member).take_blocker(id)
     }
 
     fn takeovers(&self) -> u64 {
@@ -257,24 +266,22 @@ impl Source for RocketSource {
         self.has_topic.load(Relaxed)
     }
 
-    fn arrivals(&self) -> &Notify {
+    fn news(&self) -> &Notify {
         &self.arrivals
     }
 
-    fn settle(&self, ticket: Ticket, settlement: Settlement) {
-        if lock(&self.member).settle(ticket, &settlement, Instant::now()) {
-            self.stir.notify_one();
+    fn set_leaving(&self, is_leaving: bool) {
+        if is_leaving {
+            lock(&self.member).leave()
+        } else {
+            lock(&self.member).stay(Instant::now())
         }
-    }
-
-    fn leave(&self) {
-        lock(&self.member).leave();
         self.stir.notify_one();
     }
 
     fn close(&self) -> BoxFuture<'_, CloseResult> {
         async {
-            lock(&self.member).cut_off();
+            lock(&self.member).close();
             self.stir.notify_one();
             let unsettled = || {
                 lock(&self.member)
@@ -292,6 +299,7 @@ impl Source for RocketSource {
             queues,
             problems: self.problems.list(),
             warnings: self.warnings.list(),
+            degraded: Vec::from_iter(self.lack_of_notes()),
         })
         .boxed()
     }

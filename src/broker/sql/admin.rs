@@ -47,7 +47,7 @@ impl SqlAdmin {
 pub(super) async fn status(database: &Database, config: &config::Consumer) -> Result<QueueStatus> {
     let lag = Some(store::lag(database, config).await?);
     let mut queue = QueueStatus { name: config.topic.clone(), lag, ..QueueStatus::default() };
-    if config.ordered {
+    if config.order == config::Order::Queue {
         let first =
             select("id, CAST(failures AS {integer}), last_error, CAST(due_at - {now} AS {integer})", config);
         let rows = database.rows(first.push(store::IN_ORDER).push(" ORDER BY seq LIMIT 1")).await?;
@@ -69,7 +69,7 @@ impl Admin for SqlAdmin {
     }
 
     fn peek(&mut self, most: usize) -> Task<'_, Vec<Found>> {
-        let order = if self.config.ordered { "seq" } else { "due_at, seq" };
+        let order = if self.config.keeps_order() { "seq" } else { "due_at, seq" };
         self.find(self.select().push(&format!(" AND dead = 0 ORDER BY {order} LIMIT {most}"))).boxed()
     }
 
@@ -77,7 +77,11 @@ impl Admin for SqlAdmin {
         async move {
             let found = self.find(self.select().push(" AND dead = 0 AND id = ? ORDER BY seq LIMIT 1").bind(id)).await?.pop();
             if let Some(Found { place, error, .. }) = found.as_ref().filter(|_| !is_dry) {
-                let bury = sql("UPDATE mqrun_messages SET dead = 1, due_at = {now}, last_error = ? WHERE seq = ? AND leased_until <= {now}");
+                // A member notices that a row which waits for a retry in place has gone.
+                let bury = sql(
+                    "UPDATE mqrun_messages SET last_error = ?, dead = 1, due_at = {now}, leased_by = NULL, leased_until = -{now} \
+                     WHERE seq = ? AND (leased_until <= {now} OR (failures > 0 AND due_at > {now}))",
+                );
                 let why = error.as_ref().map_or(SKIPPED.into(), |error| format!("{SKIPPED}; its last error: {error}"));
                 if self.database.run(bury.bind(why).bind(place)).await? == 0 {
                     return Err(Error::failed("a member has it now; run this where that member runs, or try again"));

@@ -43,7 +43,9 @@ async fn mend(database: &Database, topic: &str) -> Result<()> {
         ),
         // It was due when it was leased, or another program stored it with no delay.
         (
-            format!("dead = 0 AND due_at > {future} AND (leased_until > 0 OR ({undelayed}))"),
+            format!(
+                "dead = 0 AND due_at > {future} AND ((leased_until > 0 AND failures = 0) OR ({undelayed}))"
+            ),
             "due_at = {now}".into(),
         ),
         (

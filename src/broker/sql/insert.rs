@@ -46,7 +46,7 @@ async fn store(
     let mut session = database.begin().await?;
     let largest = database.largest_statement();
     if messages.iter().any(|message| message.content.weight() + OVERHEAD_BYTES > largest) {
-        return Err(Error::lasting(format!(
+        return Err(Error::permanent(format!(
             "it is larger than the database's max_allowed_packet of {largest} bytes"
         )));
     }

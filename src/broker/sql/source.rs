@@ -1,6 +1,6 @@
 //! One member of the work queue: it leases rows ahead of its handlers, and writes outcomes in groups.
 
-use std::collections::{HashMap, HashSet, VecDeque};
+use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -13,10 +13,14 @@ use tracing::Instrument;
 
 use super::Sql;
 use super::clock::ClockWatch;
-use super::store::{self, Batch, LEASE, Room};
-use crate::broker::{CloseResult, QueueStatus, Settlement, Source, SourceStatus, Subscription, Ticket};
+use super::store::{self, Batch, Change, LEASE, Room};
+use crate::broker::{
+    CloseResult, Event, Fetched, Load, QueueStatus, Settlement, Source, SourceStatus, Subscription, Update,
+};
+use crate::config::Order;
+use crate::database::row::ROWS_AT_ONCE;
 use crate::error::Result;
-use crate::message::Message;
+
 use crate::pace::backoff;
 use crate::problems::Problems;
 use crate::sync::lock;
@@ -43,30 +47,83 @@ pub(super) struct SqlSource {
 
 #[derive(Default)]
 struct State {
-    waiting: VecDeque<(i64, Message)>,
-    waiting_bytes: usize,
-    running: HashMap<i64, Message>,
-    /// Outcomes that the table does not have yet.
-    unwritten: Vec<(i64, Settlement)>,
-    /// Every row above, so that one whose lease ran out is not taken twice.
-    held: HashSet<i64>,
+    /// The rows that the dispatcher has, each with its body's size.
+    open: HashMap<i64, usize>,
+    load: Load,
+    running: Load,
+    /// Those of them that are retried in place.
+    failing: HashSet<i64>,
+    /// What the table does not have yet.
+    unwritten: Vec<(i64, Change)>,
+    events: Vec<Event>,
     /// When the oldest lease was taken or renewed.
     leased_at: Option<Instant>,
+    must_renew: bool,
     failed_at: Option<Instant>,
+    standing: Standing,
     leaving: bool,
     closing: bool,
 }
 
+/// After a lease is lost, the rest are given up too: they may lie behind it in an order.
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Standing {
+    #[default]
+    Good,
+    Draining,
+    Drained,
+}
+
 impl State {
-    /// Drops those of these rows that have not started.
-    fn forget(&mut self, lost: &HashSet<i64>) {
-        self.waiting.retain(|(seq, message)| {
-            if lost.contains(seq) {
-                self.waiting_bytes -= message.body().len();
-                self.held.remove(seq);
+    /// Says whether a round is now called for.
+    fn update(&mut self, update: Update) -> bool {
+        match update {
+            Update::Running { load, .. } => {
+                self.running = load;
+                return self.load.messages == load.messages;
             }
-            !lost.contains(seq)
-        });
+            Update::Failed(ticket, backoff) => {
+                self.failing.insert(ticket.offset);
+                self.unwritten.push((ticket.offset, Change::Failed(backoff)));
+            }
+            Update::Settled(ticket, settlement) => {
+                self.open.remove(&ticket.offset).into_iter().for_each(|size| self.load.remove(size));
+                self.failing.remove(&ticket.offset);
+                if settlement != Settlement::GiveBack {
+                    self.unwritten.push((ticket.offset, Change::Settled(settlement)));
+                }
+            }
+            Update::Drained(_) if self.standing == Standing::Draining => self.standing = Standing::Drained,
+            Update::Drained(_) => {}
+        }
+        true
+    }
+
+    fn holds_any(&self) -> bool {
+        !self.open.is_empty() || !self.unwritten.is_empty()
+    }
+
+    /// After a round that began at this time.
+    fn accept(&mut self, claimed: Vec<Fetched>, has_renewed: bool, began: Instant) {
+        let before = self.leased_at;
+        self.leased_at = before.filter(|_| !has_renewed && self.holds_any());
+        for fetched in claimed {
+            // One whose lease ran out can be claimed again.
+            let (seq, size) = (fetched.ticket.offset, fetched.message.body().len());
+            if !self.unwritten.iter().any(|(unwritten, _)| *unwritten == seq)
+                && self.open.insert(seq, size).is_none()
+            {
+                self.load.add(size);
+                self.events.push(Event::Fetched(fetched));
+            }
+        }
+        if self.holds_any() {
+            self.leased_at.get_or_insert(began);
+        }
+        if self.leased_at != before && self.leased_at.is_some() && self.standing == Standing::Good {
+            // Another member may soon have the rows whose leases could not be renewed.
+            self.events.push(Event::Opened { queue: 0, until: self.leased_at.map(|at| at + LEASE * 2 / 3) });
+        }
     }
 }
 
@@ -121,9 +178,11 @@ impl SqlSource {
         self.problems.report(SUBJECT, error);
         let mut state = lock(&self.state);
         state.failed_at = Some(Instant::now());
+        // A claim may have been stored although its answer was lost.
+        state.must_renew = true;
         // The database's encoding may lack a character of a handler's error.
-        for (_, settlement) in state.unwritten.iter_mut().filter(|_| error.is_permanent()) {
-            if let Settlement::Retry { error, .. } | Settlement::Dead { error } = settlement {
+        for (_, change) in state.unwritten.iter_mut().filter(|_| error.is_permanent()) {
+            if let Some(error) = change.error_mut() {
                 *error = crate::text::ascii(error);
             }
         }
@@ -131,7 +190,7 @@ impl SqlSource {
 
     fn has_business(&self) -> bool {
         let state = lock(&self.state);
-        state.closing || !state.held.is_empty()
+        state.closing || state.holds_any()
     }
 
     /// Waits for as long as the queue is empty, so that many idle consumers cost little more than one.
@@ -155,113 +214,118 @@ impl SqlSource {
     async fn round(&self, previous: &[String], closing: bool) -> Result<bool> {
         let (database, config, member) =
             (&self.broker.database, &self.subscription.config, &self.subscription.member);
-        let (began, settlements, room, to_renew) = {
+        let failing: Vec<i64> = lock(&self.state).failing.iter().copied().take(ROWS_AT_ONCE).collect();
+        // An operator may have skipped one from another machine.
+        let has_lost_any =
+            !failing.is_empty() && !closing && !store::has_leases(database, member, &failing).await?;
+        let (began, changes, room, to_renew, gives_up) = {
             let state = lock(&self.state);
-            let is_due = state.leased_at.is_some_and(|at| at.elapsed() > LEASE / 3);
-            let to_renew: Option<Vec<i64>> = is_due.then(|| state.held.iter().copied().collect());
-            (Instant::now(), state.unwritten.clone(), self.room(&state), to_renew)
+            let is_due = has_lost_any
+                || state.must_renew
+                || state.leased_at.is_some_and(|at| at.elapsed() > LEASE / 3);
+            let to_renew: Option<HashSet<i64>> = is_due.then(|| state.open.keys().copied().collect());
+            (
+                Instant::now(),
+                state.unwritten.clone(),
+                self.room(&state),
+                to_renew,
+                state.standing == Standing::Drained,
+            )
         };
-        let renew = to_renew.is_some();
-        let must_write = closing || renew || !settlements.is_empty() || !previous.is_empty();
+        let must_write =
+            closing || gives_up || to_renew.is_some() || !changes.is_empty() || !previous.is_empty();
         match room {
             _ if must_write => {}
-            Some(room) if store::has_work(database, config, room).await? => {}
+            Some(room) if store::has_work(database, config, member, room).await? => {}
             _ => return Ok(false),
         }
+
         let mut batch = Batch::begin(database, config, member).await?;
-        batch.settle(&settlements).await?;
-        for member in previous.iter().chain(closing.then_some(member)) {
+        batch.change(&changes).await?;
+        for member in previous.iter().chain((closing || gives_up).then_some(member)) {
             batch.release(member).await?;
         }
-        let lost = batch.renew(&to_renew.unwrap_or_default()).await?;
-        let claimed = match room {
+        let is_intact = match to_renew.as_ref().filter(|_| !closing && !gives_up) {
+            Some(held) => batch.renew(held).await?,
+            None => true,
+        };
+        let claimed = match room.filter(|_| is_intact) {
             Some(room) => batch.claim(room).await?,
             None => Vec::new(),
         };
         batch.commit().await?;
 
-        let state = &mut *lock(&self.state);
-        for (seq, _) in state.unwritten.drain(..settlements.len()) {
-            state.held.remove(&seq);
+        let (state, any) = (&mut *lock(&self.state), !claimed.is_empty());
+        state.unwritten.drain(..changes.len());
+        state.must_renew = false;
+        if gives_up {
+            state.standing = Standing::Good;
+        } else if !is_intact && state.standing == Standing::Good {
+            state.standing = Standing::Draining;
+            state.events.push(Event::Lost(0));
         }
-        if !lost.is_empty() {
-            state.forget(&lost);
-        }
-        state.leased_at = state.leased_at.filter(|_| !renew && !state.held.is_empty());
-        let any = !claimed.is_empty();
-        for (seq, message) in claimed {
-            if state.held.insert(seq) {
-                state.waiting_bytes += message.body().len();
-                state.waiting.push_back((seq, message));
-            }
-        }
-        if !state.held.is_empty() {
-            state.leased_at.get_or_insert(began);
+        state.accept(claimed, to_renew.is_some(), began);
+        if !state.events.is_empty() {
             self.arrivals.notify_one();
         }
-        Ok(any)
+        Ok(any || gives_up)
     }
 
-    /// None until half of the prefetch is used up, so that claims come in groups.
+    /// None until much of the prefetch is free, so that claims come in groups.
     fn room(&self, state: &State) -> Option<Room> {
-        let mut prefetch = self.subscription.config.prefetch;
-        prefetch.messages = prefetch.messages.min(AHEAD * self.subscription.config.concurrency);
-        let wanted = !state.leaving
-            && state.waiting.len() <= prefetch.messages / 2
-            && state.waiting_bytes <= prefetch.bytes.0 / 2;
+        let config = &self.subscription.config;
+        // An ordered topic's next rows are claimed with the last ones' outcomes, so that a crash repeats only those.
+        let (most, held) = match config.order {
+            Order::Queue => (config.demand(), state.load),
+            _ => (config.prefetch.messages.min(AHEAD * config.demand()), state.load.less(state.running)),
+        };
+        let (messages, bytes) =
+            (most.saturating_sub(held.messages), config.prefetch.bytes.0.saturating_sub(held.bytes));
+        let least = if state.running.messages == 0 { 1 } else { most.div_ceil(2).min(ROWS_AT_ONCE) };
+        let wanted =
+            !state.leaving && state.standing == Standing::Good && messages >= least && bytes >= held.bytes;
         wanted.then(|| Room {
-            messages: prefetch.messages - state.waiting.len(),
-            bytes: prefetch.bytes.0 - state.waiting_bytes,
-            is_empty: state.waiting.is_empty(),
+            messages,
+            bytes,
+            is_empty: held.messages == 0,
             spares_lapsed: state.failed_at.is_some_and(|at| at.elapsed() < TRUCE),
         })
     }
 }
 
 impl Source for SqlSource {
-    fn take(&self) -> Option<(Ticket, Message)> {
+    fn exchange(&self, updates: &mut Vec<Update>, events: &mut Vec<Event>) {
         let mut state = lock(&self.state);
-        // Another member may soon have the rows whose leases could not be renewed.
-        if state.leaving || state.leased_at.is_some_and(|at| at.elapsed() > LEASE * 2 / 3) {
-            return None;
+        for update in updates.drain(..) {
+            if state.update(update) {
+                self.work.notify_one();
+            }
         }
-        let (seq, message) = state.waiting.pop_front()?;
-        state.waiting_bytes -= message.body().len();
-        state.running.insert(seq, message.clone());
-        if state.waiting.is_empty() {
-            self.work.notify_one();
-        }
-        Some((Ticket { queue: 0, offset: seq }, message))
+        events.append(&mut state.events);
     }
 
-    fn arrivals(&self) -> &Notify {
+    fn news(&self) -> &Notify {
         &self.arrivals
     }
 
-    fn settle(&self, ticket: Ticket, settlement: Settlement) {
-        let mut state = lock(&self.state);
-        let Some(message) = state.running.remove(&ticket.offset) else { return };
-        if settlement == Settlement::GiveBack {
-            state.waiting_bytes += message.body().len();
-            state.waiting.push_front((ticket.offset, message));
-            self.arrivals.notify_one();
-        } else {
-            state.unwritten.push((ticket.offset, settlement));
-            self.work.notify_one();
-        }
-    }
-
-    fn leave(&self) {
-        lock(&self.state).leaving = true;
+    fn set_leaving(&self, is_leaving: bool) {
+        lock(&self.state).leaving = is_leaving;
+        self.work.notify_one();
     }
 
     fn close(&self) -> BoxFuture<'_, CloseResult> {
         async {
-            self.leave();
+            self.set_leaving(true);
             lock(&self.state).closing = true;
             self.work.notify_one();
-            let unsettled =
-                || (!lock(&self.state).unwritten.is_empty()).then(|| "their outcomes are not stored".into());
+            let is_outcome = |(_, change): &(i64, Change)| matches!(change, Change::Settled(_));
+            let unsettled = || {
+                lock(&self.state)
+                    .unwritten
+                    .iter()
+                    .any(is_outcome)
+                    .then(|| "their outcomes are not stored".into())
+            };
             CloseResult::after(&self.done, &self.problems, unsettled).await
         }
         .boxed()
@@ -275,7 +339,7 @@ impl Source for SqlSource {
                 .map_err(|error| problems.push(format!("counting: {error}")));
             let (name, state) = (config.topic.clone(), "consuming".into());
             let queue = QueueStatus { name, state, is_ours: true, ..queue.unwrap_or_default() };
-            SourceStatus { queues: vec![queue], problems, warnings: Vec::new() }
+            SourceStatus { queues: vec![queue], problems, ..SourceStatus::default() }
         }
         .boxed()
     }

@@ -1,4 +1,4 @@
-//! A POST for each message, with CloudEvents binary-mode headers.
+//! A POST for each message, with CloudEvents binary-mode headers, or for each batch, with a JSON array.
 
 mod endpoint;
 
@@ -10,8 +10,8 @@ use hyper::header::{CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use serde_json::Value;
 
-use super::Attempt;
-use crate::config::{self, Url};
+use super::{Attempt, answer};
+use crate::config;
 use crate::error::{Context, Error, Result};
 use crate::http::{MAX_ANSWER_BYTES, connect};
 use crate::json;
@@ -31,6 +31,7 @@ pub(crate) struct Http {
     headers: HeaderMap,
     dead_on: Vec<u16>,
     ack_when: BTreeMap<String, config::Scalar>,
+    is_batched: bool,
 }
 
 macro_rules! named {
@@ -38,13 +39,23 @@ macro_rules! named {
 }
 
 impl Http {
-    pub(super) fn new(url: &Url, config: &config::Handler) -> Result<Self> {
-        let endpoint = Endpoint::new(url)?;
+    pub fn new(config: &config::Http, is_batched: bool) -> Result<Self> {
+        let endpoint = Endpoint::new(&config.url)?;
         let mut headers = endpoint.headers.clone();
-        headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/octet-stream"));
-        headers.insert("ce-specversion", HeaderValue::from_static("1.0"));
-        headers.extend(config.header_map()?);
-        Ok(Self { endpoint, headers, dead_on: config.dead_on.clone(), ack_when: config.ack_when.clone() })
+        if is_batched {
+            headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        } else {
+            headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/octet-stream"));
+            headers.insert("ce-specversion", HeaderValue::from_static("1.0"));
+        }
+        headers.extend(config.headers.clone());
+        Ok(Self {
+            endpoint,
+            headers,
+            dead_on: config.dead_on.clone(),
+            ack_when: config.ack_when.clone(),
+            is_batched,
+        })
     }
 
     pub(super) async fn probe(&self) -> Result<()> {
@@ -55,7 +66,30 @@ impl Http {
         self.endpoint.close();
     }
 
-    pub(super) async fn post(&self, message: &Message) -> Attempt {
+    pub(super) async fn post(&self, messages: &[Message]) -> Attempt {
+        let answer =
+            if self.is_batched { self.post_batch(messages).await } else { self.post_one(&messages[0]).await };
+        let error = match answer {
+            Ok(answer) => return self.judge(&answer),
+            Err(Fault::Unreachable(error)) => return Attempt::Done(Outcome::unreachable(error)),
+            Err(Fault::Broken(error)) => error,
+        };
+        // A dying service drops its connections a moment before it stops listening.
+        tokio::time::sleep(Duration::from_millis(50)).await;
+        match self.probe().await {
+            Ok(()) => Attempt::Crashed { error: error.to_string(), is_down: false },
+            Err(down) => Attempt::Crashed { error: format!("{error}, and then: {down}"), is_down: true },
+        }
+    }
+
+    async fn post_batch(&self, messages: &[Message]) -> Result<Answer, Fault> {
+        let fields: Vec<_> = messages.iter().map(Message::fields).collect();
+        let body = serde_json::to_vec(&fields).context("cannot encode a batch").map_err(Fault::Broken)?;
+        drop(fields);
+        self.endpoint.post(self.headers.clone(), body.into()).await
+    }
+
+    async fn post_one(&self, message: &Message) -> Result<Answer, Fault> {
         let (headers, body) = (self.headers_for(message), || message.content.body.clone().into());
         let is_large = size(&headers) > USUAL_HEADER_BYTES;
         let mut answer = self.endpoint.post(headers, body()).await;
@@ -70,17 +104,7 @@ impl Http {
         {
             answer = self.endpoint.post(headers, body()).await;
         }
-        let error = match answer {
-            Ok(answer) => return Attempt::Done(self.judge(&answer)),
-            Err(Fault::Unreachable(error)) => return Attempt::Unreachable(error.to_string()),
-            Err(Fault::Broken(error)) => error,
-        };
-        // A dying service drops its connections a moment before it stops listening.
-        tokio::time::sleep(Duration::from_millis(50)).await;
-        match self.probe().await {
-            Ok(()) => Attempt::Done(Outcome::retry(error)),
-            Err(down) => Attempt::Unreachable(down.to_string()),
-        }
+        answer
     }
 
     /// Leaves out the largest properties, then the keys, until the rest fits. None if that does not help.
@@ -131,13 +155,39 @@ impl Http {
         headers
     }
 
-    fn judge(&self, Answer { status, retry_after, body }: &Answer) -> Outcome {
-        if status.is_success() {
-            self.check_answer(body).map_or_else(Outcome::retry, |()| Outcome::Ack)
+    fn judge(&self, Answer { status, retry_after, body }: &Answer) -> Attempt {
+        Attempt::Done(if status.is_success() {
+            match self.check_answer(body).and_then(|()| self.outcomes_in(body)) {
+                Ok(Some(outcomes)) => return Attempt::Each(outcomes),
+                Ok(None) => Outcome::Ack,
+                Err(error) => Outcome::retry(error),
+            }
         } else if self.dead_on.contains(&status.as_u16()) {
             Outcome::dead(format_args!("HTTP {status}"))
         } else {
             Outcome::Retry { error: format!("HTTP {status}"), delay: retry_after.as_ref().and_then(wait) }
+        })
+    }
+
+    /// An answer that may hold failures which cannot be read must not pass for an ack.
+    fn outcomes_in(&self, answer: &[u8]) -> Result<Option<Vec<Outcome>>> {
+        if !self.is_batched {
+            return Ok(None);
+        }
+        if answer.len() > MAX_ANSWER_BYTES {
+            return Err(Error::failed("the answer to a batch may have 1 MiB at most"));
+        }
+        let text = json::text(answer);
+        if !text.contains("\"outcomes\"") {
+            return Ok(None);
+        }
+        let whole = serde_json::from_str(&text).context("the answer has `outcomes`, and is not JSON")?;
+        let misplaced = || Error::failed("`outcomes` must be at the top level of the answer");
+        let outcomes = json::find(whole, &["outcomes".into()]).ok_or_else(misplaced)?;
+        if outcomes.get() == "null" {
+            Ok(None)
+        } else {
+            answer::read_each(outcomes).map(Some).map_err(Error::failed)
         }
     }
 

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use futures_util::future::{join_all, try_join_all};
-use tokio::sync::{mpsc, oneshot, watch};
+use tokio::sync::{Notify, mpsc, oneshot, watch};
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 use tracing::{error, warn};
@@ -15,22 +15,27 @@ use tracing::{error, warn};
 use super::{Attempt, Interrupt};
 use crate::config::{self, CommandLine, HumanDuration, Place};
 use crate::error::{Context, Error, Result};
-use crate::message::{Message, Outcome};
+use crate::message::Message;
 use crate::pace::backoff;
 use crate::sync::lock;
+use protocol::Work;
 use session::{Job, Session};
 
 pub(crate) struct Pool {
-    /// Slot `n` always uses worker `n % len`, which spreads the load evenly.
     workers: Vec<watch::Receiver<State>>,
     tasks: Mutex<Vec<JoinHandle<Result<()>>>>,
     closing: CancellationToken,
+    changed: Arc<Notify>,
+    is_batched: bool,
 }
 
 enum State {
     Starting,
     Up(Arc<Inbox>),
-    Down(Error),
+    /// It was ready, and is being replaced.
+    Died(Error),
+    /// The last one in its place did not become ready.
+    Failing(Error),
 }
 
 pub(super) struct Inbox {
@@ -41,36 +46,32 @@ pub(super) struct Inbox {
 impl State {
     fn inbox(&self) -> Option<&Arc<Inbox>> {
         match self {
-            Self::Up(inbox) if !inbox.hung.is_cancelled() => Some(inbox),
+            Self::Up(inbox) if !inbox.hung.is_cancelled() && !inbox.jobs.is_closed() => Some(inbox),
             _ => None,
         }
     }
 }
 
 impl Pool {
-    pub(super) fn start(
-        name: &str,
-        words: &CommandLine,
-        place: Place,
-        config: &config::Handler,
-        concurrency: usize,
-    ) -> Self {
-        let closing = CancellationToken::new();
+    pub fn start(name: &str, config: &config::Worker, place: &Place, is_batched: bool) -> Self {
+        let (closing, changed) = (CancellationToken::new(), Arc::<Notify>::default());
+        let place = place.with(&config.command.cwd, &config.command.env);
         let start = |number: usize| {
             let (state, watcher) = watch::channel(State::Starting);
             let task = WorkerTask {
                 name: format!("{name}/{number}"),
-                words: words.clone(),
+                words: config.command.words.clone(),
                 place: place.clone(),
-                start_timeout: config.start_timeout(),
-                stop_timeout: config.stop_timeout(),
+                start_timeout: config.start_timeout,
+                stop_timeout: config.stop_timeout,
+                changed: changed.clone(),
                 state,
                 closing: closing.clone(),
             };
             (watcher, tokio::spawn(task.run()))
         };
-        let (workers, tasks): (_, Vec<_>) = (1..=config.processes.unwrap_or(concurrency)).map(start).unzip();
-        Self { workers, tasks: tasks.into(), closing }
+        let (workers, tasks): (_, Vec<_>) = (1..=config.processes).map(start).unzip();
+        Self { workers, tasks: tasks.into(), closing, changed, is_batched }
     }
 
     /// Fails as soon as one worker fails to start.
@@ -80,37 +81,49 @@ impl Pool {
             .await
             .context("a worker")?
         {
-            State::Down(error) => Err(error.clone().within("a worker did not start")),
+            State::Died(error) | State::Failing(error) => Err(error.clone().within("a worker did not start")),
             _ => Ok(()),
         };
         try_join_all(self.workers.iter().cloned().map(one)).await.map(drop)
     }
 
-    pub(super) async fn free(&self, slot: usize) {
-        let worker = &self.workers[slot % self.workers.len()];
-        if worker.borrow().inbox().is_none()
-            && worker.clone().wait_for(|state| state.inbox().is_some()).await.is_err()
-        {
-            std::future::pending().await
-        }
+    /// For each worker, whether it can take a message.
+    pub fn states(&self) -> impl Iterator<Item = bool> {
+        self.workers.iter().map(|worker| worker.borrow().inbox().is_some())
     }
 
-    pub(super) fn inbox(&self, slot: usize) -> Option<Arc<Inbox>> {
-        self.workers[slot % self.workers.len()].borrow().inbox().cloned()
+    /// Some if no worker can start.
+    pub fn outage(&self) -> Option<Error> {
+        let failure = |worker: &watch::Receiver<State>| match &*worker.borrow() {
+            State::Failing(error) => Some(error.clone().within("no worker can start")),
+            _ => None,
+        };
+        self.workers.iter().map(failure).collect::<Option<Vec<_>>>()?.pop()
     }
 
-    pub(super) async fn attempt(&self, slot: usize, message: &Message, interrupt: Interrupt<'_>) -> Attempt {
-        let Some(inbox) = self.inbox(slot) else { return Attempt::Missed };
+    pub(super) async fn changed(&self) {
+        self.changed.notified().await;
+    }
+
+    pub(super) async fn attempt(
+        &self,
+        worker: usize,
+        messages: &[Message],
+        interrupt: Interrupt<'_>,
+    ) -> Attempt {
+        let Some(inbox) = self.workers[worker].borrow().inbox().cloned() else { return Attempt::Missed };
+        let work =
+            if self.is_batched { Work::Batch(messages.into()) } else { Work::One(messages[0].clone()) };
         let (reply, mut answer) = oneshot::channel();
         // A job that is refused or dropped closes `answer`.
-        drop(inbox.jobs.send(Job { message: message.clone(), reply }));
+        drop(inbox.jobs.send(Job { work, reply }));
         tokio::select! {
             biased;
             attempt = &mut answer => return attempt.unwrap_or(Attempt::Missed),
             () = interrupt => inbox.hung.cancel(),
         }
         match answer.await {
-            Ok(Attempt::Done(Outcome::Retry { .. })) => Attempt::Interrupted,
+            Ok(Attempt::Crashed { .. }) => Attempt::Interrupted,
             Ok(attempt) => attempt,
             Err(_) => Attempt::Missed,
         }
@@ -131,6 +144,7 @@ struct WorkerTask {
     start_timeout: HumanDuration,
     stop_timeout: HumanDuration,
     state: watch::Sender<State>,
+    changed: Arc<Notify>,
     closing: CancellationToken,
 }
 
@@ -142,7 +156,10 @@ impl WorkerTask {
         let mut failures = 0;
         loop {
             let why = match Session::spawn(&self.name, &self.words, &self.place) {
-                Err(error) => error,
+                Err(error) => {
+                    self.set(State::Failing(error.clone()));
+                    error
+                }
                 Ok(mut session) => {
                     let born = Instant::now();
                     let Some(why) = self.closing.run_until_cancelled(self.live(&mut session)).await else {
@@ -151,7 +168,8 @@ impl WorkerTask {
                             .await
                             .map_err(|error| error.within(format_args!("worker {}", self.name)));
                     };
-                    let was_up = matches!(self.state.send_replace(State::Down(why.clone())), State::Up(_));
+                    let was_up = matches!(*self.state.borrow(), State::Up(_));
+                    self.set(if was_up { State::Died(why.clone()) } else { State::Failing(why.clone()) });
                     match session.kill(&why).await {
                         Ok(answered) if answered || (was_up && born.elapsed() > Self::HEALTHY) => {
                             failures = 0
@@ -164,12 +182,17 @@ impl WorkerTask {
             };
             let wait = backoff(failures, Duration::from_millis(100), Duration::from_secs(10));
             failures += 1;
-            self.state.send_replace(State::Down(why.clone()));
+
             if self.closing.run_until_cancelled(tokio::time::sleep(wait)).await.is_none() {
                 return Ok(());
             }
             warn!(child = self.name, "replacing the worker after {}: {why}", HumanDuration(wait));
         }
+    }
+
+    fn set(&self, state: State) {
+        self.state.send_replace(state);
+        self.changed.notify_one();
     }
 
     /// Returns why the worker is of no more use.
@@ -179,7 +202,7 @@ impl WorkerTask {
         }
         let (jobs, mut queue) = mpsc::unbounded_channel();
         let inbox = Arc::new(Inbox { jobs, hung: CancellationToken::new() });
-        self.state.send_replace(State::Up(inbox.clone()));
+        self.set(State::Up(inbox.clone()));
         session.serve(&mut queue, &inbox.hung).await
     }
 

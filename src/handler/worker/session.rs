@@ -11,11 +11,11 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
-use super::protocol::{self, MAX_LINE_BYTES, READY_LINE, Said};
+use super::protocol::{self, MAX_LINE_BYTES, READY_LINE, Said, Work};
 use crate::config::{CommandLine, HumanDuration, Place};
 use crate::error::{Context, Error, Result};
 use crate::handler::Attempt;
-use crate::message::{Message, Outcome};
+
 use crate::process::{Child, Lines, Log, Pipes, unread_bytes};
 
 /// How long to go on reading from a worker that has exited, or wait for one that closed its output.
@@ -25,7 +25,7 @@ const LINGER: Duration = Duration::from_millis(200);
 const WRITE_AHEAD_BYTES: usize = 64 << 10;
 
 pub(super) struct Job {
-    pub message: Message,
+    pub work: Work,
     pub reply: oneshot::Sender<Attempt>,
 }
 
@@ -134,9 +134,9 @@ impl Session {
         let unread = unread_bytes(&self.input.stdin).context("cannot ask what it had read");
         let consumed = self.input.written.saturating_sub(*unread.as_ref().unwrap_or(&0));
         for (start, reply) in self.output.waiting.into_values() {
-            let retry = || Attempt::Done(Outcome::retry(format_args!("its worker is gone: {why}")));
-            // The slot is gone only if it was dropped, and then nothing is settled.
-            drop(reply.send(if start >= consumed { Attempt::Missed } else { retry() }));
+            let crashed = || Attempt::Crashed { error: format!("its worker is gone: {why}"), is_down: false };
+            // The job is gone only if it was dropped, and then nothing is settled.
+            drop(reply.send(if start >= consumed { Attempt::Missed } else { crashed() }));
         }
         killed.and(read).and(unread).map(|_| self.output.answered)
     }
@@ -201,7 +201,7 @@ impl Input {
         self.deliveries += 1;
         output.waiting.insert(self.deliveries, (self.written + self.unwritten.len() as u64, job.reply));
         let mut out = (&mut self.unwritten).writer();
-        protocol::write_delivery(&mut out, self.deliveries, &job.message).context("cannot encode a message")
+        protocol::write_delivery(&mut out, self.deliveries, &job.work).context("cannot encode a message")
     }
 }
 
@@ -219,10 +219,10 @@ impl Output {
                 self.is_ready = true;
                 return Ok(true);
             }
-            Said::Answer(delivery, outcome) => match self.waiting.remove(&delivery) {
+            Said::Answer(delivery, attempt) => match self.waiting.remove(&delivery) {
                 Some((_, reply)) => {
                     self.answered = true;
-                    drop(reply.send(Attempt::Done(outcome)));
+                    drop(reply.send(attempt));
                     return Ok(true);
                 }
                 None => "ignored, as no such delivery is waiting: ".into(),

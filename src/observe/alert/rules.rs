@@ -261,6 +261,12 @@ fn signs_of(consumer: &ConsumerStatus) -> Vec<(String, String)> {
             (format!("head {} {}", queue.name, head.id), text)
         }));
     }
+    for blocked in &consumer.activity.blocked {
+        // The key may come from the body, which an alert shows only on request.
+        let head = &blocked.head;
+        let text = format!("{:.100} holds its key at attempt {}: {:.150}", head.id, head.attempt, head.error);
+        signs.push((format!("key {}", head.id), text));
+    }
     let slowest = consumer.activity.slowest.as_ref();
     signs.extend(slowest.map(|slow| {
         (format!("running {} {}", slow.id, slow.attempt), format!("{:.100} is still running", slow.id))

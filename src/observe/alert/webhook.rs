@@ -80,7 +80,11 @@ impl Webhook {
         };
         refusal.map_or(Ok(()), |why| {
             let text = format!("it refused the alert: {:.300}", printable(&self.masked(why)));
-            Err(if self.is_about_text(status, &answer) { Error::lasting(text) } else { Error::failed(text) })
+            Err(if self.is_about_text(status, &answer) {
+                Error::permanent(text)
+            } else {
+                Error::failed(text)
+            })
         })
     }
 

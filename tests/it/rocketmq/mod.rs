@@ -5,5 +5,6 @@ mod cluster;
 mod deploys;
 mod faults;
 mod java;
+mod notes;
 mod offsets;
 mod others;

@@ -22,6 +22,10 @@ impl Load {
     }
 
     pub fn with_bodies(site: &Site, per_second: usize, body: fn(usize) -> String) -> Self {
+        Self::with_keys(site, per_second, 31, body)
+    }
+
+    pub fn with_keys(site: &Site, per_second: usize, keys: usize, body: fn(usize) -> String) -> Self {
         let (stop, topic) = (Arc::new(AtomicBool::new(false)), site.topic.clone());
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
         let producer = runtime
@@ -32,7 +36,7 @@ impl Load {
             let (began, mut sent) = (Instant::now(), 0);
             while !stopped.load(Relaxed) {
                 let due = (began.elapsed().as_millis() as usize * per_second / 1000).min(sent + per_second);
-                let message = |number| Outgoing::new(&topic, body(number)).key(format!("k{}", number % 31));
+                let message = |number| Outgoing::new(&topic, body(number)).key(format!("k{}", number % keys));
                 let (batch, tried): (Vec<Outgoing>, _) = ((sent..due).map(message).collect(), Instant::now());
                 while let Err(error) = producer.send_all(&batch).await {
                     assert!(tried.elapsed() < super::PATIENCE, "{error}");
@@ -73,6 +77,7 @@ pub struct Group<'a> {
     site: &'a Site,
     /// Of those that join next.
     pub kind: Member,
+    pub env: Vec<(&'static str, &'static str)>,
     started: usize,
     /// The oldest first, each with its state folder.
     pub members: VecDeque<(Process, String)>,
@@ -80,7 +85,7 @@ pub struct Group<'a> {
 
 impl<'a> Group<'a> {
     pub fn new(site: &'a Site, kind: Member, size: usize) -> Self {
-        let mut group = Self { site, kind, started: 0, members: VecDeque::new() };
+        let mut group = Self { site, kind, env: Vec::new(), started: 0, members: VecDeque::new() };
         (0..size).for_each(|_| group.join());
         group
     }
@@ -91,9 +96,9 @@ impl<'a> Group<'a> {
             Member::Released => (super::released_program(), "run"),
             Member::Rust => (example("member"), "mqrun.yaml"),
         };
-        Process::spawn(
-            self.site.command(program).arg(argument).env("MQRUN_STATE_DIR", state_dir).env("WORK_MS", "20"),
-        )
+        let env =
+            [("MQRUN_STATE_DIR", state_dir), ("WORK_MS", "20")].into_iter().chain(self.env.iter().copied());
+        Process::spawn(self.site.command(program).arg(argument).envs(env))
     }
 
     /// Waits until the new member has a queue.
@@ -125,4 +130,33 @@ impl<'a> Group<'a> {
         }
         sent
     }
+}
+
+/// Rolls a group with `order_by`, while attempts fail at random and the key `k0` is stuck throughout. Checks that
+/// nothing is missing, twice or out of order. Gives how many were sent, and how long each stop took.
+pub fn roll_with_a_stuck_key(version: super::Version, rolls: usize) -> (usize, Vec<Duration>) {
+    const KEYS: usize = 1000;
+    let settings = "concurrency: 32, order_by: keys, retry: {max: forever, backoff: 100ms}";
+    let site = Site::on(&super::Cluster::shared(version), 4).with("", settings);
+    site.send("stuck", &["--key", "k0"]);
+    let load = Load::with_keys(&site, 300, KEYS, |number| format!("k{}-{number}", number % KEYS));
+    let mut group = Group::new(&site, Member::Rust, 0);
+    group.env.push(("FAIL_ONE_IN", "20"));
+    (0..2).for_each(|_| group.join());
+    let roll = |_| {
+        group.join();
+        let began = Instant::now();
+        group.leave();
+        began.elapsed()
+    };
+    let stops = (0..rolls).map(roll).collect();
+    let sent = load.finish();
+    site.done(sent - sent.div_ceil(KEYS));
+    assert!(!site.ledger().begins.iter().any(|(body, _)| body.starts_with("k0-")));
+    site.write("unstuck", "");
+    site.done(sent + 1);
+    (0..2).for_each(|_| group.leave());
+    site.assert_exactly_once(sent + 1);
+    assert_eq!(site.ledger().out_of_order(), 0);
+    (sent + 1, stops)
 }

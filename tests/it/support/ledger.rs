@@ -15,6 +15,7 @@ pub struct Ledger {
     read: u64,
     pub begins: Vec<(String, u64)>,
     pub ends: Vec<(String, u64)>,
+    pub batch_sizes: Vec<usize>,
     /// As the Rust member notes them.
     pub retries: usize,
     /// How often each body has ended.
@@ -46,6 +47,8 @@ impl Ledger {
             let entry = (body.to_owned(), at.parse().unwrap());
             if event == "begin" {
                 self.begins.push(entry);
+            } else if event == "batch" {
+                self.batch_sizes.push(body.parse().unwrap());
             } else if event == "retry" {
                 self.retries += 1;
             } else if event == "end" {

@@ -18,7 +18,7 @@ use std::sync::atomic::{AtomicU16, Ordering};
 use std::time::{Duration, Instant};
 
 pub use cable::{Cable, Flow};
-pub use drill::{Group, Load, Member};
+pub use drill::{Group, Load, Member, roll_with_a_stuck_key};
 pub use ledger::{Ledger, Tally, now_ms};
 pub use nix::sys::signal::Signal::{self, *};
 pub use process::{Output, Process, is_alive, signal};

@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Instant;
 
+use super::note::Note;
 use crate::config::StartFrom;
 use crate::message::Message;
 
@@ -83,7 +84,8 @@ pub(crate) enum Request {
 #[derive(Clone, Debug)]
 pub(crate) enum Ask {
     Read,
-    Commit(i64),
+    /// The note is changed first.
+    Commit(i64, NoteChange),
     Pull {
         offset: i64,
         messages: usize,
@@ -95,6 +97,23 @@ pub(crate) enum Ask {
         entry: Entry,
         level: i32,
     },
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum NoteChange {
+    Keep,
+    Erase,
+    Write(Box<Note>),
+}
+
+/// What a broker has as a queue's note.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Noted {
+    Unsupported,
+    Absent,
+    /// Torn, of another version, or written for another group or filter.
+    Doubtful,
+    Found(Note),
 }
 
 #[derive(Clone, Debug)]
@@ -116,7 +135,7 @@ pub(crate) enum Reply {
     Route(Option<Vec<Share>>),
     Members(Vec<String>),
     Locked(Vec<QueueId>),
-    Offset(Option<i64>),
+    Offset(Option<i64>, Noted),
     /// `end` is the offset that the queue's next new message will get.
     Pulled {
         entries: Vec<Entry>,

@@ -11,10 +11,21 @@ pub(super) struct Checkpoints {
     marks: Vec<Mark>,
 }
 
-struct Mark {
-    offset: i64,
-    position: i64,
-    id: String,
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Mark {
+    pub offset: i64,
+    pub position: i64,
+    pub fingerprint: u32,
+}
+
+impl Mark {
+    /// Notes keep these, so this must never change.
+    pub fn of(entry: &Entry) -> Self {
+        let mut crc = flate2::Crc::new();
+        crc.update(&entry.stored_at.to_be_bytes());
+        crc.update(entry.message.id().as_bytes());
+        Self { offset: entry.offset, position: entry.position, fingerprint: crc.sum() }
+    }
 }
 
 impl Checkpoints {
@@ -22,7 +33,11 @@ impl Checkpoints {
         Self { origin, marks: Vec::new() }
     }
 
-    pub fn mark(&mut self, entry: &Entry) {
+    /// A note's anchor comes before the messages below it are pulled, and vouches for them.
+    pub fn mark(&mut self, mark: Mark) {
+        if self.newest().is_some_and(|newest| mark.offset <= newest) {
+            return;
+        }
         if self.marks.len() == MOST_MARKS {
             // Thins the older half, so that marks are dense where a cut is likely.
             let mut index = 0;
@@ -31,11 +46,11 @@ impl Checkpoints {
                 index > MOST_MARKS / 2 || index % 2 == 1
             });
         }
-        self.marks.push(Mark {
-            offset: entry.offset,
-            position: entry.position,
-            id: entry.message.id().into(),
-        });
+        self.marks.push(mark);
+    }
+
+    pub fn anchor(&self) -> Option<Mark> {
+        self.marks.last().copied()
     }
 
     pub fn newest(&self) -> Option<i64> {
@@ -44,9 +59,7 @@ impl Checkpoints {
 
     /// Whether this is the message that the newest mark was made on.
     pub fn holds(&self, entry: &Entry) -> bool {
-        self.marks.last().is_some_and(|mark| {
-            (mark.offset, mark.position) == (entry.offset, entry.position) && mark.id == entry.message.id()
-        })
+        self.anchor() == Some(Mark::of(entry))
     }
 
     pub fn step_back(&mut self) {

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use super::call::Clock;
 
 /// The broker lets a lock go after this long without a renewal.
-pub(super) const LOCK_LIFE: Duration = Duration::from_secs(60);
+pub(crate) const LOCK_LIFE: Duration = Duration::from_secs(60);
 const TRUSTED_FOR: Duration = Duration::from_secs(30);
 const RENEW_EVERY: Duration = Duration::from_secs(10);
 const AFTER_FAULT: Duration = Duration::from_millis(500);
@@ -39,6 +39,10 @@ impl Claim {
 
     pub fn is_trusted(&self, now: Instant) -> bool {
         matches!(self.state, State::Held(at) if now < at + TRUSTED_FOR)
+    }
+
+    pub fn trusted_until(&self) -> Option<Instant> {
+        if let State::Held(at) = self.state { Some(at + TRUSTED_FOR) } else { None }
     }
 
     pub fn has_aged(&self, now: Instant) -> bool {

@@ -1,14 +1,16 @@
 //! One member of a consumer group, as a state machine: answers and the time go in, calls come out,
 //! and no I/O happens here. Each poll compares what is with what should be, and asks for the rest.
 
-pub(super) mod call;
+mod access;
+pub(crate) mod call;
 mod checkpoints;
-mod claim;
+pub(crate) mod claim;
 mod link;
+mod note;
+mod progress;
 mod queue;
 mod share_out;
-#[cfg(test)]
-mod simulation;
+
 mod window;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -17,22 +19,26 @@ use std::time::{Duration, Instant};
 
 use tracing::info;
 
-use crate::broker::{QueueStatus, Settlement, Ticket};
+use crate::broker::{Event, QueueStatus, Settlement, Update};
 use crate::config::{self, Prefetch, StartFrom};
-use crate::message::Message;
+
 use crate::pace::backoff;
 use call::{Answer, Call, Clock, FaultKind, QueueId, Reply, Request, Share};
+pub(crate) use checkpoints::Mark;
 use link::Link;
+pub(crate) use note::{MOST_NOTE_BYTES, Note};
 use queue::Queue;
-pub(super) use share_out::block;
-pub(super) use window::delay_level;
+pub(crate) use share_out::block;
+pub(crate) use window::delay_level;
 
+/// Ends the id of a member that reads notes.
+pub(crate) const READS_NOTES: &str = "-notes";
 const ROUTE_EVERY: Duration = Duration::from_secs(10);
 /// A restarted broker has forgotten its locks and members. The others get this long to come back.
 const REJOIN_TRUCE: Duration = Duration::from_secs(5);
 const AFTER_FAULT: Duration = Duration::from_millis(500);
 
-pub(super) struct Member {
+pub(crate) struct Member {
     id: String,
     config: config::Consumer,
     has_previous: bool,
@@ -53,8 +59,11 @@ pub(super) struct Member {
     establishing: bool,
     /// Each queue's part of the prefetch.
     room: Prefetch,
-    turn: usize,
     leaving: bool,
+    /// It will not be asked to stay after all.
+    closing: bool,
+    /// For the dispatcher.
+    events: Vec<Event>,
 }
 
 struct Topic {
@@ -98,41 +107,49 @@ impl Member {
             share_at: None,
             truce_ends: now,
             establishing: false,
-            turn: 0,
             leaving: false,
+            closing: false,
+            events: Vec::new(),
         }
     }
 
-    /// Takes from each queue in turn. The flag says whether a poll is now called for.
-    pub fn take(&mut self, now: Instant) -> Option<(Ticket, Message, bool)> {
-        let place = (self.turn..self.queues.len())
-            .chain(0..self.turn)
-            .find(|place| self.queues[*place].can_take(now))?;
-        self.turn = place + 1;
-        let queue = &mut self.queues[place];
-        let (offset, message) = queue.window.take()?;
-        Some((Ticket { queue: place, offset }, message, queue.is_hungry(self.room)))
+    /// As [`crate::broker::Source::exchange`]. Says whether a poll is now called for.
+    pub fn exchange(&mut self, updates: &mut Vec<Update>, events: &mut Vec<Event>) -> bool {
+        let mut needs_poll = false;
+        for update in updates.drain(..) {
+            needs_poll |= self.update(update);
+        }
+        events.append(&mut self.events);
+        needs_poll
     }
 
-    pub fn take_blocker(&mut self, id: &str) -> Option<(Ticket, Message)> {
-        let place =
-            self.queues.iter().position(|queue| queue.is_wanted() && queue.window.waits_to_retry(id))?;
-        self.queues[place].window.take().map(|(offset, message)| (Ticket { queue: place, offset }, message))
+    fn update(&mut self, update: Update) -> bool {
+        match update {
+            Update::Running { queue, load } => {
+                self.queues[queue].access.running = load;
+                return self.queues[queue].is_hungry(self.room);
+            }
+            Update::Failed(ticket, backoff) => self.queues[ticket.queue].window.fail(ticket.offset, backoff),
+            Update::Settled(ticket, settlement) => {
+                self.queues[ticket.queue].window.settle(ticket.offset, &settlement);
+                return settlement != Settlement::Ack;
+            }
+            Update::Drained(queue) => self.queues[queue].access.drained(),
+        }
+        true
+    }
+
+    pub fn has_events(&self) -> bool {
+        !self.events.is_empty()
+    }
+
+    /// A member that would not read a note, if there is one.
+    pub fn older_peer(&self) -> Option<&String> {
+        self.members.iter().find(|member| !member.ends_with(READS_NOTES))
     }
 
     pub fn takeovers(&self) -> u64 {
         self.queues.iter().map(|queue| queue.takeovers).sum()
-    }
-
-    pub fn can_take(&self, now: Instant) -> bool {
-        self.queues.iter().any(|queue| queue.can_take(now))
-    }
-
-    /// Says whether a poll is now called for.
-    pub fn settle(&mut self, ticket: Ticket, settlement: &Settlement, now: Instant) -> bool {
-        let queue = &mut self.queues[ticket.queue];
-        queue.window.settle(ticket.offset, settlement, now);
-        *settlement != Settlement::Ack || !queue.is_wanted()
     }
 
     /// The broker says that the members have changed.
@@ -149,14 +166,23 @@ impl Member {
         self.queues.iter_mut().for_each(|queue| queue.want(false));
     }
 
-    /// Leaves without waiting for the handlers that still run.
-    pub fn cut_off(&mut self) {
+    /// Calls a leave off.
+    pub fn stay(&mut self, now: Instant) {
+        self.leaving = false;
+        self.share_at = Some(now);
+        self.members_at = Some(now);
+        self.links.values_mut().for_each(|link| link.beat_by(now));
+    }
+
+    /// Leaves for good, without waiting for the handlers that still run.
+    pub fn close(&mut self) {
         self.leave();
-        self.queues.iter_mut().for_each(|queue| queue.window.cut_off());
+        self.closing = true;
+        self.queues.iter_mut().for_each(Queue::cut_off);
     }
 
     pub fn has_left(&self) -> bool {
-        self.leaving
+        self.closing
             && !self.establishing
             && self.queues.iter().all(Queue::is_given_up)
             && self.links.values().all(|link| !link.joined)
@@ -180,9 +206,11 @@ impl Member {
 
     /// The queues that it has or wants, each with its safe offset.
     pub fn status(&self, now: Instant) -> impl Iterator<Item = (&QueueId, i64, QueueStatus)> {
-        let queues =
-            self.places.values().map(|place| &self.queues[*place]).filter(|queue| !queue.is_given_up());
-        queues.map(move |queue| (&queue.id, queue.window.safe(), queue.status(now)))
+        let queues = self.places.values().map(|place| (*place, &self.queues[*place]));
+        let queues = queues.filter(|(_, queue)| !queue.is_given_up());
+        queues.map(move |(number, queue)| {
+            (&queue.id, queue.window.safe(), QueueStatus { number, ..queue.status(now) })
+        })
     }
 
     fn queue(&mut self, id: &QueueId) -> Option<&mut Queue> {
@@ -229,6 +257,8 @@ impl Member {
         let (mut lock, mut unlock, mut free, mut establish) = (Vec::new(), Vec::new(), Vec::new(), None);
         for queue in self.queues.iter_mut().filter(|queue| queue.id.broker == *name) {
             queue.poll(self.room, clock, &mut asks);
+            // Taken, so that the room for a large pull is not kept for each queue.
+            self.events.extend(std::mem::take(&mut queue.access.events));
             requests.extend(asks.drain(..).map(|ask| Request::Queue {
                 id: queue.id.clone(),
                 epoch: queue.epoch,
@@ -278,13 +308,18 @@ impl Member {
             let all: i32 = self.topics[0].shares.iter().map(|share| share.readable).sum();
             info!("member {} of {}: its share is {of_topic} of {all} queues", index + 1, self.members.len());
         }
+        let may_note = self.older_peer().is_none();
         for queue in &mut self.queues {
+            queue.may_note = may_note;
             queue.want(mine.contains(&queue.id));
             queue.left_unsettled = false;
         }
         let part = |whole: usize| (whole / mine.len().max(1)).max(1);
         self.room = self.config.prefetch;
-        (self.room.messages, self.room.bytes.0) = (part(self.room.messages), part(self.room.bytes.0));
+        self.room.bytes.0 = part(self.room.bytes.0);
+        // A queue is refilled only once a pull's worth is free, and must fill a batch before that.
+        let for_batch = self.config.batch.map_or(1, |batch| batch.size + batch.size.min(32));
+        self.room.messages = part(self.room.messages).max(for_batch);
     }
 
     pub fn answer(&mut self, call: Call, answer: Answer, now: Instant) {
@@ -406,7 +441,14 @@ impl Member {
         (topic.shares, self.share_at) = (shares.clone(), Some(now));
         for id in shares.iter().flat_map(|share| share.queues(&topic.name)) {
             self.places.entry(id).or_insert_with_key(|id| {
-                self.queues.push(Queue::new(id.clone(), &self.config, index == 1, self.has_previous, now));
+                self.queues.push(Queue::new(
+                    id.clone(),
+                    self.queues.len(),
+                    &self.config,
+                    index == 1,
+                    self.has_previous,
+                    now,
+                ));
                 self.queues.len() - 1
             });
         }

@@ -4,14 +4,15 @@ use std::time::{Duration, Instant};
 
 use tracing::{debug, warn};
 
-use super::call::{Answer, Ask, Clock, Entry, FaultKind, QueueId, Reply};
-use super::checkpoints::Checkpoints;
+use super::access::Access;
+use super::call::{Answer, Ask, Clock, Entry, FaultKind, Noted, QueueId, Reply};
+use super::checkpoints::{Checkpoints, Mark};
 use super::claim::{Claim, LOCK_LIFE};
+use super::progress::{Next, Progress};
 use super::window::Window;
-use crate::broker::QueueStatus;
+use crate::broker::{History, QueueStatus};
 use crate::config::{Consumer, Prefetch, StartFrom, Tags};
 
-const COMMIT_EVERY: Duration = Duration::from_millis(200);
 const AFTER_FAULT: Duration = Duration::from_millis(500);
 /// How long a hand-over waits for send-backs that fail, before it commits below them.
 const SEND_BACK_PATIENCE: Duration = Duration::from_secs(2);
@@ -38,13 +39,18 @@ pub(super) struct Queue {
     pub id: QueueId,
     pub claim: Claim,
     pub window: Window,
+    pub access: Access,
     pub epoch: u64,
+    /// Whether every member of the group would read a note.
+    pub may_note: bool,
     /// Whether an earlier id of this member may still hold its lock.
     pub is_owed: bool,
     /// Whether handled messages were given up with their offset unstored.
     pub left_unsettled: bool,
     pub takeovers: u64,
     tags: Tags,
+    /// If so, nothing undone may be sent back, as later messages would overtake it.
+    keeps_order: bool,
     /// Whether the group takes it from its lowest offset when none is stored.
     is_from_first: bool,
     wanted: bool,
@@ -55,10 +61,7 @@ pub(super) struct Queue {
     asking: bool,
     ask_at: Instant,
     probe_at: Instant,
-    committing: bool,
-    commit_at: Instant,
-    stored: i64,
-    must_commit: bool,
+    progress: Progress,
     return_at: Instant,
     returns_fail: bool,
     drained_since: Option<Instant>,
@@ -69,11 +72,21 @@ pub(super) struct Queue {
 }
 
 impl Queue {
-    pub fn new(id: QueueId, config: &Consumer, is_retry: bool, is_owed: bool, now: Instant) -> Self {
+    pub fn new(
+        id: QueueId,
+        number: usize,
+        config: &Consumer,
+        is_retry: bool,
+        is_owed: bool,
+        now: Instant,
+    ) -> Self {
         Self {
             id,
             claim: Claim::new(now),
-            window: Window::new(config.ordered),
+            window: Window::default(),
+            access: Access::new(number),
+            may_note: false,
+            keeps_order: config.keeps_order(),
             epoch: 0,
             is_owed,
             left_unsettled: false,
@@ -87,10 +100,7 @@ impl Queue {
             asking: false,
             ask_at: now,
             probe_at: now,
-            committing: false,
-            commit_at: now,
-            stored: 0,
-            must_commit: false,
+            progress: Progress::new(now),
             return_at: now,
             returns_fail: false,
             drained_since: None,
@@ -107,7 +117,7 @@ impl Queue {
     pub fn want(&mut self, wanted: bool) {
         if std::mem::replace(&mut self.wanted, wanted) != wanted {
             // The last commit is made even if nothing moved: the broker may have lost an earlier one.
-            self.must_commit = !wanted;
+            self.progress.must_commit |= !wanted;
             (self.drained_since, self.reset_to, self.claim.denied_since) = (None, None, None);
         }
     }
@@ -117,7 +127,22 @@ impl Queue {
     }
 
     pub fn may_unlock(&self) -> bool {
-        !self.needs_lock() && !self.committing && self.window.running() == 0
+        !self.needs_lock() && !self.progress.is_committing && self.is_at_rest()
+    }
+
+    fn is_at_rest(&self) -> bool {
+        self.access.is_drained() && self.window.orphans == 0
+    }
+
+    /// Stops waiting for the handlers that still run.
+    pub fn cut_off(&mut self) {
+        self.access.allow(None);
+        self.access.drained();
+        self.window.orphans = 0;
+    }
+
+    fn uses_notes(&self) -> bool {
+        self.may_note && self.progress.keeps_notes
     }
 
     pub fn is_given_up(&self) -> bool {
@@ -125,15 +150,13 @@ impl Queue {
     }
 
     pub fn is_unsettled(&self) -> bool {
-        self.checkpoints.is_some() && self.window.repeats_from(self.stored)
+        // Without a note, the lowest undone offset is all that order allows.
+        let is_best = self.keeps_order && !self.uses_notes() && self.progress.stored == self.window.safe();
+        self.checkpoints.is_some() && self.progress.repeats(&self.window) && !is_best
     }
 
     pub fn needs_establishing(&self) -> bool {
         self.wanted && self.step == Step::Establish
-    }
-
-    pub fn can_take(&self, now: Instant) -> bool {
-        self.wanted && self.window.can_take(now) && self.step == Step::Flow && self.claim.is_trusted(now)
     }
 
     /// Nothing is dispatched or committed until the lock, the offset and the log have been checked.
@@ -173,25 +196,33 @@ impl Queue {
     }
 
     fn start_at(&mut self, offset: i64) {
+        self.restart(offset);
+        self.checkpoints = Some(Checkpoints::new(offset));
+        self.progress.must_commit = true;
+        self.was_deleted = false;
+        self.epoch += 1;
+        self.asking = false;
+    }
+
+    fn restart(&mut self, offset: i64) {
         self.window.restart(offset);
-        (self.checkpoints, self.must_commit, self.was_deleted) =
-            (Some(Checkpoints::new(offset)), true, false);
-        (self.epoch, self.asking) = (self.epoch + 1, false);
+        self.progress.restart(&self.window, false);
+        self.access.take_back();
     }
 
     fn rewind(&mut self, offset: i64) {
         let offset = offset.min(self.window.safe());
-        self.window.restart(offset);
+        self.restart(offset);
         self.checkpoints.iter_mut().for_each(|checkpoints| checkpoints.rewind(offset));
     }
 
     fn give_up(&mut self, now: Instant) {
-        if self.is_unsettled() {
-            warn!("{}: what was handled from offset {} on may run again", self.id, self.stored);
-            self.left_unsettled |= !self.wanted;
+        if self.checkpoints.is_some() && self.progress.repeats(&self.window) {
+            warn!("{}: what was handled from offset {} on may run again", self.id, self.progress.stored);
         }
+        self.left_unsettled |= self.is_unsettled() && !self.wanted;
         self.checkpoints = None;
-        self.window.restart(0);
+        self.restart(0);
         self.read_again(now);
     }
 
@@ -200,7 +231,9 @@ impl Queue {
         if self.claim.has_aged(clock.now) {
             self.doubt(clock.now);
         }
-        if !self.wanted && self.window.running() == 0 && !self.is_given_up() {
+        let flows = self.wanted && self.step == Step::Flow;
+        self.access.allow(self.claim.trusted_until().filter(|_| flows));
+        if !self.wanted && self.is_at_rest() && !self.is_given_up() {
             let since = *self.drained_since.get_or_insert(clock.now);
             if clock.is_due(since + LOCK_LIFE) {
                 self.give_up(clock.now);
@@ -242,8 +275,9 @@ impl Queue {
                 bytes: 0,
                 wait: false,
             }),
+            Step::Flow if self.access.has_orphans() || self.window.orphans > 0 => None,
             Step::Flow => {
-                let (messages, bytes) = self.window.held();
+                let crate::broker::Load { messages, bytes } = self.window.load().less(self.access.running);
                 let (messages_left, bytes_left) =
                     (room.messages.saturating_sub(messages), room.bytes.0.saturating_sub(bytes));
                 let is_worth_it = messages == 0
@@ -262,36 +296,35 @@ impl Queue {
 
     /// Sends failures back and commits. Once it has drained, this ends in giving the queue up.
     fn settle_up(&mut self, clock: &mut Clock, asks: &mut Vec<Ask>) {
-        let drained_since = self.drained_since.filter(|_| self.window.running() == 0);
-        if drained_since.is_some() {
-            self.window.fill_holes();
-        } else if let Some(at) = self.window.retry_at {
-            clock.is_due(at);
+        let drained_since = self.drained_since.filter(|_| self.is_at_rest());
+        if drained_since.is_some() && !self.keeps_order && !self.uses_notes() && self.window.fill_holes() {
+            // The queue may yet be wanted again, and those must not run here as well.
+            self.access.take_back();
+            self.window
+                .entries()
+                .cloned()
+                .collect::<Vec<_>>()
+                .into_iter()
+                .for_each(|entry| self.deliver(entry));
         }
         let gives_in =
             self.returns_fail && drained_since.is_some_and(|since| clock.is_due(since + SEND_BACK_PATIENCE));
         if self.window.is_returning() && !gives_in && clock.is_due(self.return_at) {
             asks.extend(self.window.next_returns());
         }
-        if self.committing {
+        if self.progress.is_committing {
             return;
         }
         let is_last = drained_since.is_some()
             && (!self.window.is_returning() || (gives_in && self.window.returns_in_flight() == 0));
-        let safe = self.window.safe();
-        if safe == self.stored && !self.must_commit {
-            if is_last {
-                debug!("gave up {} at offset {safe}", self.id);
+        let anchor = self.checkpoints.as_ref().and_then(Checkpoints::anchor).filter(|_| self.may_note);
+        match self.progress.next(&self.window, anchor, is_last, clock) {
+            Next::Commit(ask) => asks.push(ask),
+            Next::Stored if is_last => {
+                debug!("gave up {} at offset {}", self.id, self.progress.stored);
                 self.give_up(clock.now);
-            } else if safe < self.window.cursor {
-                // Acks do not wake the member.
-                clock.is_due(clock.now + COMMIT_EVERY);
             }
-        } else if (is_last && self.commit_at <= clock.now + COMMIT_EVERY) || clock.is_due(self.commit_at) {
-            (self.committing, self.must_commit) = (true, false);
-            asks.push(Ask::Commit(safe));
-        } else if is_last {
-            clock.is_due(self.commit_at - COMMIT_EVERY);
+            Next::Stored | Next::Wait => {}
         }
     }
 
@@ -299,23 +332,18 @@ impl Queue {
         if epoch == self.epoch && self.step == Step::Flow {
             match (&ask, &answer) {
                 (_, Ok(_)) => self.window.trust_copies(now),
-                (Ask::Commit(_) | Ask::SendBack { .. }, Err(_)) => self.doubt(now),
+                (Ask::Commit(..) | Ask::SendBack { .. }, Err(_)) => self.doubt(now),
                 _ => {}
             }
         }
         match (ask, answer) {
-            (Ask::Commit(_), Ok(Reply::Reset(offset))) => {
-                self.committing = false;
+            (Ask::Commit(unstored, change), Ok(Reply::Reset(offset))) => {
+                self.progress.committed(unstored, &change, false, now);
                 self.obey_reset(offset);
             }
-            (Ask::Commit(offset), answer) => {
-                self.committing = false;
-                self.commit_at =
-                    now + COMMIT_EVERY + if answer.is_ok() { Duration::ZERO } else { AFTER_FAULT };
-                self.must_commit |= answer.is_err() || epoch != self.epoch;
-                if answer.is_ok() {
-                    self.stored = offset;
-                }
+            (Ask::Commit(offset, change), answer) => {
+                self.progress.committed(offset, &change, answer.is_ok(), now);
+                self.progress.must_commit |= epoch != self.epoch;
             }
             (Ask::SendBack { entry, .. }, answer) => {
                 self.window.returned(entry.offset, answer.is_ok(), now);
@@ -350,7 +378,7 @@ impl Queue {
 
     fn learn(&mut self, reply: Reply, now: Instant) {
         match (self.step, reply) {
-            (Step::Read, Reply::Offset(stored)) => self.read(stored),
+            (Step::Read, Reply::Offset(stored, note)) => self.read(stored, note, now),
             (Step::Verify { stored, cut }, reply) => {
                 let Some(checkpoints) = &mut self.checkpoints else { return };
                 let holds = match reply {
@@ -372,15 +400,28 @@ impl Queue {
         }
     }
 
-    fn read(&mut self, stored: Option<i64>) {
-        self.stored = stored.unwrap_or(0);
-        match (&self.checkpoints, self.reset_to.take().or(stored)) {
+    fn read(&mut self, stored: Option<i64>, note: Noted, now: Instant) {
+        self.progress.read(stored, &note);
+        let reset_to = self.reset_to.take();
+        match (&self.checkpoints, reset_to.or(stored)) {
             (Some(_), _) => self.verify(stored, false, false),
             (None, None) => self.step = Step::Establish,
             (None, Some(offset)) => {
                 debug!("took {} at offset {offset}", self.id);
                 self.start_at(offset);
-                (self.step, self.must_commit, self.takeovers) = (Step::Flow, false, self.takeovers + 1);
+                self.takeovers += 1;
+                self.progress.must_commit = self.progress.has_note();
+                self.step = Step::Flow;
+                if let Noted::Found(note) = note
+                    && reset_to.is_none()
+                    && note.offset == offset
+                {
+                    // It is believed only once the log has shown its anchor.
+                    self.checkpoints.iter_mut().for_each(|checkpoints| checkpoints.mark(note.anchor));
+                    self.window.inherit(note, now);
+                    self.progress.restart(&self.window, true);
+                    self.step = Step::Verify { stored, cut: false };
+                }
             }
         }
     }
@@ -410,7 +451,7 @@ impl Queue {
             // Another member had the queue meanwhile.
             Some(stored) => self.start_at(stored),
             None if end < checkpoints.end() => self.rewind(end),
-            None => self.window.cursor = end,
+            None => self.window.cursor = self.window.cursor.min(end),
         }
         // The broker may have kept an original and its offset, and lost the copy.
         for (entry, level) in copies {
@@ -418,18 +459,33 @@ impl Queue {
                 self.window.send_back(entry, level);
             }
         }
-        (self.step, self.must_commit, self.was_deleted) = (Step::Flow, true, false);
+        self.step = Step::Flow;
+        self.progress.must_commit = true;
+        self.was_deleted = false;
     }
 
     fn fill(&mut self, entries: Vec<Entry>, next: i64, end: i64) {
         if let (Some(checkpoints), Some(last)) = (&mut self.checkpoints, entries.last()) {
-            checkpoints.mark(last);
+            checkpoints.mark(Mark::of(last));
         }
-        // The broker compares only the tags' hashes.
-        let is_ours =
-            |entry: &Entry| self.tags.admit(entry.message.tag()) || entry.message.content.defect.is_some();
-        entries.into_iter().filter(is_ours).for_each(|entry| self.window.push(entry));
-        (self.window.cursor, self.end) = (next.max(self.window.cursor), Some(end));
+        for entry in entries {
+            // The broker compares only the tags' hashes.
+            let is_ours = self.tags.admit(entry.message.tag()) || entry.message.content.defect.is_some();
+            if is_ours && self.window.push(&entry) {
+                self.deliver(entry);
+            }
+        }
+        self.window.advance(next);
+        self.end = Some(end);
+    }
+
+    fn deliver(&mut self, entry: Entry) {
+        let history = match self.window.backoff(entry.offset) {
+            Some(backoff) => History::Failed(backoff.clone().into()),
+            None if self.uses_notes() => History::Clean,
+            None => History::Unknown,
+        };
+        self.access.deliver(entry.offset, entry.message, history);
     }
 
     fn move_inside(&mut self, nearest: i64, now: Instant) {
@@ -440,7 +496,7 @@ impl Queue {
                 self.id,
                 nearest - 1
             );
-            self.window.cursor = nearest;
+            self.window.advance(nearest);
         } else if self.checkpoints.as_ref().is_some_and(|checkpoints| checkpoints.newest().is_some()) {
             self.read_again(now);
         } else {
@@ -456,12 +512,7 @@ impl Queue {
             None if self.step != Step::Flow || !self.claim.is_trusted(now) => "taking".into(),
             None => "consuming".into(),
         };
-        let unsettled = (self.window.held().0 + self.window.running()) as u64;
-        let lag = self
-            .end
-            .filter(|_| self.checkpoints.is_some())
-            .map(|end| end.saturating_sub(self.window.cursor).max(0) as u64 + unsettled);
-        let head = self.window.blocker.as_ref().map(|blocker| blocker.head(now));
-        QueueStatus { name: self.id.to_string(), is_ours: true, state, owner: None, lag, head }
+        let lag = self.end.filter(|_| self.checkpoints.is_some()).map(|end| self.window.lag(end));
+        QueueStatus { name: self.id.to_string(), is_ours: true, state, lag, ..QueueStatus::default() }
     }
 }

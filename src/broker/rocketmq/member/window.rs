@@ -4,7 +4,9 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use super::call::{Ask, Entry};
-use crate::broker::{Blocker, Settlement};
+use super::checkpoints::Mark;
+use super::note::{Note, Retry};
+use crate::broker::{Backoff, Load, Settlement};
 use crate::config::DELAY_LEVELS;
 use crate::message::{Content, Message};
 
@@ -15,24 +17,25 @@ const COPY_AT_RISK: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub(super) struct Window {
-    pub ordered: bool,
     /// The next offset to pull.
     pub cursor: i64,
-    /// When an ordered queue's first message may run again.
-    pub retry_at: Option<Instant>,
-    pub blocker: Option<Blocker>,
-    /// By offset, so that what has started is always a prefix.
-    waiting: VecDeque<Entry>,
-    running: BTreeMap<i64, Entry>,
+    /// Counts the changes that a note would show.
+    pub changes: u64,
+    /// With the dispatcher.
+    open: BTreeMap<i64, Entry>,
+    /// Those that are retried in place.
+    backoffs: BTreeMap<i64, Backoff>,
+    /// The last owner's note, less the undone messages that have been pulled since.
+    inherited: Option<Note>,
     /// Failed, and not yet confirmed as a retry or a dead letter.
     returning: BTreeMap<i64, Return>,
     /// Confirmed lately, with when, and without their bodies.
     at_risk: VecDeque<(Instant, Return)>,
     /// One past the highest offset that a handler has finished with.
-    done_to: i64,
-    /// Handlers and send-backs from before a restart. Nothing starts until they have ended.
-    orphans: usize,
-    bytes: usize,
+    pub done_to: i64,
+    /// Send-backs from before a restart. Nothing is pulled until they have ended.
+    pub orphans: usize,
+    load: Load,
 }
 
 struct Return {
@@ -42,29 +45,21 @@ struct Return {
 }
 
 impl Window {
-    pub fn new(ordered: bool) -> Self {
-        Self { ordered, ..Self::default() }
-    }
-
     /// Everything below this is settled.
     pub fn safe(&self) -> i64 {
-        let waiting = self.waiting.front().map(|entry| &entry.offset);
-        let lowest = [waiting, self.running.keys().next(), self.returning.keys().next()];
+        let lowest = [self.open.keys().next(), self.returning.keys().next()];
         lowest.into_iter().flatten().fold(self.cursor, |safe, offset| safe.min(*offset))
     }
 
-    /// Whether a start from `offset` would run a message that was handled here.
-    pub fn repeats_from(&self, offset: i64) -> bool {
-        offset < self.done_to
+    /// All that it holds, whether running or not.
+    pub fn load(&self) -> Load {
+        self.load
     }
 
-    /// The messages and bytes that count against the prefetch.
-    pub fn held(&self) -> (usize, usize) {
-        (self.waiting.len() + self.returning.len(), self.bytes)
-    }
-
-    pub fn running(&self) -> usize {
-        self.running.len() + self.orphans
+    /// How many are unsettled, in a queue that ends there.
+    pub fn lag(&self, end: i64) -> u64 {
+        let finished = self.inherited.as_ref().map_or(0, |note| note.finished_from(self.cursor));
+        ((end - self.cursor).max(0) as u64).saturating_sub(finished) + self.load.messages as u64
     }
 
     pub fn is_returning(&self) -> bool {
@@ -75,71 +70,101 @@ impl Window {
         self.returning.values().filter(|sent| sent.in_flight).count()
     }
 
-    pub fn push(&mut self, entry: Entry) {
-        self.bytes += entry.message.body().len();
-        self.waiting.push_back(entry);
-    }
-
-    pub fn can_take(&self, now: Instant) -> bool {
-        let is_clear =
-            || self.running.is_empty() && !self.is_returning() && self.retry_at.is_none_or(|at| at <= now);
-        !self.waiting.is_empty() && self.orphans == 0 && (!self.ordered || is_clear())
-    }
-
-    pub fn waits_to_retry(&self, id: &str) -> bool {
-        self.retry_at.is_some() && self.waiting.front().is_some_and(|entry| entry.message.id() == id)
-    }
-
-    pub fn take(&mut self) -> Option<(i64, Message)> {
-        let entry = self.waiting.pop_front()?;
-        self.bytes -= entry.message.body().len();
-        self.retry_at = None;
-        let taken = (entry.offset, entry.message.clone());
-        self.running.insert(entry.offset, entry);
-        Some(taken)
-    }
-
-    pub fn settle(&mut self, offset: i64, settlement: &Settlement, now: Instant) {
-        let Some(mut entry) = self.running.remove(&offset) else {
-            self.orphans = self.orphans.saturating_sub(1);
-            return;
-        };
-        match settlement {
-            Settlement::GiveBack => return self.put_back(entry),
-            Settlement::Retry { delay, error } if self.ordered => {
-                self.retry_at =
-                    Some(self.blocker.insert(Blocker::new(&mut entry.message, error, now + *delay)).retry_at);
-                return self.put_back(entry);
-            }
-            Settlement::Retry { delay, .. } => self.send_back(entry, delay_level(*delay)),
-            Settlement::Dead { .. } => self.send_back(entry, DEAD_LEVEL),
-            Settlement::Ack => {}
+    pub fn inherit(&mut self, note: Note, now: Instant) {
+        for (offset, Retry { attempt, wait }) in
+            note.undone.iter().filter_map(|(offset, retry)| Some((*offset, (*retry)?)))
+        {
+            let error = "it failed before its queue was handed over".into();
+            self.backoffs.insert(offset, Backoff { attempt, error, retry_at: now + wait });
         }
-        (self.done_to, self.blocker) = (self.done_to.max(offset + 1), None);
+        self.done_to =
+            (note.offset..note.end).rev().find(|offset| note.is_finished(*offset)).map_or(0, |last| last + 1);
+        self.cursor = note.next_undone(self.cursor);
+        self.inherited = Some(note);
     }
 
-    fn put_back(&mut self, entry: Entry) {
-        self.bytes += entry.message.body().len();
-        self.waiting.insert(self.waiting.partition_point(|other| other.offset < entry.offset), entry);
+    /// False if the last owner has finished it.
+    pub fn push(&mut self, entry: &Entry) -> bool {
+        let is_new = !self.inherited.as_ref().is_some_and(|note| note.is_finished(entry.offset));
+        if is_new {
+            self.load.add(entry.message.body().len());
+            self.open.insert(entry.offset, entry.clone());
+        }
+        is_new
+    }
+
+    /// Moves the cursor up to `next`, and on past what the last owner has finished.
+    pub fn advance(&mut self, next: i64) {
+        self.cursor = self.cursor.max(next);
+        let Some(note) = &mut self.inherited else { return };
+        note.undone = note.undone.split_off(&self.cursor);
+        self.cursor = note.next_undone(self.cursor);
+        // The broker may have deleted one.
+        self.backoffs.retain(|offset, _| *offset >= self.cursor || self.open.contains_key(offset));
+    }
+
+    pub fn entries(&self) -> impl Iterator<Item = &Entry> {
+        self.open.values()
+    }
+
+    pub fn backoff(&self, offset: i64) -> Option<&Backoff> {
+        self.backoffs.get(&offset)
+    }
+
+    pub fn fail(&mut self, offset: i64, backoff: Backoff) {
+        if self.open.contains_key(&offset) {
+            self.backoffs.insert(offset, backoff);
+            self.changes += 1;
+        }
+    }
+
+    pub fn settle(&mut self, offset: i64, settlement: &Settlement) {
+        let level = match settlement {
+            Settlement::GiveBack => return,
+            Settlement::Ack => None,
+            Settlement::Retry { delay, .. } => Some(delay_level(*delay)),
+            Settlement::Dead { .. } => Some(DEAD_LEVEL),
+        };
+        let Some(entry) = self.open.remove(&offset) else { return };
+        self.load.remove(entry.message.body().len());
+        self.backoffs.remove(&offset);
+        self.done_to = self.done_to.max(offset + 1);
+        self.changes += 1;
+        if let Some(level) = level {
+            self.send_back(entry, level);
+        }
     }
 
     pub fn send_back(&mut self, entry: Entry, level: i32) {
-        self.bytes += entry.message.body().len();
+        self.load.add(entry.message.body().len());
         self.returning.insert(entry.offset, Return { entry, level, in_flight: false });
     }
 
-    /// Stops waiting for the handlers that still run.
-    pub fn cut_off(&mut self) {
-        std::mem::take(&mut self.running).into_values().for_each(|entry| self.put_back(entry));
-        self.orphans = 0;
+    /// Sends back what was left undone below finished messages, so that the commit can pass it. False if none was.
+    pub fn fill_holes(&mut self) -> bool {
+        let holes: Vec<i64> = self.open.range(..self.done_to).map(|(offset, _)| *offset).collect();
+        let soon = Settlement::Retry { delay: Duration::ZERO, error: String::new() };
+        holes.iter().for_each(|offset| self.settle(*offset, &soon));
+        !holes.is_empty()
     }
 
-    /// Sends back what was left undone below finished messages, so that the commit can pass it.
-    pub fn fill_holes(&mut self) {
-        while let Some(entry) = self.waiting.pop_front_if(|entry| entry.offset < self.done_to) {
-            self.bytes -= entry.message.body().len();
-            self.send_back(entry, 1);
-        }
+    pub fn has_backoffs(&self) -> bool {
+        !self.backoffs.is_empty()
+    }
+
+    /// None if the safe offset says it all.
+    pub fn note(&self, anchor: Mark, now: Instant) -> Option<Note> {
+        let last_backoff = self.backoffs.keys().next_back().map_or(0, |offset| offset + 1);
+        let (offset, end) = (self.safe(), self.done_to.max(last_backoff).min(anchor.offset + 1));
+        let unpulled = self.inherited.iter().flat_map(|note| note.undone.keys());
+        let retry = |backoff: &Backoff| Retry {
+            attempt: backoff.attempt,
+            wait: backoff.retry_at.saturating_duration_since(now),
+        };
+        let undone =
+            self.open.keys().chain(self.returning.keys()).chain(unpulled).filter(|undone| **undone < end);
+        let undone = undone.map(|offset| (*offset, self.backoffs.get(offset).map(retry)));
+        (offset < end).then(|| Note { offset, end, undone: undone.collect(), anchor })
     }
 
     pub fn next_returns(&mut self) -> impl Iterator<Item = Ask> {
@@ -153,7 +178,8 @@ impl Window {
         match self.returning.get_mut(&offset) {
             None => self.orphans = self.orphans.saturating_sub(1),
             Some(sent) if confirmed => {
-                self.bytes -= sent.entry.message.body().len();
+                self.load.remove(sent.entry.message.body().len());
+                self.changes += 1;
                 let message = Message::new(Content::unreadable(sent.entry.message.id(), "not kept"), 1);
                 let entry = Entry { message, ..sent.entry };
                 self.at_risk.push_back((now, Return { entry, level: sent.level, in_flight: false }));
@@ -173,10 +199,10 @@ impl Window {
         self.at_risk.drain(..).map(|(_, sent)| (sent.entry, sent.level)).collect()
     }
 
-    /// Forgets everything, and ignores the outcomes of what is still under way.
+    /// Forgets everything, and ignores the answers to the send-backs that are under way.
     pub fn restart(&mut self, cursor: i64) {
-        let orphans = self.running() + self.returns_in_flight();
-        *self = Self { cursor, orphans, ..Self::new(self.ordered) };
+        let orphans = self.orphans + self.returns_in_flight();
+        *self = Self { cursor, orphans, changes: self.changes + 1, ..Self::default() };
     }
 }
 
@@ -192,7 +218,7 @@ mod tests {
 
     #[test]
     fn a_copy_is_at_risk_until_the_broker_has_outlived_it() {
-        let (mut window, now) = (Window::new(false), Instant::now());
+        let (mut window, now) = (Window::default(), Instant::now());
         for offset in 0..2 {
             let message = Message::new(Content::unreadable("id", ""), 1);
             window.send_back(

@@ -33,7 +33,7 @@ pub(crate) type Listener = Arc<dyn Fn(&Command) -> Command + Send + Sync>;
 /// One connection to each server, or more for many pulls. A request that times out closes its
 /// connection, so requests with different timeouts go by different lanes.
 pub(crate) struct Lane {
-    config: Arc<config::Broker>,
+    config: Arc<config::RocketMq>,
     timeout: Duration,
     /// A lane that has one carries a membership, which ends with its connection.
     listener: Option<Listener>,
@@ -53,7 +53,7 @@ struct Connection {
 }
 
 impl Lane {
-    pub fn new(config: &Arc<config::Broker>, timeout: Duration, listener: Option<Listener>) -> Self {
+    pub fn new(config: &Arc<config::RocketMq>, timeout: Duration, listener: Option<Listener>) -> Self {
         Self { config: config.clone(), timeout, listener, connections: Mutex::default() }
     }
 
@@ -130,7 +130,7 @@ impl Lane {
             context.service_context("connection"),
         );
         let client = builder.connection_events(events).build().map_err(|error| failed(&*error))?;
-        if let (Some(user), Some(secret)) = (&self.config.access_key, &self.config.secret_key) {
+        if let Some((user, secret)) = &self.config.credentials {
             client.register_rpc_hook(Arc::new(AclClientRPCHook::new(SessionCredentials::with_keys(
                 user.as_str(),
                 secret.as_str(),

@@ -47,9 +47,11 @@ struct QueueData {
 }
 
 impl NameServers {
-    pub fn new(config: &Arc<config::Broker>) -> Self {
-        let servers =
-            config.name_servers().map(|address| Master { name: address.into(), address: address.into() });
+    pub fn new(config: &Arc<config::RocketMq>) -> Self {
+        let servers = config
+            .name_servers
+            .iter()
+            .map(|address| Master { name: address[..].into(), address: address[..].into() });
         Self {
             servers: servers.collect(),
             preferred: AtomicUsize::new(0),

@@ -2,10 +2,14 @@
 
 use std::time::Duration;
 
-use super::super::call::{Answer, Ask, Call, Fault, Reply, Request};
 use super::broker::{Stored, TOPICS};
 use super::node::Input;
 use super::world::{Bug, Letter, Step, World};
+use crate::broker::rocketmq::member::call::{
+    Answer, Ask, Call, Fault, NoteChange, Noted, QueueId, Reply, Request,
+};
+use crate::broker::rocketmq::member::{Mark, READS_NOTES};
+use futures_util::FutureExt;
 
 const TIMEOUT: Duration = Duration::from_secs(8);
 const PULL_HOLD: Duration = Duration::from_secs(10);
@@ -34,9 +38,9 @@ impl World {
             }
         };
         let broker: usize = to.name.parse().unwrap();
-        if let Request::Queue { id, ask: Ask::Commit(_), .. } = request
+        if let Request::Queue { id, ask: Ask::Commit(..), .. } = request
             && self.bug == Some(Bug::UnlockBeforeCommit)
-            && self.nodes[node].shift.as_ref().is_some_and(|shift| shift.member.leaving)
+            && self.nodes[node].session.as_ref().is_some_and(|session| session.is_leaving)
         {
             self.brokers[broker].unlock(id, member);
         }
@@ -76,13 +80,13 @@ impl World {
         if !broker.is_up || broker.address != to.address {
             return self.reply(letter, Err(Fault::lost("refused")));
         }
-        let shift = self.nodes[letter.node].shift.as_mut().filter(|shift| shift.id == letter.member);
-        let (life, is_connected) = (broker.life, shift.is_some() && letter.is_awaited);
+        let session = self.nodes[letter.node].session.as_mut().filter(|session| session.id == letter.member);
+        let (life, is_connected) = (broker.life, session.is_some() && letter.is_awaited);
         // The request layer reconnects by itself, so a request is carried out before the member knows.
         let was_broken = !matches!(request, Request::Queue { ask: Ask::Pull { .. }, .. })
             && letter.is_awaited
-            && shift
-                .and_then(|shift| shift.connected.insert(letter.broker, life))
+            && session
+                .and_then(|session| session.connected.insert(letter.broker, life))
                 .is_some_and(|old| old != life);
         let answer = self.perform(&letter, request);
         if was_broken || (!is_connected && matches!(request, Request::Join { .. })) {
@@ -138,12 +142,16 @@ impl World {
                 }
             }
             Request::Queue { id, ask, .. } => match ask {
-                Ask::Read => return Ok(Reply::Offset(broker.queue(id).offset)),
+                Ask::Read => return Ok(Reply::Offset(broker.queue(id).offset, self.read_note(letter, id))),
                 Ask::Pull { offset, messages, .. } => return Ok(broker.pull(id, *offset, *messages)),
-                Ask::Commit(offset) => {
-                    let (queue, offset) =
-                        (broker.queue(id), offset + i64::from(bug == Some(Bug::CommitOneTooFar)));
+                Ask::Commit(offset, change) => {
+                    self.change_note(letter.broker, id, change.clone())?;
+                    let (queue, offset) = (
+                        self.brokers[letter.broker].queue(id),
+                        offset + i64::from(bug == Some(Bug::CommitOneTooFar)),
+                    );
                     queue.offset = Some(offset);
+                    queue.was_reset = false;
                     self.audit.commit(id, &queue.log, offset);
                 }
                 Ask::SendBack { .. } if bug == Some(Bug::DropSendBacks) => {}
@@ -153,7 +161,7 @@ impl World {
                         *copy.ok_or_else(|| Fault::refused("not found"))?;
                     self.audit.settled.insert(position);
                     if *level < 0 {
-                        self.audit.open.remove(&id);
+                        self.audit.dead(&self.scenario, id);
                     } else {
                         let retries = broker.id(TOPICS[1], 0);
                         self.plan(Duration::from_secs(1), Step::Store(retries, id, attempt + 1));
@@ -164,6 +172,45 @@ impl World {
         Ok(Reply::Done)
     }
 
+    fn read_note(&mut self, letter: &Letter, id: &QueueId) -> Noted {
+        if !self.scenario.keeps_records || !letter.member.ends_with(READS_NOTES) {
+            return Noted::Unsupported;
+        }
+        let now = self.epoch_millis();
+        let broker = &mut self.brokers[letter.broker];
+        let mut noted = broker.queue(id).notes(now, 0).read().now_or_never().unwrap().unwrap();
+        match (&mut noted, self.bug) {
+            (_, Some(Bug::LoseNotes)) => return Noted::Absent,
+            (Noted::Found(note), Some(Bug::BelieveAnyOffset)) => {
+                note.offset = broker.queue(id).offset.unwrap_or(0)
+            }
+            (Noted::Found(note), Some(Bug::BelieveAnyLog)) => {
+                if let Reply::Pulled { entries, .. } = broker.pull(id, note.anchor.offset, 1) {
+                    note.anchor = entries.first().map_or(note.anchor, Mark::of);
+                }
+            }
+            _ => {}
+        }
+        noted
+    }
+
+    fn change_note(&mut self, broker: usize, id: &QueueId, change: NoteChange) -> Answer<()> {
+        let note = match change {
+            NoteChange::Keep => return Ok(()),
+            NoteChange::Erase if self.bug == Some(Bug::NeverErase) => return Ok(()),
+            NoteChange::Erase => None,
+            NoteChange::Write(mut note) => {
+                if self.bug == Some(Bug::NoteLacksAnUndone) {
+                    note.undone.pop_last();
+                }
+                Some(note)
+            }
+        };
+        let is_torn = self.is_stormy() && self.random.u8(..20) == 0;
+        let (writes, now) = (if is_torn { self.random.usize(..5) } else { usize::MAX }, self.epoch_millis());
+        self.brokers[broker].queue(id).notes(now, writes).write(note.as_deref()).now_or_never().unwrap()
+    }
+
     pub fn disconnect(&mut self, broker: usize, member: &str) {
         if self.brokers[broker].members.remove(member) {
             self.announce(broker);
@@ -172,7 +219,7 @@ impl World {
 
     fn announce(&mut self, broker: usize) {
         for node in 0..self.nodes.len() {
-            let id = self.nodes[node].shift.as_ref().map(|shift| shift.id.clone());
+            let id = self.nodes[node].session.as_ref().map(|session| session.id.clone());
             let Some(id) = id.filter(|id| self.brokers[broker].members.contains(id)) else { continue };
             if !self.is_stormy() || self.random.u8(..10) > 0 {
                 let delay = self.latency();

@@ -3,17 +3,18 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use super::super::call::{Call, QueueId};
 use super::audit::Audit;
 use super::broker::Broker;
-use super::node::{GRACE, Input, Node};
-use crate::config;
+use super::node::{Input, Node};
+use super::scenario::{Scenario, Weather};
+use crate::broker::rocketmq::member::call::{Call, QueueId};
+use crate::hold::Cause;
 
 pub(super) const NODES: usize = 4;
 /// Messages and mishaps come during this time.
 pub(super) const ACTION_MS: u64 = 30_000;
 
-/// A mistake made between a member and its broker, which the audit must notice.
+/// A mistake made between a member and its broker or its handler, which the audit must notice.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Bug {
     UnlockBeforeCommit,
@@ -21,6 +22,12 @@ pub(super) enum Bug {
     IgnoreLocks,
     LeaveWithoutDraining,
     DropSendBacks,
+    LoseNotes,
+    NoteLacksAnUndone,
+    BelieveAnyOffset,
+    BelieveAnyLog,
+    NeverErase,
+    BlameNeighbours,
 }
 
 #[derive(Clone, Debug)]
@@ -40,6 +47,11 @@ pub(super) enum Step {
     Produce(u64),
     Store(QueueId, u64, u32),
     Mishap,
+    /// An operator or a stock client moves an offset.
+    Outsider,
+    Poll(usize),
+    /// Ends a hold that this node's dispatcher asked for.
+    Lift(usize, Cause),
     /// Starts and resumes what it takes to finish the work.
     Mend,
     Tick,
@@ -54,7 +66,7 @@ pub(super) struct World {
     pub now: Instant,
     pub random: fastrand::Rng,
     pub bug: Option<Bug>,
-    pub config: config::Consumer,
+    pub scenario: Scenario,
     pub audit: Audit,
     pub brokers: Vec<Broker>,
     pub nodes: Vec<Node>,
@@ -68,18 +80,13 @@ pub(super) struct World {
 impl World {
     pub fn new(seed: u64, bug: Option<Bug>) -> Self {
         let (mut random, now) = (fastrand::Rng::with_seed(seed), Instant::now());
-        let mut config = config::Consumer {
-            ordered: random.bool(),
-            concurrency: random.usize(1..=6),
-            ..Default::default()
-        };
-        config.prefetch.messages = random.usize(1..=64);
+        let scenario = Scenario::new(seed, &mut random);
         Self {
-            audit: Audit::new(seed.is_multiple_of(2), config.ordered),
+            audit: Audit::default(),
             brokers: (0..random.usize(1..=2))
                 .map(|number| Broker::new(number, random.usize(1..=3)))
                 .collect(),
-            nodes: (0..NODES).map(|_| Node::start(Vec::new(), now)).collect(),
+            nodes: (0..NODES).map(|_| Node::start(&scenario.config, Vec::new(), now)).collect(),
             held: Vec::new(),
             began: now,
             steps: BTreeMap::new(),
@@ -87,7 +94,7 @@ impl World {
             now,
             random,
             bug,
-            config,
+            scenario,
         }
     }
 
@@ -105,17 +112,10 @@ impl World {
     }
 
     pub fn is_stormy(&self) -> bool {
-        !self.audit.is_calm && self.is_in_action()
+        self.scenario.weather == Weather::Storm && self.is_in_action()
     }
 
-    pub fn work_time(&mut self) -> Duration {
-        let grace = GRACE.as_millis() as u64;
-        let longest = match self.random.u8(..100) {
-            0 if self.is_stormy() => 4 * grace,
-            0 => grace,
-            1..=10 => 2000,
-            _ => 100,
-        };
-        self.millis(longest)
+    pub fn epoch_millis(&self) -> i64 {
+        (self.now - self.began).as_millis() as i64
     }
 }

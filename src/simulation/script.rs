@@ -1,16 +1,17 @@
-//! What a seed makes happen. Even seeds only deploy; odd ones also break things.
+//! What a seed makes happen.
 
 use std::time::Duration;
 
-use super::broker::{Broker, Stored, TOPICS};
-use super::node::{GRACE, Node};
+use super::broker::{Stored, TOPICS};
+use super::node::{GRACE, Node, unit};
+use super::scenario::Weather;
 use super::world::{ACTION_MS, NODES, Step, World};
 use crate::hold::{Cause, Hold, Scope};
 use crate::lifecycle::Event;
 
 const MESSAGES: u64 = 150;
 /// Enough for the longest freeze and for a dead member's locks, several times over.
-const RECOVERY: Duration = Duration::from_secs(400);
+const RECOVERY: Duration = Duration::from_secs(600);
 
 impl World {
     /// Returns how many steps it took, or the promise that was broken.
@@ -22,6 +23,10 @@ impl World {
             self.plan(delay, step);
         }
         self.audit.open.extend(0..MESSAGES);
+        for _ in 0..20 {
+            let delay = self.millis(ACTION_MS);
+            self.plan(delay, Step::Outsider);
+        }
         self.plan(Duration::ZERO, Step::Tick);
         self.plan(Duration::from_millis(ACTION_MS), Step::Mend);
         (0..NODES).for_each(|node| self.signal(node, if node < 2 { Event::Started } else { Event::Stop }));
@@ -57,6 +62,19 @@ impl World {
                 self.release_pulls();
             }
             Step::Mishap => self.mishap(),
+            Step::Outsider => {
+                let broker = self.random.usize(..self.brokers.len());
+                if self.scenario.is_mixed && self.random.bool() {
+                    self.stock_client(broker);
+                } else if self.scenario.weather == Weather::Rewinds {
+                    self.rewind(broker);
+                }
+            }
+            Step::Poll(node) => self.advance(node, true),
+            Step::Lift(node, _) if self.now < self.nodes[node].frozen_until => {
+                self.plan(self.nodes[node].frozen_until - self.now, step)
+            }
+            Step::Lift(node, cause) => self.signal(node, Event::Lift(Scope::One(unit()), cause)),
             Step::Mend => {
                 self.restart(0);
                 (0..NODES)
@@ -64,7 +82,7 @@ impl World {
                 self.plan(GRACE, Step::Mend);
             }
             Step::Tick => {
-                self.brokers.iter_mut().for_each(Broker::flush);
+                self.brokers.iter_mut().for_each(|broker| broker.flush(&mut self.random));
                 self.release_pulls();
                 self.plan(Duration::from_secs(5), Step::Tick);
             }
@@ -72,7 +90,7 @@ impl World {
             Step::Arrive(letter) => self.arrive(letter, false),
             Step::TimeOut(letter) => self.time_out(letter),
             Step::Input(node, ref id, _)
-                if self.nodes[node].shift.as_ref().is_none_or(|shift| shift.id != *id) => {}
+                if self.nodes[node].session.as_ref().is_none_or(|session| session.id != *id) => {}
             Step::Input(node, ..) if self.now < self.nodes[node].frozen_until => {
                 self.plan(self.nodes[node].frozen_until - self.now, step);
             }
@@ -82,7 +100,8 @@ impl World {
 
     fn restart(&mut self, node: usize) {
         if !self.nodes[node].is_alive() {
-            self.nodes[node] = Node::start(std::mem::take(&mut self.nodes[node].ids), self.now);
+            self.nodes[node] =
+                Node::start(&self.scenario.config, std::mem::take(&mut self.nodes[node].ids), self.now);
             self.signal(node, Event::Started);
         }
     }
@@ -92,7 +111,7 @@ impl World {
         if self.now < self.nodes[node].frozen_until {
             return;
         }
-        match self.random.u8(..if self.audit.is_calm { 11 } else { 16 }) {
+        match self.random.u8(..if self.scenario.weather == Weather::Storm { 16 } else { 11 }) {
             0..=3 => self.restart(node),
             4..=6 => self.signal(node, Event::Stop),
             7 => self.signal(node, Event::Hold(Hold::new(Scope::Everything, Cause::Operator, ""))),
@@ -104,9 +123,7 @@ impl World {
                 self.brokers[broker].crash();
                 self.release_pulls();
                 if kind == 15 {
-                    for id in self.brokers[broker].fail_over(self.random.usize(1..8)) {
-                        self.audit.open.remove(&id);
-                    }
+                    self.fail_over(broker);
                 }
                 let downtime = self.millis(5000);
                 self.plan(downtime, Step::BrokerUp(broker));
@@ -114,10 +131,26 @@ impl World {
         }
     }
 
+    fn fail_over(&mut self, broker: usize) {
+        let lost = self.brokers[broker].fail_over(self.random.usize(1..8));
+        if self.random.bool() {
+            return lost.iter().for_each(|id| _ = self.audit.open.remove(id));
+        }
+        // The worst case for a note: the producers send again, and no member remembers the old log.
+        for id in lost {
+            self.audit.open.insert(id);
+            self.step(Step::Produce(id));
+        }
+        for node in 0..NODES {
+            self.kill(node);
+            self.restart(node);
+        }
+    }
+
     fn kill(&mut self, node: usize) {
-        let dead = Node::start(std::mem::take(&mut self.nodes[node].ids), self.now);
-        if let Some(shift) = std::mem::replace(&mut self.nodes[node], dead).shift {
-            (0..self.brokers.len()).for_each(|broker| self.disconnect(broker, &shift.id));
+        let dead = Node::start(&self.scenario.config, std::mem::take(&mut self.nodes[node].ids), self.now);
+        if let Some(session) = std::mem::replace(&mut self.nodes[node], dead).session {
+            (0..self.brokers.len()).for_each(|broker| self.disconnect(broker, &session.id));
         }
         self.signal(node, Event::Stop);
     }

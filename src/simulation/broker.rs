@@ -1,12 +1,15 @@
 //! A broker as far as a member can tell: logs, advisory locks, unfenced offsets and a member list.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 use std::time::{Instant, SystemTime};
 
-use super::super::call::{Entry, QueueId, Reply, Share};
-use super::super::claim::LOCK_LIFE;
+use crate::broker::rocketmq::member::call::{Answer, Entry, Fault, QueueId, Reply, Share};
+use crate::broker::rocketmq::member::claim::LOCK_LIFE;
+use crate::broker::rocketmq::records::{NotePlace, Table};
 use crate::message::{Content, Message};
+use crate::sync::lock;
 
 pub(super) const TOPICS: [&str; 2] = ["orders", "%RETRY%stock"];
 
@@ -18,13 +21,57 @@ pub(super) struct Stored {
     pub attempt: u32,
 }
 
+/// None for a message without a key.
+pub(super) fn key_of(id: u64) -> Option<u64> {
+    Some(id % 13).filter(|key| *key > 0)
+}
+
+pub(super) fn user_of(id: u64) -> u64 {
+    id % 3
+}
+
+/// A queue's group records, reached over a connection that breaks after some writes.
+pub(super) struct Records<'a> {
+    values: Mutex<&'a mut BTreeMap<i32, i64>>,
+    writes_left: AtomicUsize,
+}
+
+impl Table for Records<'_> {
+    async fn get(&self, number: i32) -> Answer<i64> {
+        Ok(lock(&self.values).get(&number).copied().unwrap_or(0))
+    }
+
+    async fn set(&self, number: i32, value: i64) -> Answer<()> {
+        assert!(value >= 0, "a broker takes a negative offset for a missing one");
+        let left = self.writes_left.load(Relaxed).checked_sub(1).ok_or_else(|| Fault::lost("torn"))?;
+        self.writes_left.store(left, Relaxed);
+        lock(&self.values).insert(number, value);
+        Ok(())
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Queue {
+    records: BTreeMap<i32, i64>,
+    flushed_records: BTreeMap<i32, i64>,
+    /// Whether the last to set its offset was an operator.
+    pub was_reset: bool,
     pub log: Vec<Stored>,
     pub offset: Option<i64>,
     /// The offset that would survive a crash.
     flushed: Option<i64>,
     lock: Option<(String, Instant)>,
+}
+
+impl Queue {
+    pub fn notes(&mut self, now: i64, writes: usize) -> NotePlace<Records<'_>> {
+        let table = Records { values: Mutex::new(&mut self.records), writes_left: writes.into() };
+        NotePlace { table, queue: 0, scope: String::new(), now }
+    }
+
+    pub fn holder(&self) -> Option<&str> {
+        self.lock.as_ref().map(|(holder, _)| holder.as_str())
+    }
 }
 
 pub(super) struct Broker {
@@ -89,8 +136,11 @@ impl Broker {
             return Reply::Outside(end);
         }
         let entry = |(offset, copy): (i64, &Stored)| {
-            let content =
-                Content::new(copy.id.to_string(), TOPICS[0].into(), "x".into(), SystemTime::UNIX_EPOCH);
+            let body = copy.position.to_string().into();
+            let mut content =
+                Content::new(copy.id.to_string(), TOPICS[0].into(), body, SystemTime::UNIX_EPOCH);
+            content.keys.extend(key_of(copy.id).map(|key| key.to_string()));
+            content.properties.insert("user".into(), user_of(copy.id).to_string());
             Entry {
                 offset,
                 position: copy.position,
@@ -104,14 +154,22 @@ impl Broker {
         Reply::Pulled { next: offset + entries.len() as i64, entries, end }
     }
 
-    pub fn flush(&mut self) {
-        self.queues.values_mut().for_each(|queue| queue.flushed = queue.offset);
+    /// The broker writes its table while it changes, so the file can have parts of two notes.
+    pub fn flush(&mut self, random: &mut fastrand::Rng) {
+        for queue in self.queues.values_mut() {
+            queue.flushed = queue.offset;
+            queue.flushed_records.extend(queue.records.iter().filter(|_| random.u8(..8) > 0));
+        }
     }
 
     pub fn crash(&mut self) {
         (self.is_up, self.life) = (false, self.life + 1);
         self.members.clear();
-        self.queues.values_mut().for_each(|queue| (queue.offset, queue.lock) = (queue.flushed, None));
+        for queue in self.queues.values_mut() {
+            queue.offset = queue.flushed;
+            queue.records = queue.flushed_records.clone();
+            queue.lock = None;
+        }
     }
 
     /// A replica takes over that lacks each queue's last messages. Returns their ids.

@@ -1,0 +1,210 @@
+//! A consumer as the rest of mqrun sees it: checked against the file's brokers, with its defaults filled in.
+
+use std::time::Duration;
+
+use super::consumer::{ConsumerSection, Retry};
+use super::dedup::Dedup;
+use super::{
+    Batch, Breaker, DELAY_LEVELS, File, Forward, Handler, HumanDuration, KeyForm, Kind, Prefetch, Rate,
+    SerialBy, StartFrom, StoreName, Tags, check_name, nested, suggest, wrong,
+};
+use crate::error::{Error, Result};
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Consumer {
+    pub broker: String,
+    pub kind: Kind,
+    pub topic: String,
+    pub group: String,
+    pub tags: Tags,
+    pub filter: Option<String>,
+    pub start_from: StartFrom,
+    pub concurrency: usize,
+    pub order: Order,
+    pub batch: Option<Batch>,
+    pub rate: Option<Rate>,
+    pub timeout: HumanDuration,
+    pub retry: Retry,
+    pub breaker: Option<Breaker>,
+    pub prefetch: Prefetch,
+    pub dedup: Option<Dedup>,
+    pub serial_by: Option<SerialBy>,
+    pub handler: Handler,
+}
+
+/// Which messages must wait for which.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Order {
+    None,
+    Queue,
+    Key(KeyForm),
+}
+
+impl Default for Consumer {
+    fn default() -> Self {
+        Self::new(ConsumerSection::default(), Kind::Sql, Handler::Function)
+    }
+}
+
+impl Consumer {
+    fn new(section: ConsumerSection, kind: Kind, handler: Handler) -> Self {
+        let order = match section.order_by {
+            Some(key) => Order::Key(key),
+            None if section.ordered => Order::Queue,
+            None => Order::None,
+        };
+        Self {
+            broker: section.broker,
+            kind,
+            topic: section.topic,
+            group: section.group,
+            tags: section.tags,
+            filter: section.filter,
+            start_from: section.start_from,
+            concurrency: section.concurrency,
+            order,
+            batch: section.batch,
+            rate: section.rate,
+            timeout: section.timeout,
+            retry: section.retry,
+            breaker: section.breaker,
+            prefetch: section.prefetch,
+            dedup: section.dedup,
+            serial_by: section.serial_by,
+            handler,
+        }
+    }
+
+    /// If so, a failure is retried in place, and one member at a time has a queue.
+    pub fn keeps_order(&self) -> bool {
+        self.order != Order::None
+    }
+
+    /// Whether a message's keys must be claimed in a store before it runs.
+    pub fn uses_store(&self) -> bool {
+        self.dedup.is_some() || self.serial_by.as_ref().is_some_and(|serial| serial.store.is_some())
+    }
+
+    pub fn batch_size(&self) -> usize {
+        self.batch.map_or(1, |batch| batch.size)
+    }
+
+    /// The most messages that can be running at once in one queue, or that must be at hand to find them.
+    pub fn demand(&self) -> usize {
+        match self.order {
+            Order::None => self.concurrency * self.batch_size(),
+            Order::Queue => self.batch_size(),
+            Order::Key(_) => self.prefetch.messages,
+        }
+    }
+
+    /// The wait after a failure of this attempt. The defaults are the Java client's, on every broker.
+    pub fn backoff(&self, attempt: u32) -> Duration {
+        let earlier = attempt.saturating_sub(1) as usize;
+        match self.retry.backoff.get(earlier).or(self.retry.backoff.last()) {
+            Some(wait) => wait.0,
+            None if self.keeps_order() => Duration::from_secs(1),
+            None => Duration::from_secs(DELAY_LEVELS[(earlier + 2).min(DELAY_LEVELS.len() - 1)]),
+        }
+    }
+
+    /// Whether both take the same messages in the same way.
+    pub fn subscribes_like(&self, other: &Self) -> bool {
+        (&self.broker, &self.topic, &self.group) == (&other.broker, &other.topic, &other.group)
+            && (&self.tags, &self.filter, &self.order) == (&other.tags, &other.filter, &other.order)
+    }
+
+    /// Whether a reload to `other` can keep this member in its group.
+    pub fn can_become(&self, other: &Self) -> bool {
+        let fetches_alike = (self.prefetch, self.batch_size()) == (other.prefetch, other.batch_size())
+            && (self.kind == Kind::RocketMq || self.concurrency == other.concurrency);
+        self.subscribes_like(other)
+            && fetches_alike
+            && (&self.dedup, &self.serial_by) == (&other.dedup, &other.serial_by)
+    }
+}
+
+impl File {
+    /// Checked against the brokers, and not against other consumers or the resources.
+    pub fn consumer(&self, name: &str) -> Result<Consumer> {
+        let Some(section) = self.consumers.get(name) else {
+            let hint = suggest(name, self.consumers.keys().map(String::as_str));
+            return Err(Error::invalid(format!("there is no consumer {name:?}; {hint}")));
+        };
+        check_name("consumers", name)?;
+        nested("consumers", name, self.check_consumer(section.clone()))
+    }
+
+    fn check_consumer(&self, mut section: ConsumerSection) -> Result<Consumer> {
+        let given = Some(section.broker.as_str()).filter(|broker| !broker.is_empty());
+        section.broker = self.choose_broker(given).map_err(|error| error.within("broker"))?;
+        let kind = self.kind_of(&section.broker);
+        section.check(kind)?;
+        let mut handler = match section.handler.take() {
+            Some(handler) => handler.check(section.concurrency)?,
+            None => Handler::Function,
+        };
+        if let Handler::Forward(forward) = &mut handler {
+            self.check_forward(forward, &section)?;
+        }
+        self.check_stores(&mut section)?;
+        let consumer = Consumer::new(section, kind, handler);
+        self.check_order(&consumer).map(|()| consumer)
+    }
+
+    /// Also fills in its defaults.
+    fn check_forward(&self, forward: &mut Forward, consumer: &ConsumerSection) -> Result<()> {
+        for (given, default) in
+            [(&mut forward.broker, &consumer.broker), (&mut forward.topic, &consumer.topic)]
+        {
+            if given.is_empty() {
+                given.clone_from(default);
+            }
+        }
+        self.choose_broker(Some(&forward.broker)).map_err(|error| error.within("handler.forward.broker"))?;
+        let kind = self.kind_of(&forward.broker);
+        let is_routed = forward.exchange.is_some() || forward.routing_key.is_some();
+        kind.check_topic(&forward.topic).or_else(|why| wrong("handler.forward.topic", why))?;
+        if is_routed && kind != Kind::RabbitMq {
+            return wrong("handler.forward", "only RabbitMQ has exchanges and routing keys");
+        }
+        if !is_routed && (&forward.broker, &forward.topic) == (&consumer.broker, &consumer.topic) {
+            return wrong(
+                "handler.forward",
+                "it would send each message back to this consumer; give another `broker` or `topic`",
+            );
+        }
+        Ok(())
+    }
+
+    /// Also gives `serial_by` its default store.
+    fn check_stores(&self, consumer: &mut ConsumerSection) -> Result<()> {
+        let dedup = consumer.dedup.as_ref().map(|dedup| dedup.store.clone());
+        let serial = consumer.serial_by.as_mut().and_then(|serial| {
+            serial.store = serial.store.take().or_else(|| dedup.clone());
+            serial.store.clone()
+        });
+        for (key, store) in [("dedup.store", dedup), ("serial_by.store", serial)] {
+            if let Some(StoreName::Sql(broker)) = store {
+                self.check_sql(&broker, key)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn check_order(&self, consumer: &Consumer) -> Result<()> {
+        let key = match consumer.order {
+            Order::Key(_) => "order_by",
+            Order::Queue if consumer.batch_size() > 1 => "batch",
+            _ => return Ok(()),
+        };
+        match self.broker(&consumer.broker) {
+            super::Broker::RabbitMq(broker) if !broker.declare.is_classic(&consumer.topic) => wrong(
+                key,
+                "on RabbitMQ, keeping several fetched messages in order needs a queue that `declare` names as \
+                 classic, since a quorum queue can move those that are given back, and drops them in the end",
+            ),
+            _ => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,170 @@
+//! Claims a job's keys in the stores of `serial_by` and `dedup`, and records what is done.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::{join_all, try_join_all};
+
+use super::dispatcher::Clearance;
+use crate::config::{self, Handler, KeyForm};
+use crate::dedup::key::{self, Digest};
+use crate::dedup::{Claim, Claimed, Claims, Store};
+use crate::error::{Error, Result};
+use crate::handler::Attempt;
+use crate::identity::Identity;
+use crate::message::{DoneRecord, Message};
+
+/// The stores of `serial_by` and of `dedup`.
+#[derive(Clone, Default)]
+pub(crate) struct Stores {
+    pub serial: Option<Arc<dyn Store>>,
+    pub dedup: Option<Arc<dyn Store>>,
+}
+
+pub(crate) struct KeyClaims {
+    serial: Option<KeySpace>,
+    dedup: Option<KeySpace>,
+    keep: Duration,
+    insert: Option<&'static str>,
+}
+
+struct KeySpace {
+    /// The purpose, the owner and the topic, which go into each digest before the key.
+    prefix: [String; 3],
+    form: KeyForm,
+    claims: Claims,
+}
+
+/// A job's claims. Dropping it releases them.
+pub(super) struct JobClaims<'a> {
+    all: &'a KeyClaims,
+    /// For each message.
+    pub clearances: Vec<Clearance>,
+    dedup: Vec<Option<Claim<'a>>>,
+    _serial: BTreeMap<Digest, Claimed<'a>>,
+}
+
+impl KeySpace {
+    fn digest(&self, message: &Message) -> Option<Digest> {
+        let [purpose, owner, topic] = &self.prefix;
+        let key = key::find(&self.form, &message.content)?;
+        Some(key::digest(&[purpose.as_bytes(), owner.as_bytes(), topic.as_bytes(), &key]))
+    }
+}
+
+impl KeyClaims {
+    /// `on_fault` hears each time that a store fails.
+    pub(super) fn new(
+        name: &str,
+        config: &config::Consumer,
+        stores: &Stores,
+        identity: &Identity,
+        on_fault: impl Fn(&Error) + Clone + Send + Sync + 'static,
+    ) -> Self {
+        let keep = config.dedup.as_ref().map(|dedup| dedup.keep.0).unwrap_or_default();
+        let space = |prefix: [&str; 3], form: &KeyForm, store: &Option<Arc<dyn Store>>| {
+            let claims = Claims::new(store.clone()?, identity, keep, on_fault.clone());
+            Some(KeySpace { prefix: prefix.map(Into::into), form: form.clone(), claims })
+        };
+        // A forwarded copy keeps its id, and must not find its original's record.
+        let purpose =
+            if matches!(config.handler, Handler::Forward(_)) { "dedup of forwarding" } else { "dedup" };
+        // A group's consumers of several topics take turns at one key. A consumer without a group has
+        // records of its own, under a name that no group can have.
+        let (serial_topic, owner) = match config.group.as_str() {
+            "" => (config.topic.as_str(), format!("/{name}")),
+            group => ("", group.into()),
+        };
+        let (turns, records) = (["serial_by", &config.group, serial_topic], [purpose, &owner, &config.topic]);
+        Self {
+            serial: config.serial_by.as_ref().and_then(|serial| space(turns, &serial.key, &stores.serial)),
+            dedup: config.dedup.as_ref().and_then(|dedup| space(records, &dedup.key, &stores.dedup)),
+            insert: stores.dedup.as_ref().and_then(|store| store.insert()),
+            keep,
+        }
+    }
+
+    /// Never waits for a key that another has, so that two batches cannot wait for each other.
+    pub(super) async fn claim(&self, messages: &[Message]) -> Result<JobClaims<'_>> {
+        let (mut serial, mut is_busy) = (BTreeMap::new(), vec![false; messages.len()]);
+        if let Some(space) = &self.serial {
+            let keys: Vec<Option<Digest>> = messages.iter().map(|message| space.digest(message)).collect();
+            let distinct: std::collections::BTreeSet<Digest> = keys.iter().flatten().copied().collect();
+            let claimed = try_join_all(distinct.iter().map(|key| space.claims.claim(*key))).await?;
+            serial.extend(distinct.into_iter().zip(claimed));
+            is_busy =
+                keys.iter().map(|key| key.is_some_and(|key| matches!(serial[&key], Claimed::Busy))).collect();
+        }
+        let claims = messages.iter().zip(is_busy).map(|(message, is_busy)| self.claim_once(message, is_busy));
+        let (clearances, dedup) = try_join_all(claims).await?.into_iter().unzip();
+        Ok(JobClaims { all: self, clearances, dedup, _serial: serial })
+    }
+
+    async fn claim_once(&self, message: &Message, is_busy: bool) -> Result<(Clearance, Option<Claim<'_>>)> {
+        let space = match &self.dedup {
+            _ if is_busy => return Ok((Clearance::Busy, None)),
+            None => return Ok((Clearance::Granted, None)),
+            Some(space) => space,
+        };
+        let Some(key) = space.digest(message) else { return Ok((Clearance::Keyless, None)) };
+        Ok(match space.claims.claim(key).await? {
+            Claimed::Granted(claim) => (Clearance::Granted, Some(claim)),
+            Claimed::Done => (Clearance::Done, None),
+            Claimed::Busy => (Clearance::Busy, None),
+        })
+    }
+
+    pub(super) async fn flush(&self) {
+        for space in self.serial.iter().chain(&self.dedup) {
+            space.claims.flush().await;
+        }
+    }
+}
+
+impl JobClaims<'_> {
+    /// Keeps only the messages that are to run, each with its record.
+    pub fn admit(mut self, messages: &[Message], admitted: &[bool]) -> (Vec<Message>, Self) {
+        let mut running = Vec::new();
+        let claims = std::mem::take(&mut self.dedup);
+        for ((message, claim), _) in messages.iter().zip(claims).zip(admitted).filter(|(_, runs)| **runs) {
+            let record = |(statement, claim): (_, &Claim<'_>)| DoneRecord {
+                statement,
+                key: claim.key,
+                keep: self.all.keep,
+            };
+            let record = self.all.insert.zip(claim.as_ref()).map(record).map(Arc::new);
+            running.push(Message { record, ..message.clone() });
+            self.dedup.push(claim);
+        }
+        (running, self)
+    }
+
+    /// Ends when each message that was acked is recorded as done.
+    pub async fn record(mut self, attempt: &Attempt) {
+        let count = self.dedup.len();
+        let acked = self.dedup.drain(..).enumerate().filter(|(index, _)| attempt.acks(*index, count));
+        join_all(acked.filter_map(|(_, claim)| claim).map(Claim::finish)).await;
+    }
+}
+
+impl Stores {
+    pub(super) async fn warnings(&self) -> Vec<String> {
+        let mut warnings = Vec::new();
+        for store in self.serial.iter().chain(&self.dedup) {
+            match store.warning().await {
+                Ok(warning) => warnings.extend(warning),
+                // A store that is down holds the consumer, and some keep their settings to themselves.
+                Err(error) => tracing::debug!("cannot ask for the store's settings: {error}"),
+            }
+        }
+        warnings
+    }
+
+    pub(super) async fn probe(&self) -> Result<()> {
+        for store in self.serial.iter().chain(&self.dedup) {
+            crate::dedup::probe(&**store).await?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,356 @@
+//! Carries out what the dispatcher decides: it runs the jobs, and passes events and updates to and from the
+//! source. It has no rule of its own.
+//!
+//! A task that ends a job takes the next under the same lock, so a busy consumer has no hop for each message.
+
+use std::pin::pin;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use futures_util::future::BoxFuture;
+use tokio::sync::Notify;
+use tokio_util::sync::CancellationToken;
+use tracing::Instrument;
+
+use super::claims::KeyClaims;
+use super::dispatcher::{Action, Dispatcher, Job, Report, Stats};
+use crate::broker::{Event, Settlement, Source, Update};
+use crate::config;
+use crate::handler::{Attempt, Handler};
+use crate::hold::{Cause, RunFlag};
+use crate::message::Message;
+use crate::sync::lock;
+
+pub(crate) struct Driver {
+    state: Mutex<State>,
+    /// Asks for a [`Driver::step`].
+    wake: Notify,
+    /// A signal handler clears it, before any task has heard of the stop.
+    flag: RunFlag,
+}
+
+/// What the jobs of a session use.
+#[derive(Clone)]
+pub(crate) struct Wiring {
+    pub source: Arc<dyn Source>,
+    pub handler: Arc<Handler>,
+    pub claims: Option<Arc<KeyClaims>>,
+    /// Looks at what the handler needs, and says whether any of it is down.
+    pub find_outage: Arc<dyn Fn() -> BoxFuture<'static, bool> + Send + Sync>,
+    pub cut: CancellationToken,
+}
+
+struct State {
+    dispatcher: Dispatcher,
+    wiring: Option<Arc<Wiring>>,
+    /// By slot.
+    interrupts: Vec<CancellationToken>,
+    holds: Vec<(Cause, String)>,
+    events: Vec<Event>,
+    /// Tasks that have been spawned, and have not yet asked for a job.
+    spawned: usize,
+    /// When the next step is planned.
+    wake_at: Option<Instant>,
+}
+
+/// What the owner of a session must act on.
+pub(crate) struct Step {
+    pub holds: Vec<(Cause, String)>,
+    pub is_running: bool,
+    pub is_drained: bool,
+}
+
+/// A job that is out with a handler. Dropping it unfinished gives its messages back.
+#[must_use]
+struct Delivery<'a> {
+    driver: &'a Arc<Driver>,
+    wiring: Arc<Wiring>,
+    interrupt: CancellationToken,
+    job: Job,
+    is_finished: bool,
+}
+
+impl Wiring {
+    pub fn new(source: Arc<dyn Source>, handler: Arc<Handler>) -> Self {
+        let find_outage = Arc::new(|| Box::pin(std::future::ready(false)) as BoxFuture<'static, bool>);
+        Self { source, handler, claims: None, find_outage, cut: CancellationToken::new() }
+    }
+}
+
+impl Driver {
+    pub fn new(config: config::Consumer, stats: Stats, flag: RunFlag) -> Arc<Self> {
+        let state = State {
+            dispatcher: Dispatcher::new(config, stats),
+            wiring: None,
+            interrupts: Vec::new(),
+            holds: Vec::new(),
+            events: Vec::new(),
+            spawned: 0,
+            wake_at: None,
+        };
+        Arc::new(Self { state: state.into(), wake: Notify::new(), flag })
+    }
+
+    /// For [`Self::work`].
+    pub fn standalone(config: config::Consumer, stats: Stats) -> Arc<Self> {
+        let flag = RunFlag::default();
+        flag.set(true);
+        Self::new(config, stats, flag)
+    }
+
+    pub fn read<T>(&self, look: impl FnOnce(&Dispatcher) -> T) -> T {
+        look(&lock(&self.state).dispatcher)
+    }
+
+    pub fn stats<T>(&self, change: impl FnOnce(&mut Stats) -> T) -> T {
+        change(&mut lock(&self.state).dispatcher.stats)
+    }
+
+    pub fn skip(&self, id: &str, is_dry: bool) -> bool {
+        let is_found = lock(&self.state).dispatcher.skip(id, is_dry, Instant::now());
+        self.wake.notify_one();
+        is_found
+    }
+
+    /// Begins a session, or moves it to a new handler.
+    pub fn attach(&self, config: config::Consumer, wiring: Wiring) {
+        let mut state = lock(&self.state);
+        state.dispatcher.configure(config);
+        state.wiring = Some(wiring.into());
+        state.look_at_workers();
+    }
+
+    /// Ends a session that has drained. Returns how many messages could not be cut off.
+    pub fn detach(&self) -> usize {
+        let mut state = lock(&self.state);
+        let stuck = state.dispatcher.end_session();
+        if let Some(wiring) = state.wiring.take() {
+            let mut events = Vec::new();
+            wiring.source.exchange(state.dispatcher.updates(), &mut events);
+            let unseen = events.into_iter().filter_map(|event| match event {
+                Event::Fetched(fetched) => Some(Update::Settled(fetched.ticket, Settlement::GiveBack)),
+                _ => None,
+            });
+            wiring.source.exchange(&mut unseen.collect(), &mut Vec::new());
+        }
+        stuck
+    }
+
+    /// Runs if `grace` is None, and otherwise drains within that time.
+    pub fn step(self: &Arc<Self>, grace: Option<Duration>) -> Step {
+        let (mut state, now) = (lock(&self.state), Instant::now());
+        state.act();
+        match grace {
+            Some(grace) => state.dispatcher.drain(now + grace, now),
+            // The caller does not know of those holds yet.
+            None if !state.holds.is_empty() => {}
+            None => state.dispatcher.run(),
+        }
+        state.exchange(now);
+        state.wake_at = state.dispatcher.wake_at();
+        // Even if another is on its way: a handler may be blocking the thread that that one waits for.
+        self.spawn_if_needed(&mut state, now);
+        let holds = std::mem::take(&mut state.holds);
+        Step { holds, is_running: state.dispatcher.is_running(), is_drained: state.dispatcher.is_drained() }
+    }
+
+    /// Ends when the next step is due.
+    pub async fn changed(&self) {
+        let (wiring, wake_at) = {
+            let state = lock(&self.state);
+            (state.wiring.clone(), state.wake_at)
+        };
+        let Some(wiring) = wiring else { return };
+        tokio::select! {
+            () = wiring.source.news().notified() => {}
+            () = self.wake.notified() => {}
+            () = wiring.handler.workers_changed() => lock(&self.state).look_at_workers(),
+            () = tokio::time::sleep_until(wake_at.unwrap_or_else(Instant::now).into()), if wake_at.is_some() => {}
+        }
+    }
+
+    /// A whole session outside the life cycle. It drains once `stop` is cancelled or the handler cannot be
+    /// reached, and gives the reason for the latter.
+    pub async fn work(
+        self: &Arc<Self>,
+        config: &config::Consumer,
+        wiring: Wiring,
+        stop: &CancellationToken,
+    ) -> Result<(), String> {
+        self.attach(config.clone(), wiring);
+        let mut outage = None;
+        loop {
+            let ends = stop.is_cancelled() || outage.is_some();
+            let Step { mut holds, is_drained, .. } = self.step(ends.then_some(config.timeout.0));
+            outage = outage.or(holds.pop().map(|(_, reason)| reason));
+            if is_drained {
+                self.detach();
+                return outage.map_or(Ok(()), Err);
+            } else if ends {
+                self.changed().await;
+            } else if outage.is_none() {
+                stop.run_until_cancelled(self.changed()).await;
+            }
+        }
+    }
+
+    fn spawn_if_needed(self: &Arc<Self>, state: &mut State, now: Instant) {
+        if let Some(wiring) = state.wiring.as_ref().filter(|_| state.dispatcher.may_start(now)) {
+            state.spawned += 1;
+            wiring.handler.runtime().spawn(self.clone().run_jobs().in_current_span());
+        }
+    }
+
+    async fn run_jobs(self: Arc<Self>) {
+        let mut next = self.take_job(|state, _| state.spawned -= 1);
+        while let Some(mut delivery) = next {
+            let report = delivery.run().await;
+            tokio::task::consume_budget().await;
+            next = delivery.finish(report);
+        }
+    }
+
+    fn take_job(self: &Arc<Self>, first: impl FnOnce(&mut State, Instant)) -> Option<Delivery<'_>> {
+        let (state, now) = (&mut *lock(&self.state), Instant::now());
+        first(state, now);
+        let start = |state: &mut State| self.flag.is_on().then(|| state.dispatcher.start(now)).flatten();
+        let mut job = start(state);
+        while state.exchange(now) && job.is_none() {
+            job = start(state);
+        }
+        let wake_at = state.dispatcher.wake_at();
+        let is_sooner = wake_at.is_some_and(|at| state.wake_at.is_none_or(|planned| at < planned));
+        if is_sooner
+            || state.dispatcher.is_halted()
+            || state.dispatcher.is_drained()
+            || !state.holds.is_empty()
+        {
+            state.wake_at = wake_at;
+            self.wake.notify_one();
+        }
+        let (job, wiring) = job.zip(state.wiring.clone())?;
+        if state.spawned == 0 {
+            self.spawn_if_needed(state, now);
+        }
+        let interrupt = state.interrupt(job.slot).clone();
+        Some(Delivery { driver: self, wiring, interrupt, job, is_finished: false })
+    }
+}
+
+impl State {
+    /// Brings the dispatcher and the source up to date with each other and with the time. True if either had news.
+    fn exchange(&mut self, now: Instant) -> bool {
+        let mut has_news = self.dispatcher.advance(now);
+        while let Some(wiring) = &self.wiring {
+            wiring.source.exchange(self.dispatcher.updates(), &mut self.events);
+            if self.events.is_empty() {
+                break;
+            }
+            has_news = true;
+            self.events.drain(..).for_each(|event| self.dispatcher.receive(event, now));
+        }
+        self.act();
+        has_news
+    }
+
+    fn act(&mut self) {
+        while let Some(action) = self.dispatcher.next_action() {
+            match action {
+                Action::Interrupt(slot) => self.interrupt(slot).cancel(),
+                Action::CutOff => self.wiring.iter().for_each(|wiring| wiring.cut.cancel()),
+                Action::Hold(cause, reason) => self.holds.push((cause, reason)),
+            }
+        }
+    }
+
+    fn interrupt(&mut self, slot: usize) -> &mut CancellationToken {
+        if self.interrupts.len() <= slot {
+            self.interrupts.resize_with(slot + 1, CancellationToken::new);
+        }
+        &mut self.interrupts[slot]
+    }
+
+    fn look_at_workers(&mut self) {
+        let Some(wiring) = &self.wiring else { return };
+        let Handler::Worker(pool) = &*wiring.handler else { return };
+        pool.states().enumerate().for_each(|(worker, is_up)| self.dispatcher.set_worker(worker, is_up));
+        if let Some(error) = pool.outage() {
+            self.dispatcher.hold(Cause::Handler, error.to_string());
+        }
+    }
+
+    fn finish(&mut self, slot: usize, report: Report, now: Instant) {
+        if !matches!(report.attempt, Attempt::Done(_) | Attempt::Each(_)) {
+            self.look_at_workers();
+        }
+        self.act();
+        if self.interrupt(slot).is_cancelled() {
+            *self.interrupt(slot) = CancellationToken::new();
+        }
+        self.dispatcher.finish(slot, report, now);
+    }
+}
+
+impl<'a> Delivery<'a> {
+    async fn run(&mut self) -> Report {
+        match &self.wiring.claims {
+            None => self.attempt(&self.job.messages).await,
+            // Boxed so that its large future does not weigh on consumers without a store.
+            Some(claims) => Box::pin(self.attempt_claimed(claims)).await,
+        }
+    }
+
+    async fn attempt(&self, messages: &[Message]) -> Report {
+        let attempt =
+            self.wiring.handler.attempt(self.job.worker, messages, pin!(self.interrupt.cancelled())).await;
+        // Asked now: by the resources' next probe, an outage would have cost many retries.
+        let in_outage = attempt.has_failure()
+            && self.wiring.cut.run_until_cancelled((self.wiring.find_outage)()).await.unwrap_or(false);
+        Report { attempt, in_outage }
+    }
+
+    async fn attempt_claimed(&self, claims: &KeyClaims) -> Report {
+        let missed = |in_outage| Report { attempt: Attempt::Missed, in_outage };
+        let claimed = match self.interrupt.run_until_cancelled(claims.claim(&self.job.messages)).await {
+            Some(Ok(claimed)) => claimed,
+            // The claims have asked for the hold.
+            Some(Err(_)) => return missed(true),
+            None => return missed(false),
+        };
+        let admitted = {
+            let mut state = lock(&self.driver.state);
+            if self.interrupt.is_cancelled() || !self.driver.flag.is_on() {
+                return missed(false);
+            }
+            let admitted = state.dispatcher.admit(self.job.slot, &claimed.clearances, Instant::now());
+            if state.dispatcher.wake_at() != state.wake_at {
+                self.driver.wake.notify_one();
+            }
+            admitted
+        };
+        let (messages, running) = claimed.admit(&self.job.messages, &admitted);
+        if messages.is_empty() {
+            return missed(false);
+        }
+        let report = self.attempt(&messages).await;
+        if self.wiring.cut.run_until_cancelled(running.record(&report.attempt)).await.is_none() {
+            tracing::warn!(id = %crate::text::printable(messages[0].id()), "done, but the store has no record of it, so a copy would run");
+        }
+        report
+    }
+
+    fn finish(mut self, report: Report) -> Option<Delivery<'a>> {
+        self.is_finished = true;
+        self.driver.take_job(|state, now| state.finish(self.job.slot, report, now))
+    }
+}
+
+impl Drop for Delivery<'_> {
+    fn drop(&mut self) {
+        if !self.is_finished {
+            let report = Report { attempt: Attempt::Missed, in_outage: false };
+            lock(&self.driver.state).finish(self.job.slot, report, Instant::now());
+            self.driver.wake.notify_one();
+        }
+    }
+}

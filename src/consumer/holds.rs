@@ -1,0 +1,70 @@
+//! Lifts the holds that a consumer has put on itself, once their cause has gone.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tokio::sync::watch;
+use tokio::time::{sleep, sleep_until};
+
+use super::{Setup, Shared};
+use crate::error::Result;
+use crate::hold::{Cause, Scope};
+use crate::pace::backoff;
+
+const PROBE_INTERVAL: Duration = Duration::from_millis(200);
+
+type Setups = watch::Receiver<Arc<Setup>>;
+
+/// Never ends.
+pub(super) async fn keep_lifting(shared: &Shared, cause: Cause, mut setups: Setups) {
+    let scope = Scope::One(shared.unit.clone());
+    loop {
+        shared.lifecycle.until(|machine| machine.has_hold(&scope, cause)).await;
+        match cause {
+            Cause::Breaker => cool_down(&mut setups).await,
+            _ => until_reachable(shared, cause, &mut setups).await,
+        }
+        shared.lifecycle.lift(scope.clone(), cause);
+    }
+}
+
+/// A reload can shorten it, and ends it if it brings another handler or no breaker.
+async fn cool_down(setups: &mut Setups) {
+    let (since, failed) = (Instant::now(), setups.borrow().config.handler.clone());
+    loop {
+        let config = setups.borrow_and_update().config.clone();
+        let Some(breaker) = config.breaker.filter(|_| config.handler == failed) else { return };
+        tokio::select! {
+            () = sleep_until((since + breaker.cooldown.0).into()) => return,
+            Ok(()) = setups.changed() => {}
+        }
+    }
+}
+
+async fn until_reachable(shared: &Shared, cause: Cause, setups: &mut Setups) {
+    // A probe can pass while messages still cannot, as with a bad certificate.
+    let holds = shared.driver.stats(|stats| {
+        stats.holds_in_a_row = stats.holds_in_a_row.saturating_add(1);
+        stats.holds_in_a_row - 1
+    });
+    let mut wait = backoff(holds, PROBE_INTERVAL, Duration::from_secs(60));
+    loop {
+        let (handler, stores) = {
+            let setup = setups.borrow_and_update();
+            (setup.handler.clone(), setup.stores.clone())
+        };
+        let probe = async || -> Result<()> {
+            if cause == Cause::Store { stores.probe().await } else { handler.probe().await }
+        };
+        let passes = async {
+            sleep(wait).await;
+            while probe().await.is_err() {
+                sleep(PROBE_INTERVAL).await;
+            }
+        };
+        tokio::select! {
+            () = passes => return,
+            Ok(()) = setups.changed() => wait = Duration::ZERO,
+        }
+    }
+}
