@@ -111,7 +111,7 @@ pub fn batches() {
         until("every ack", || site.status()["consumers"][0]["acked"] == count);
         let rate = count as f64 * 1000.0 / (now_ms() - began) as f64;
         app.stop();
-        assert_eq!(database.count("bookings") as usize, count);
+        assert_eq!(database.count("bookings"), count);
         rate
     };
     let (single, batched): (Vec<f64>, Vec<f64>) =

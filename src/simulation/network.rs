@@ -5,10 +5,10 @@ use std::time::Duration;
 use super::broker::{Stored, TOPICS};
 use super::node::Input;
 use super::world::{Bug, Letter, Step, World};
+use crate::broker::rocketmq::member::READS_NOTES;
 use crate::broker::rocketmq::member::call::{
-    Answer, Ask, Call, Fault, NoteChange, Noted, QueueId, Reply, Request,
+    Answer, Ask, Call, Entry, Fault, NoteChange, Noted, QueueId, Reply, Request,
 };
-use crate::broker::rocketmq::member::{Mark, READS_NOTES};
 use futures_util::FutureExt;
 
 const TIMEOUT: Duration = Duration::from_secs(8);
@@ -186,7 +186,7 @@ impl World {
             }
             (Noted::Found(note), Some(Bug::BelieveAnyLog)) => {
                 if let Reply::Pulled { entries, .. } = broker.pull(id, note.anchor.offset, 1) {
-                    note.anchor = entries.first().map_or(note.anchor, Mark::of);
+                    note.anchor = entries.first().map_or(note.anchor, Entry::mark);
                 }
             }
             _ => {}

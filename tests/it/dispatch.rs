@@ -43,7 +43,7 @@ fn nothing_that_waits_for_a_hot_key_starts_after_the_stop() {
 
 #[test]
 fn a_message_that_kills_or_hangs_a_shared_worker_dies_alone() {
-    for (culprit, more) in [("poison", ""), ("freeze", "timeout: 3s"), ("poison", "batch: 5")] {
+    for (culprit, more) in [("fatal", ""), ("freeze", "timeout: 3s"), ("fatal", "batch: 5")] {
         let site = Site::local().worker(&format!("concurrency: 6, retry: 0, {more}"));
         site.send(&format!("{culprit} gate:1 gate:2 gate:3 gate:4 gate:5"), &[]);
         let mut app = site.start();

@@ -26,7 +26,7 @@ use crate::sync::lock;
 
 const SUBJECT: &str = "consuming";
 const COPYING: &str = "storing a retry or a dead letter";
-const TAG: &str = "mqrun";
+
 /// Acks have no answer, and closing a channel drops those that it has not yet passed to a quorum queue.
 pub(super) const LINGER: Duration = Duration::from_millis(50);
 const STANDBY_LOOK: Duration = Duration::from_millis(50);
@@ -116,9 +116,11 @@ impl RabbitSource {
         // No more than is needed, as a quorum queue counts each message that is given back towards its delivery limit.
         let prefetch = config.demand().min(config.prefetch.messages).try_into().unwrap_or(u16::MAX);
         bounded(channel.basic_qos(prefetch, Default::default())).await?;
+        // On 3.10, using a tag again can crash the channel of a quorum queue.
+        let tag = format!("mqrun-{}", uuid::Uuid::new_v4().simple());
         bounded(channel.basic_consume(
             config.topic.as_str().into(),
-            TAG.into(),
+            tag.into(),
             Default::default(),
             Default::default(),
         ))
@@ -178,8 +180,9 @@ impl RabbitSource {
             // only closing the channel keeps a message's place there, so most are left to that.
             let must_renew = || lock(&self.state).to_return.iter().any(|held| held.was_returned);
             let gives_back = !is_ordered || (is_closing && must_renew());
-            if gives_back && is_leaving && !std::mem::replace(&mut is_cancelled, true) {
-                bounded(channel.basic_cancel(TAG.into(), Default::default())).await?;
+            if let Some(consumer) = consumer.as_ref().filter(|_| gives_back && is_leaving && !is_cancelled) {
+                is_cancelled = true;
+                bounded(channel.basic_cancel(consumer.tag(), Default::default())).await?;
             } else if is_subscribed && !is_leaving && consumer.is_none() {
                 consumer = Some(self.subscribe(channel).await?);
                 is_cancelled = false;

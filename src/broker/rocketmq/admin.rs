@@ -10,7 +10,7 @@ use super::browse::{Placed, found, page, queues};
 use super::dead::DeadLetters;
 use super::group::Group;
 use super::member::call::{Entry, Master, Noted, Reply};
-use super::member::{Mark, Note, block};
+use super::member::{Note, block};
 use super::wire::{Command, code};
 use crate::broker::QueueStatus;
 use crate::broker::admin::{Admin, Found, Move, Task};
@@ -79,7 +79,7 @@ impl RocketAdmin {
             _ => return Ok((offset, None)),
         };
         let pulled = self.reader.pull(to, queue, note.anchor.offset, (1, 0), false).await?;
-        let holds = matches!(pulled, Reply::Pulled { entries, .. } if entries.first().map(Mark::of) == Some(note.anchor));
+        let holds = matches!(pulled, Reply::Pulled { entries, .. } if entries.first().map(Entry::mark) == Some(note.anchor));
         Ok((offset, holds.then_some(note)))
     }
 

@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::history::History;
+use super::known::{History, RecordSupport};
 use super::member::call::{Answer, Entry, Fault, Master, QueueId, Reply};
 use super::wire::{Command, Lane, Listener, code, frames, status};
 use super::{RocketMq, java_hash};
@@ -34,7 +34,7 @@ pub(super) struct Group {
     pub began: i64,
     pub said_unchecked: AtomicBool,
     pub history: History,
-    pub records: super::records::Support,
+    pub records: RecordSupport,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -1,9 +1,7 @@
-//! What a member remembers of its queues, to notice that the broker has forgotten: a topic that was deleted
-//! and made again, and a new group's offset that was lost.
+//! Notices what the broker has forgotten: a topic that was deleted and made again,
+//! and a new group's offset that was lost.
 
-use std::collections::BTreeMap;
-use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant, SystemTime};
 
 use super::group::Group;
@@ -14,24 +12,6 @@ use crate::sync::lock;
 
 /// By how much this machine's clock may be ahead of the broker's, beyond the time that a restart takes.
 const CLOCK_SKEW: Duration = Duration::from_secs(5);
-
-#[derive(Default)]
-pub(super) struct History {
-    /// The offset at which this member first took each queue, and when.
-    starts: Mutex<BTreeMap<QueueId, (i64, SystemTime)>>,
-    /// When the oldest message of each queue that it holds was stored, and when that was last asked.
-    oldest: Mutex<BTreeMap<QueueId, (i64, Instant)>>,
-    /// The proxy does not answer these requests, and ACL may forbid them.
-    is_refused: AtomicBool,
-}
-
-impl History {
-    /// Another member may see a change while this one does not hold the queue.
-    pub fn forget(&self, queues: &[QueueId]) {
-        let mut oldest = lock(&self.oldest);
-        queues.iter().for_each(|queue| _ = oldest.remove(queue));
-    }
-}
 
 impl Group {
     /// The offset to go on from. With none stored, `start_from` would skip what has come since the first start.

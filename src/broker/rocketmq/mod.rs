@@ -9,6 +9,7 @@ mod dead;
 mod group;
 mod history;
 mod join;
+mod known;
 pub(crate) mod member;
 mod offsets;
 mod origin;

@@ -4,9 +4,6 @@
 //! A queue's note has a head and two areas. Its bytes go to the area that the head does not name, and then
 //! the head is written, so a torn note leaves the last one whole.
 
-use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex};
-
 use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::group::Group;
@@ -106,18 +103,6 @@ impl<T: Table> NotePlace<T> {
         self.table
             .set(self.head(), Head::new(sequence, bytes.len() / RECORD_BYTES, self.checksum(&bytes)).0)
             .await
-    }
-}
-
-/// For each broker that has been asked, why it keeps no records, if it does not.
-#[derive(Default)]
-pub(super) struct Support(Mutex<BTreeMap<Arc<str>, Option<String>>>);
-
-impl Support {
-    pub fn refusal(&self) -> Option<String> {
-        lock(&self.0).iter().find_map(|(broker, why)| {
-            Some(format!("broker {broker} keeps no group records ({})", why.as_ref()?))
-        })
     }
 }
 

@@ -1,10 +1,8 @@
 //! A message while the dispatcher has it.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use super::judge::Verdict;
-use super::memory::Memory;
 use super::stats::Stats;
 use crate::broker::{Backoff, Fetched, History, Ticket};
 use crate::config::{self, KeyForm, Order};
@@ -46,21 +44,29 @@ pub(super) struct Item {
 }
 
 /// How far a message must be kept from others, so that a failure is known to be its own.
-#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Isolation {
     None,
     OwnBatch,
     OwnWorker,
 }
 
+#[derive(Clone, Debug, PartialEq)]
+pub(super) enum Verdict {
+    Ack,
+    Duplicate,
+    Dead(String),
+    /// A failure of its own, which spends a retry.
+    Failed {
+        error: String,
+        delay: Option<Duration>,
+    },
+    /// It waits again, and spends nothing.
+    Wait,
+}
+
 impl Item {
-    pub fn new(
-        fetched: Fetched,
-        config: &config::Consumer,
-        memory: &mut Memory,
-        stats: &mut Stats,
-        now: Instant,
-    ) -> Self {
+    pub fn new(fetched: Fetched, config: &config::Consumer, stats: &mut Stats, now: Instant) -> Self {
         let Fetched { ticket, mut message, history } = fetched;
         message.queue = ticket.queue as u32;
         let is_readable = message.content.defect.is_none();
@@ -77,7 +83,7 @@ impl Item {
             Order::Key(form) => key_of(form, "order_by").or(Some(ticket.queue as Key)),
         };
         let serial = config.serial_by.as_ref().and_then(|serial| key_of(&serial.key, "serial_by"));
-        let (isolation, remembered) = memory.recall(&message);
+
         let mut item = Self {
             ticket,
             message,
@@ -87,17 +93,15 @@ impl Item {
             serial,
             not_before: None,
             error: None,
-            isolation: if is_readable { isolation } else { Isolation::OwnBatch },
+            isolation: if is_readable { Isolation::None } else { Isolation::OwnBatch },
             refusals: 0,
             is_head: false,
             is_lost: false,
             is_skipped: false,
             verdict: None,
         };
-        match (history, remembered) {
-            (History::Failed(backoff), _) => item.back_off(*backoff),
-            (History::Unknown, Some(backoff)) if lane.is_some() => item.back_off(backoff),
-            _ => {}
+        if let History::Failed(backoff) = history {
+            item.back_off(*backoff);
         }
         item
     }

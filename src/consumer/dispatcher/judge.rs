@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-use super::item::{Isolation, Item};
+use super::item::{Isolation, Item, Verdict};
 use super::{Dispatcher, Phase, Running};
 use crate::broker::admin::SKIPPED;
 use crate::broker::{Backoff, Settlement, Update};
@@ -28,20 +28,6 @@ pub(crate) struct Report {
     pub attempt: Attempt,
     /// Whether something that the handler needs is down.
     pub in_outage: bool,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub(super) enum Verdict {
-    Ack,
-    Duplicate,
-    Dead(String),
-    /// A failure of its own, which spends a retry.
-    Failed {
-        error: String,
-        delay: Option<Duration>,
-    },
-    /// It waits again, and spends nothing.
-    Wait,
 }
 
 /// What a message shared its attempt with.

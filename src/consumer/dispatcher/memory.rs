@@ -30,12 +30,16 @@ impl Memory {
         self.newer.insert(identity(&item.message), (item.isolation, item.backoff()));
     }
 
-    /// Also forgets it.
-    pub fn recall(&mut self, message: &Message) -> (Isolation, Option<Backoff>) {
+    /// Also forgets it. Its attempts are restored only if its source could not count them.
+    pub fn restore(&mut self, item: &mut Item, is_uncounted: bool) {
         if self.newer.is_empty() && self.older.is_empty() {
-            return (Isolation::None, None);
+            return;
         }
-        let key = identity(message);
-        self.newer.remove(&key).or(self.older.remove(&key)).unwrap_or((Isolation::None, None))
+        let key = identity(&item.message);
+        let Some((isolation, backoff)) = self.newer.remove(&key).or(self.older.remove(&key)) else { return };
+        item.isolation = item.isolation.max(isolation);
+        if let Some(backoff) = backoff.filter(|_| is_uncounted && item.lane.is_some()) {
+            item.back_off(backoff);
+        }
     }
 }

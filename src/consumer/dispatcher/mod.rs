@@ -17,13 +17,13 @@ mod workers;
 use std::collections::VecDeque;
 use std::time::Instant;
 
-use crate::broker::{Event, Fetched, Settlement, Update};
+use crate::broker::{Event, Fetched, History, Settlement, Update};
 use crate::config::{self, KILL_WAIT};
 use crate::hold::Cause;
 use crate::message::Message;
 use backlog::Backlog;
-use item::{Isolation, Item};
-use judge::Verdict;
+use item::{Isolation, Item, Verdict};
+
 pub(crate) use judge::{Clearance, Report};
 use limiter::Limiter;
 use memory::Memory;
@@ -226,7 +226,9 @@ impl Dispatcher {
     }
 
     fn arrive(&mut self, fetched: Fetched, now: Instant) {
-        let item = Item::new(fetched, &self.config, &mut self.memory, &mut self.stats, now);
+        let is_uncounted = matches!(fetched.history, History::Unknown);
+        let mut item = Item::new(fetched, &self.config, &mut self.stats, now);
+        self.memory.restore(&mut item, is_uncounted);
         if let Some(filling) = &mut self.filling {
             filling.missing = filling.missing.saturating_sub(1);
         }

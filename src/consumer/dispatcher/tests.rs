@@ -3,7 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use super::*;
-use crate::broker::{History, Ticket};
+use crate::broker::Ticket;
 use crate::config::{Batch, HumanDuration, KeyForm, Order, SerialBy};
 use crate::handler::Attempt;
 use crate::message::{Content, Outcome};

@@ -250,7 +250,10 @@ impl Site {
     }
 
     pub fn ledger(&self) -> Ref<'_, Ledger> {
-        self.ledger.borrow_mut().refresh();
+        // Within one expression, a second look sees what the first did.
+        if let Ok(mut ledger) = self.ledger.try_borrow_mut() {
+            ledger.refresh();
+        }
         self.ledger.borrow()
     }
 

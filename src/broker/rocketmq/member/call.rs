@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::note::Note;
+use super::note::{Mark, Note};
 use crate::config::StartFrom;
 use crate::message::Message;
 
@@ -126,6 +126,16 @@ pub(crate) struct Entry {
     /// Set on a replay's marker among the dead letters.
     pub replay_of: Option<i64>,
     pub message: Message,
+}
+
+impl Entry {
+    /// Notes keep these, so this must never change.
+    pub fn mark(&self) -> Mark {
+        let mut crc = flate2::Crc::new();
+        crc.update(&self.stored_at.to_be_bytes());
+        crc.update(self.message.id().as_bytes());
+        Mark { offset: self.offset, position: self.position, fingerprint: crc.sum() }
+    }
 }
 
 #[derive(Clone, Debug)]

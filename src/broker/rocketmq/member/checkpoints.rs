@@ -2,6 +2,7 @@
 //! offsets of lost ones, and the newest mark that still holds says where to go back to.
 
 use super::call::Entry;
+use super::note::Mark;
 
 const MOST_MARKS: usize = 64;
 
@@ -9,23 +10,6 @@ pub(super) struct Checkpoints {
     /// Where pulling began.
     origin: i64,
     marks: Vec<Mark>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Mark {
-    pub offset: i64,
-    pub position: i64,
-    pub fingerprint: u32,
-}
-
-impl Mark {
-    /// Notes keep these, so this must never change.
-    pub fn of(entry: &Entry) -> Self {
-        let mut crc = flate2::Crc::new();
-        crc.update(&entry.stored_at.to_be_bytes());
-        crc.update(entry.message.id().as_bytes());
-        Self { offset: entry.offset, position: entry.position, fingerprint: crc.sum() }
-    }
 }
 
 impl Checkpoints {
@@ -59,7 +43,7 @@ impl Checkpoints {
 
     /// Whether this is the message that the newest mark was made on.
     pub fn holds(&self, entry: &Entry) -> bool {
-        self.anchor() == Some(Mark::of(entry))
+        self.anchor() == Some(entry.mark())
     }
 
     pub fn step_back(&mut self) {

@@ -24,7 +24,7 @@ use crate::config::{self, Prefetch, StartFrom};
 
 use crate::pace::backoff;
 use call::{Answer, Call, Clock, FaultKind, QueueId, Reply, Request, Share};
-pub(crate) use checkpoints::Mark;
+
 use link::Link;
 pub(crate) use note::{MOST_NOTE_BYTES, Note};
 use queue::Queue;

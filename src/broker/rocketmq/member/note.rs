@@ -5,8 +5,6 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::checkpoints::Mark;
-
 pub(crate) const MOST_NOTE_BYTES: usize = 3066;
 /// Seven numbers of up to ten bytes.
 const HEADER_BYTES: usize = 70;
@@ -22,6 +20,14 @@ pub(crate) struct Note {
     pub undone: BTreeMap<i64, Option<Retry>>,
     /// A message at or after the last finished one. While the log has it, it has all before it too.
     pub anchor: Mark,
+}
+
+/// Tells a message from any other that may take its offset.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Mark {
+    pub offset: i64,
+    pub position: i64,
+    pub fingerprint: u32,
 }
 
 /// A retry in place.
@@ -63,12 +69,12 @@ impl Note {
             .saturating_sub(self.undone.range(from..).count() as u64)
     }
 
-    /// Lowers `end` until it can be stored, and says whether it is still whole. No undone message is left out below it.
-    pub fn fit(&mut self) -> bool {
-        let Some(cut) = self.runs().2 else { return true };
-        self.undone.split_off(&cut);
-        self.end = cut;
-        false
+    /// Lowers `end` until it can be stored. No undone message is left out below it.
+    pub fn fit(&mut self) {
+        if let Some(cut) = self.runs().2 {
+            self.undone.split_off(&cut);
+            self.end = cut;
+        }
     }
 
     /// The undone messages as runs of neighbours: their bytes, their number, and where the first that has no room begins.
@@ -163,7 +169,8 @@ mod tests {
         for _ in 0..200 {
             let whole = random_note(&mut random);
             let mut fitted = whole.clone();
-            cut += usize::from(!fitted.fit());
+            fitted.fit();
+            cut += usize::from(fitted.end < whole.end);
             assert!(whole.encode(7).len() <= MOST_NOTE_BYTES);
             assert_eq!(Note::decode(&whole.encode(7), 7).as_ref(), Some(&fitted));
             assert!(whole.undone.keys().all(|offset| !fitted.is_finished(*offset)));

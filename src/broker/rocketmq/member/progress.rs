@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::call::{Ask, Clock, NoteChange, Noted};
-use super::checkpoints::Mark;
+use super::note::Mark;
 use super::window::Window;
 
 const COMMIT_EVERY: Duration = Duration::from_millis(200);
@@ -20,7 +20,7 @@ pub(super) struct Progress {
     pub keeps_notes: bool,
     /// Whether the broker may have one.
     has_note: bool,
-    /// The window's count of changes that the stored note shows, and whether it shows all.
+    /// The window's count of changes that the stored note shows, and whether it has all that is finished.
     noted: Option<(u64, bool)>,
     /// The same for the note that is on its way.
     noting: Option<(u64, bool)>,
@@ -105,7 +105,8 @@ impl Progress {
         }
         let change = match anchor.and_then(|anchor| window.note(anchor, clock.now)) {
             Some(mut note) => {
-                self.noting = Some((window.changes, note.fit()));
+                note.fit();
+                self.noting = Some((window.changes, note.end >= window.done_to));
                 self.has_note = true;
                 NoteChange::Write(note.into())
             }

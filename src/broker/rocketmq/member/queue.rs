@@ -6,7 +6,7 @@ use tracing::{debug, warn};
 
 use super::access::Access;
 use super::call::{Answer, Ask, Clock, Entry, FaultKind, Noted, QueueId, Reply};
-use super::checkpoints::{Checkpoints, Mark};
+use super::checkpoints::Checkpoints;
 use super::claim::{Claim, LOCK_LIFE};
 use super::progress::{Next, Progress};
 use super::window::Window;
@@ -466,7 +466,7 @@ impl Queue {
 
     fn fill(&mut self, entries: Vec<Entry>, next: i64, end: i64) {
         if let (Some(checkpoints), Some(last)) = (&mut self.checkpoints, entries.last()) {
-            checkpoints.mark(Mark::of(last));
+            checkpoints.mark(last.mark());
         }
         for entry in entries {
             // The broker compares only the tags' hashes.

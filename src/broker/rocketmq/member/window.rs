@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use super::call::{Ask, Entry};
-use super::checkpoints::Mark;
+use super::note::Mark;
 use super::note::{Note, Retry};
 use crate::broker::{Backoff, Load, Settlement};
 use crate::config::DELAY_LEVELS;
