@@ -50,7 +50,7 @@ impl World {
 
     /// Polls only when the source would, so that a missed wake-up shows as a stall.
     pub fn advance(&mut self, node: usize, mut needs_poll: bool) {
-        loop {
+        for _ in 0..1000 {
             needs_poll |= self.begin_session(node) | self.dispatch(node);
             if std::mem::take(&mut needs_poll) {
                 self.poll(node);
@@ -58,6 +58,7 @@ impl World {
                 return;
             }
         }
+        self.audit.require(false, || "the member and the dispatcher keep waking each other".into());
     }
 
     fn begin_session(&mut self, index: usize) -> bool {

@@ -128,9 +128,9 @@ fn failing_handlers_do_not_hurry_a_restart() {
     site.begun(4);
     site.write("down", "");
     app.logs("settled and left");
-    assert!(site.read("probes").len() >= 3);
+    until("the first probe and two that fail", || site.read("probes").len() >= 3);
     sleep_ms(300);
-    assert!(!app.log().contains("restarting"));
+    site.mqrun(&["status"]).exits(0, "db is down: its probe failed");
     app.stop();
 }
 

@@ -12,6 +12,8 @@ pub(super) struct Access {
     is_drained: bool,
     /// Messages from before a restart are still running, and new ones could have the same offsets.
     has_orphans: bool,
+    /// Whether any has been delivered since they were last taken back.
+    has_messages: bool,
     pub running: Load,
     pub events: Vec<Event>,
 }
@@ -23,12 +25,14 @@ impl Access {
             open_until: None,
             is_drained: true,
             has_orphans: false,
+            has_messages: false,
             running: Load::default(),
             events: Vec::new(),
         }
     }
 
     pub fn deliver(&mut self, offset: i64, message: Message, history: History) {
+        self.has_messages = true;
         self.events.push(Event::Fetched(Fetched {
             ticket: Ticket { queue: self.queue, offset },
             message,
@@ -48,9 +52,12 @@ impl Access {
     }
 
     pub fn take_back(&mut self) {
-        self.open_until = None;
-        self.has_orphans = !self.is_drained;
-        self.events.push(Event::Lost(self.queue));
+        // Each event is answered, and each answer brings a poll.
+        if std::mem::take(&mut self.has_messages) || self.open_until.is_some() {
+            self.open_until = None;
+            self.has_orphans = !self.is_drained;
+            self.events.push(Event::Lost(self.queue));
+        }
     }
 
     pub fn drained(&mut self) {
