@@ -74,7 +74,7 @@ impl World {
             || !session
                 .member
                 .status(now)
-                .any(|(queue, _, status)| queue == id && status.state == "consuming")
+                .any(|(queue, safe, status)| queue == id && target <= safe && status.state == "consuming")
         {
             return false;
         }
