@@ -33,6 +33,11 @@ fn every_seed_keeps_the_promises() {
 }
 
 #[test]
+fn an_offset_that_was_read_under_an_earlier_lock_is_not_used() {
+    World::new(7844, None).run().unwrap();
+}
+
+#[test]
 fn a_seed_replays_exactly() {
     let steps = |seed| World::new(seed, None).run().unwrap();
     assert_eq!([1, 2, 3].map(steps), [1, 2, 3].map(steps));

@@ -118,6 +118,11 @@ impl Queue {
         if std::mem::replace(&mut self.wanted, wanted) != wanted {
             // The last commit is made even if nothing moved: the broker may have lost an earlier one.
             self.progress.must_commit |= !wanted;
+            if self.checkpoints.is_none() {
+                // The lock may go to another member and come back before a read is answered.
+                self.epoch += 1;
+                self.asking = false;
+            }
             (self.drained_since, self.reset_to, self.claim.denied_since) = (None, None, None);
         }
     }
