@@ -37,7 +37,8 @@ fn commands_go_by_the_note_and_skip_keeps_it_true() {
         let site = behind_a_stuck_key(Site::on(&cluster, 1));
         assert_eq!(site.status()["consumers"][0]["lag"], 2);
         assert_eq!(site.mqrun(&["peek", "orders", "-n", "9"]).ok().matches("body: ").count(), 2);
-        site.mqrun(&["skip", "orders", "--id", site.seen()[0]["id"].as_str().unwrap()]).ok();
+        let stuck = site.seen().into_iter().find(|seen| seen["name"] == "stuck").unwrap();
+        site.mqrun(&["skip", "orders", "--id", stuck["id"].as_str().unwrap()]).ok();
         assert_eq!(repeats_once_unstuck(&site, &cluster.brokers[0]), 0);
         assert_eq!((site.ledger().counts.len(), site.dead_letters()), (51, 1));
     }
