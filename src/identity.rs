@@ -12,6 +12,7 @@ pub(crate) struct Identity {
     file: PathBuf,
     pub member: String,
     pub previous: Vec<String>,
+    is_noted: bool,
 }
 
 impl Identity {
@@ -21,23 +22,29 @@ impl Identity {
             file: state_dir.join(format!("member.{consumer}")),
             member: member_id() + suffix,
             previous: Vec::new(),
+            is_noted: false,
+        }
+    }
+
+    fn read(&self) -> Result<String> {
+        match std::fs::read_to_string(&self.file) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(String::new()),
+            known => known.context(self.file.display()),
         }
     }
 
     /// Learns the previous ids, and adds this one to them.
     pub fn note(&mut self) -> Result<()> {
-        let known = match std::fs::read_to_string(&self.file) {
-            Err(error) if error.kind() == ErrorKind::NotFound => String::new(),
-            known => known.context(self.file.display())?,
-        };
-        self.previous = known.lines().take(KEPT).map(Into::into).collect();
+        self.previous = self.read()?.lines().take(KEPT).map(Into::into).collect();
         let all = format!("{}\n{}", self.member, self.previous.join("\n"));
-        std::fs::write(&self.file, all).context(self.file.display())
+        std::fs::write(&self.file, all).context(self.file.display())?;
+        self.is_noted = true;
+        Ok(())
     }
 
     /// Leaves the file of another instance, which it can be after the state folder was deleted.
     pub fn forget(self) -> Result<()> {
-        if !std::fs::read_to_string(&self.file).context(self.file.display())?.starts_with(&self.member) {
+        if !self.is_noted || !self.read()?.starts_with(&self.member) {
             return Ok(());
         }
         std::fs::remove_file(&self.file).context(self.file.display())

@@ -35,6 +35,8 @@ mod consumer;
 mod database;
 mod dedup;
 mod error;
+#[cfg(feature = "rocketmq")]
+mod gateway;
 mod handler;
 mod hold;
 mod http;

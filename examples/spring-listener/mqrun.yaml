@@ -1,9 +1,12 @@
-# The service consumes by itself, and mqrun drains it before anything closes. That gives an ordered
-# stop, but not the promise that a deploy repeats nothing. Build it first: mvn package
+# The service keeps its @RocketMQMessageListener, and knows nothing of mqrun. Build it first: mvn package
+brokers:
+  main: {rocketmq: "${NAMESRV:-127.0.0.1:9876}"}
 resources:
   app:
-    command: [java, -jar, target/stock.jar]
+    command: java -jar target/stock.jar
     start_timeout: 2m
-    ready: {http: "http://127.0.0.1:${PORT:-8080}/mq/ready"}
-    drain: {http: "http://127.0.0.1:${PORT:-8080}/mq/drain"}
-    resume: {http: "http://127.0.0.1:${PORT:-8080}/mq/resume"}
+consumers:
+  stock:
+    topic: ${TOPIC:-orders}
+    group: ${GROUP:-inventory}
+    handler: {listener: app}

@@ -33,6 +33,12 @@ pub(crate) trait Broker: Sink {
     /// Joins in the background, and keeps trying while the broker cannot be reached.
     fn subscribe(self: Arc<Self>, subscription: Subscription) -> Arc<dyn Source>;
 
+    /// Joins as one member, with a source for each subscription. Leaving or closing one of them does so for all.
+    /// Only RocketMQ is given several.
+    fn subscribe_together(self: Arc<Self>, subscriptions: Vec<Subscription>) -> Vec<Arc<dyn Source>> {
+        subscriptions.into_iter().map(|subscription| self.clone().subscribe(subscription)).collect()
+    }
+
     /// Added to a member's id, to tell the other members what it can do.
     fn member_suffix(&self) -> &'static str {
         ""

@@ -43,7 +43,7 @@ pub(crate) trait Source: Send + Sync {
 }
 
 /// A queue is closed until it is opened. Queues have small numbers, which are the source's own.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) enum Event {
     /// Each queue's messages come in their order.
     Fetched(Fetched),
@@ -55,7 +55,7 @@ pub(crate) enum Event {
     Lost(usize),
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Fetched {
     pub ticket: Ticket,
     pub message: Message,
@@ -63,7 +63,7 @@ pub(crate) struct Fetched {
 }
 
 /// What a source knows of a message's retries in place.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) enum History {
     Clean,
     Failed(Box<Backoff>),

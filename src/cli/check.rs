@@ -78,6 +78,7 @@ fn left_out(file: &File) -> Additions {
         file.consumers.iter().filter(|(_, consumer)| consumer.handler.is_none()).map(|(name, _)| name);
     let values =
         file.resources.iter().filter(|(_, resource)| !resource.is_ours() && resource.stop.command.is_none());
+    let values = values.filter(|(name, _)| !file.is_named_as_listener(name));
     Additions {
         functions: functions.map(|name| (name.clone(), Vec::new())).collect(),
         unbatched: Vec::new(),

@@ -51,7 +51,7 @@ impl Choice {
     fn admits(&self, letter: &Found) -> bool {
         let is_recent = match self.since {
             Some(StartFrom::Time(since)) => letter.died_at.is_none_or(|at| at >= since),
-            Some(StartFrom::Last) => false,
+            Some(StartFrom::Last | StartFrom::LastUnlessRecent) => false,
             Some(StartFrom::First) | None => true,
         };
         is_recent && (self.id.is_empty() || self.id.iter().any(|id| id == letter.message.id()))

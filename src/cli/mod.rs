@@ -5,6 +5,8 @@ mod check;
 mod control;
 mod dead;
 mod demo;
+#[cfg(feature = "rocketmq")]
+mod import;
 mod log;
 mod queues;
 mod relay;
@@ -55,6 +57,9 @@ enum Command {
     Demo,
     /// Validate the file; print the start order, the stop order and the longest possible stop
     Check(check::Options),
+    /// Print a file that supervises the listeners of these RocketMQ groups, as they run today
+    #[cfg(feature = "rocketmq")]
+    Import(import::Options),
     /// Publish a message, or one for each line of stdin
     Send(send::Options),
     /// Stop the running instance, wait, and exit with its status
@@ -125,6 +130,8 @@ fn execute(cli: Cli) -> Result<()> {
         Command::Demo => demo::show(),
         Command::DemoPart { part } => demo::play(part),
         Command::Check(options) => check::check(&loader, &options),
+        #[cfg(feature = "rocketmq")]
+        Command::Import(options) => import::run(&options),
         Command::Send(options) => send::send(&loader, &options),
         Command::Stop { force } => control::act(&loader, &Request::Stop { force }, "stopped"),
         Command::Reload => control::act(&loader, &Request::Reload, "reloaded"),

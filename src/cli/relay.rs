@@ -39,7 +39,12 @@ pub(super) struct Options {
 pub(super) fn run(loader: &Loader, options @ Options { target, to, dry_run, .. }: &Options) -> Result<()> {
     Kind::RocketMq.check_topic(to).map_err(Error::invalid)?;
     let (queues, moved, left) = target.with_admin(loader, async |opened| {
-        if opened.config.topic == *to {
+        if opened.config.topics.len() > 1 {
+            return Err(Error::invalid(
+                "it has several topics; relay one at a time, with a file that names only that one",
+            ));
+        }
+        if opened.config.topic() == to {
             return Err(Error::invalid("that is the consumer's own topic; give another"));
         }
         let queues = opened.admin.widen(to, options.queues, *dry_run).await?;
@@ -67,11 +72,11 @@ async fn relay(opened: &mut Opened, options: &Options) -> Result<u64> {
     let destination =
         Destination::Wider { topic: options.to.clone(), keeps_order: opened.config.keeps_order() };
     let handler = Arc::new(Handler::Forward(Forward::new(opened.broker.clone(), destination)));
-    let (driver, config) = (Driver::standalone(settings(), Stats::default()), settings());
+    let driver = Driver::standalone(settings(), Stats::default());
     let style = ProgressStyle::with_template("{wide_bar} {human_pos}/{human_len} {per_sec:0} {eta}");
     let bar = ProgressBar::no_length().with_style(style.map_err(Error::failed)?);
 
-    let work = driver.work(&config, Wiring::new(source.clone(), handler), &stop);
+    let work = driver.work(Wiring::new(source.clone(), handler), &stop);
     let watch = until_empty(&mut *opened.admin, &identity.member, &driver, &bar);
     // Each ends the other.
     let (worked, watched) = tokio::join!(

@@ -68,7 +68,7 @@ fn survey(loader: &Loader, absence: Error) -> Result<Status> {
 async fn survey_consumer(file: &File, name: &str, backends: &mut Backends) -> Result<ConsumerStatus> {
     let config = file.consumer(name)?;
     let (name, broker, topic, state) =
-        (name.into(), config.broker.clone(), config.topic.clone(), "stopped".into());
+        (name.into(), config.broker.clone(), config.topics.join(", "), "stopped".into());
     let mut status = ConsumerStatus { name, broker, topic, state, ..ConsumerStatus::default() };
     let mut admin = backends.broker(file, &config.broker).await?.admin(config);
     match admin.survey().await {
@@ -93,6 +93,7 @@ fn describe(status: &Status) -> Vec<String> {
         let state = format!("{:?}", resource.state).to_lowercase();
         lines.push(format!("resource {}: {state}{pid}, {} restarts", resource.name, resource.restarts));
         lines.extend(warnings(&resource.problems));
+        lines.extend(resource.not_supervised.iter().map(|group| format!("  not supervised: group {group}")));
     }
     for outbox in &status.outboxes {
         let [waiting, aside] = [outbox.waiting, outbox.set_aside].map(known);

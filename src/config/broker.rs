@@ -43,6 +43,8 @@ pub(crate) struct BrokerSection {
     namespace_v2: Option<String>,
     /// Whether mqrun may keep notes for a RocketMQ group in the broker's table of offsets. Default: `true`.
     group_records: Option<bool>,
+    /// Where the gateway listens for programs with a `listener`, as `127.0.0.1:9877`. Default: any free port.
+    gateway: Option<String>,
     /// For RocketMQ and `amqps://`. The server's certificate and name are always checked.
     tls: Option<Tls>,
 }
@@ -78,7 +80,16 @@ pub(crate) struct RocketMq {
     pub namespace: Option<String>,
     pub namespace_v2: Option<String>,
     pub group_records: bool,
+    /// On 127.0.0.1. With 0, it is any free one.
+    pub gateway_port: u16,
     pub tls: Option<Tls>,
+}
+
+impl RocketMq {
+    /// `namespace%`, or nothing.
+    pub fn prefix(&self) -> String {
+        self.namespace.as_ref().map(|namespace| format!("{namespace}%")).unwrap_or_default()
+    }
 }
 
 pub(crate) struct RabbitMq {
@@ -149,6 +160,7 @@ impl BrokerSection {
             Some(url) => Broker::Sql(url),
             None if self.kind() == Kind::RocketMq => Broker::RocketMq(RocketMq {
                 name_servers: self.name_servers().map(Into::into).collect(),
+                gateway_port: self.gateway_port().unwrap_or(0),
                 credentials: section.access_key.zip(section.secret_key),
                 namespace: section.namespace,
                 namespace_v2: section.namespace_v2,
@@ -163,6 +175,13 @@ impl BrokerSection {
                 tls: section.tls,
             }),
         }
+    }
+
+    pub(super) fn gateway_port(&self) -> Option<u16> {
+        let (host, port) = self.gateway.as_ref()?.trim().rsplit_once(':')?;
+        port.parse()
+            .ok()
+            .filter(|port| *port > 0 && (host == "127.0.0.1" || host.eq_ignore_ascii_case("localhost")))
     }
 
     fn name_servers(&self) -> impl Iterator<Item = &str> {
@@ -183,10 +202,20 @@ impl BrokerSection {
         }
         self.name_servers().try_for_each(check_address).or_else(|why| wrong("rocketmq", why))?;
         // `${NAME:-}` leaves a setting out.
-        for setting in
-            [&mut self.access_key, &mut self.secret_key, &mut self.namespace, &mut self.namespace_v2]
-        {
+        for setting in [
+            &mut self.access_key,
+            &mut self.secret_key,
+            &mut self.namespace,
+            &mut self.namespace_v2,
+            &mut self.gateway,
+        ] {
             setting.take_if(|text| text.is_empty());
+        }
+        if self.gateway.is_some() && self.gateway_port().is_none() {
+            return wrong(
+                "gateway",
+                "expected `127.0.0.1:PORT`; it acts with mqrun's credentials, so it listens nowhere else",
+            );
         }
         if self.access_key.is_some() != self.secret_key.is_some() {
             return wrong("access_key", "give both `access_key` and `secret_key`, or neither");
@@ -212,6 +241,7 @@ impl BrokerSection {
             ("namespace", self.namespace.is_some(), rocket, "RocketMQ"),
             ("namespace_v2", self.namespace_v2.is_some(), rocket, "RocketMQ"),
             ("group_records", self.group_records.is_some(), rocket, "RocketMQ"),
+            ("gateway", self.gateway.is_some(), rocket, "RocketMQ"),
             ("exchange", self.exchange.is_some(), rabbit, "RabbitMQ"),
             ("management", self.management.is_some(), rabbit, "RabbitMQ"),
             ("declare", self.declare.is_some(), rabbit, "RabbitMQ"),

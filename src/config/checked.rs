@@ -5,8 +5,8 @@ use std::time::Duration;
 use super::consumer::{ConsumerSection, Retry};
 use super::dedup::Dedup;
 use super::{
-    Batch, Breaker, DELAY_LEVELS, File, Forward, Handler, HumanDuration, KeyForm, Kind, Prefetch, Rate,
-    SerialBy, StartFrom, StoreName, Tags, check_name, nested, suggest, wrong,
+    Batch, Breaker, File, Forward, Handler, HumanDuration, KeyForm, Kind, Listener, Prefetch, Rate, SerialBy,
+    StartFrom, StoreName, Tags, check_name, nested, suggest, usual_backoff, wrong,
 };
 use crate::error::{Error, Result};
 
@@ -14,7 +14,8 @@ use crate::error::{Error, Result};
 pub(crate) struct Consumer {
     pub broker: String,
     pub kind: Kind,
-    pub topic: String,
+    /// There is at least one, and only RocketMQ has more.
+    pub topics: Vec<String>,
     pub group: String,
     pub tags: Tags,
     pub filter: Option<String>,
@@ -48,6 +49,7 @@ impl Default for Consumer {
 
 impl Consumer {
     fn new(section: ConsumerSection, kind: Kind, handler: Handler) -> Self {
+        let concurrency = section.concurrency();
         let order = match section.order_by {
             Some(key) => Order::Key(key),
             None if section.ordered => Order::Queue,
@@ -56,12 +58,12 @@ impl Consumer {
         Self {
             broker: section.broker,
             kind,
-            topic: section.topic,
+            topics: if section.topics.is_empty() { vec![section.topic] } else { section.topics },
             group: section.group,
             tags: section.tags,
             filter: section.filter,
-            start_from: section.start_from,
-            concurrency: section.concurrency,
+            start_from: section.start_from.unwrap_or(StartFrom::First),
+            concurrency,
             order,
             batch: section.batch,
             rate: section.rate,
@@ -75,9 +77,23 @@ impl Consumer {
         }
     }
 
+    /// For a broker on which a consumer has only one.
+    pub fn topic(&self) -> &String {
+        &self.topics[0]
+    }
+
+    pub fn listener(&self) -> Option<&Listener> {
+        if let Handler::Listener(listener) = &self.handler { Some(listener) } else { None }
+    }
+
     /// If so, a failure is retried in place, and one member at a time has a queue.
     pub fn keeps_order(&self) -> bool {
         self.order != Order::None
+    }
+
+    /// A listener cannot be cut off, and an ordered queue must not be handed over while it runs.
+    pub fn may_leave_late(&self) -> bool {
+        self.keeps_order() && self.listener().is_some()
     }
 
     /// Whether a message's keys must be claimed in a store before it runs.
@@ -104,13 +120,13 @@ impl Consumer {
         match self.retry.backoff.get(earlier).or(self.retry.backoff.last()) {
             Some(wait) => wait.0,
             None if self.keeps_order() => Duration::from_secs(1),
-            None => Duration::from_secs(DELAY_LEVELS[(earlier + 2).min(DELAY_LEVELS.len() - 1)]),
+            None => usual_backoff(attempt),
         }
     }
 
     /// Whether both take the same messages in the same way.
     pub fn subscribes_like(&self, other: &Self) -> bool {
-        (&self.broker, &self.topic, &self.group) == (&other.broker, &other.topic, &other.group)
+        (&self.broker, &self.topics, &self.group) == (&other.broker, &other.topics, &other.group)
             && (&self.tags, &self.filter, &self.order) == (&other.tags, &other.filter, &other.order)
     }
 
@@ -140,10 +156,13 @@ impl File {
         section.broker = self.choose_broker(given).map_err(|error| error.within("broker"))?;
         let kind = self.kind_of(&section.broker);
         section.check(kind)?;
-        let mut handler = match section.handler.take() {
-            Some(handler) => handler.check(section.concurrency)?,
+        let mut handler = match section.handler.clone() {
+            Some(handler) => handler.check(section.concurrency(), section.start_from.is_some())?,
             None => Handler::Function,
         };
+        if let ([only], "") = (&section.topics[..], section.topic.as_str()) {
+            section.topic = only.clone();
+        }
         if let Handler::Forward(forward) = &mut handler {
             self.check_forward(forward, &section)?;
         }
@@ -161,6 +180,9 @@ impl File {
                 given.clone_from(default);
             }
         }
+        if forward.topic.is_empty() {
+            return wrong("handler.forward.topic", "this is needed, as the consumer has several topics");
+        }
         self.choose_broker(Some(&forward.broker)).map_err(|error| error.within("handler.forward.broker"))?;
         let kind = self.kind_of(&forward.broker);
         let is_routed = forward.exchange.is_some() || forward.routing_key.is_some();
@@ -168,7 +190,8 @@ impl File {
         if is_routed && kind != Kind::RabbitMq {
             return wrong("handler.forward", "only RabbitMQ has exchanges and routing keys");
         }
-        if !is_routed && (&forward.broker, &forward.topic) == (&consumer.broker, &consumer.topic) {
+        let is_own_topic = forward.topic == consumer.topic || consumer.topics.contains(&forward.topic);
+        if !is_routed && forward.broker == consumer.broker && is_own_topic {
             return wrong(
                 "handler.forward",
                 "it would send each message back to this consumer; give another `broker` or `topic`",
@@ -199,7 +222,7 @@ impl File {
             _ => return Ok(()),
         };
         match self.broker(&consumer.broker) {
-            super::Broker::RabbitMq(broker) if !broker.declare.is_classic(&consumer.topic) => wrong(
+            super::Broker::RabbitMq(broker) if !broker.declare.is_classic(consumer.topic()) => wrong(
                 key,
                 "on RabbitMQ, keeping several fetched messages in order needs a queue that `declare` names as \
                  classic, since a quorum queue can move those that are given back, and drops them in the end",

@@ -14,6 +14,9 @@ use super::{Kind, wrong};
 use crate::error::Result;
 
 const MAX_CONCURRENCY: usize = 10_000;
+/// The program pulls from a queue of its own for each.
+pub(crate) const MAX_LISTENER_CONCURRENCY: usize = 1024;
+const MAX_TOPICS: usize = 256;
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[cfg_attr(feature = "cli", derive(schemars::JsonSchema))]
@@ -24,17 +27,20 @@ pub(crate) struct ConsumerSection {
     /// On RabbitMQ, the queue; there it may also be written as `queue`.
     #[serde(alias = "queue")]
     pub topic: String,
-    /// The consumer group. Required on RocketMQ.
+    /// In place of `topic`, several for this one handler. RocketMQ only.
+    pub topics: Vec<String>,
+    /// The consumer group. Required on RocketMQ, where consumers with one group and different topics are one
+    /// member.
     pub group: String,
     /// The tags to take, as `paid || refunded`. Default: all.
     pub tags: Tags,
     /// An SQL92 condition on properties, in place of `tags`. RocketMQ only.
     pub filter: Option<String>,
     /// Where a new RocketMQ group starts: `first`, `last` or a time such as `2026-01-02T03:04:05+08:00`.
-    /// Default: `first`.
-    pub start_from: StartFrom,
-    /// Handlers at once. With `batch`, each has a batch.
-    pub concurrency: usize,
+    /// Default: `first`, or a listener's own setting.
+    pub start_from: Option<StartFrom>,
+    /// Handlers at once. With `batch`, each has a batch. Default: `4`, or `20` for a listener.
+    pub concurrency: Option<usize>,
     /// One message at a time in each queue. A failure holds its queue until it succeeds or is dead.
     pub ordered: bool,
     /// Messages for which this is the same run one at a time, in their queue's order, and a failure holds only
@@ -58,7 +64,7 @@ pub(crate) struct ConsumerSection {
     pub serial_by: Option<SerialBy>,
     /// The resources that its handler uses. Default: all.
     pub needs: Option<Vec<String>>,
-    /// One of `worker`, `exec`, `http` and `forward`. Left out when a Rust program supplies a function.
+    /// One of `worker`, `exec`, `http`, `forward` and `listener`. Left out when a Rust program supplies a function.
     pub handler: Option<HandlerSection>,
 }
 
@@ -67,11 +73,12 @@ impl Default for ConsumerSection {
         Self {
             broker: String::new(),
             topic: String::new(),
+            topics: Vec::new(),
             group: String::new(),
             tags: Tags::default(),
             filter: None,
-            start_from: StartFrom::First,
-            concurrency: 4,
+            start_from: None,
+            concurrency: None,
             ordered: false,
             order_by: None,
             batch: None,
@@ -142,13 +149,49 @@ impl Default for Prefetch {
 pub(crate) const DELAY_LEVELS: [u64; 18] =
     [1, 5, 10, 30, 60, 120, 180, 240, 300, 360, 420, 480, 540, 600, 1200, 1800, 3600, 7200];
 
+/// The Java client's wait after a failure of this attempt.
+pub(crate) fn usual_backoff(attempt: u32) -> Duration {
+    Duration::from_secs(DELAY_LEVELS[(attempt.max(1) as usize + 1).min(DELAY_LEVELS.len() - 1)])
+}
+
 impl ConsumerSection {
+    fn has_listener(&self) -> bool {
+        self.handler.as_ref().is_some_and(|handler| handler.listener.is_some())
+    }
+
+    pub(super) fn concurrency(&self) -> usize {
+        self.concurrency.unwrap_or(if self.has_listener() { 20 } else { 4 })
+    }
+
+    fn check_topics(&self, kind: Kind) -> Result<()> {
+        match (self.topic.as_str(), self.topics.len()) {
+            ("", 0) => return wrong("", "`topic` is missing"),
+            (topic, 0) => return kind.check_topic(topic).or_else(|why| wrong("topic", why)),
+            ("", 2..) if kind != Kind::RocketMq => {
+                return wrong(
+                    "topics",
+                    "only RocketMQ has groups of several topics; give each its own consumer",
+                );
+            }
+            ("", ..=MAX_TOPICS) => {}
+            ("", _) => return wrong("topics", format_args!("the limit is {MAX_TOPICS}")),
+            _ => return wrong("topics", "give `topic` or `topics`, not both"),
+        }
+        for (index, topic) in self.topics.iter().enumerate() {
+            kind.check_topic(topic).or_else(|why| wrong(format_args!("topics[{index}]"), why))?;
+            if self.topics[..index].contains(topic) {
+                return wrong("topics", format_args!("it has {topic} twice"));
+            }
+        }
+        Ok(())
+    }
+
     pub(super) fn check(&self, kind: Kind) -> Result<()> {
         let on_rocketmq = kind == Kind::RocketMq;
-        if self.topic.is_empty() {
-            return wrong("", "`topic` is missing");
+        self.check_topics(kind)?;
+        if !on_rocketmq && self.has_listener() {
+            return wrong("handler.listener", "this is only for a consumer on RocketMQ");
         }
-        kind.check_topic(&self.topic).or_else(|why| wrong("topic", why))?;
         if on_rocketmq && self.group.is_empty() {
             return wrong("", "`group` is required on RocketMQ");
         }
@@ -164,7 +207,7 @@ impl ConsumerSection {
         if !on_rocketmq && self.filter.is_some() {
             return wrong("filter", "only RocketMQ has filters");
         }
-        if !on_rocketmq && self.start_from != StartFrom::First {
+        if !on_rocketmq && self.start_from.is_some_and(|start| start != StartFrom::First) {
             return wrong(
                 "start_from",
                 "this broker is a work queue, and always starts from the first message",
@@ -179,8 +222,9 @@ impl ConsumerSection {
         if self.dedup.as_ref().is_some_and(|dedup| dedup.keep.0 < Duration::from_millis(1)) {
             return wrong("dedup.keep", "must be longer than 0s");
         }
-        if !(1..=MAX_CONCURRENCY).contains(&self.concurrency) {
-            return wrong("concurrency", format_args!("must be from 1 to {MAX_CONCURRENCY}"));
+        let most = if self.has_listener() { MAX_LISTENER_CONCURRENCY } else { MAX_CONCURRENCY };
+        if !(1..=most).contains(&self.concurrency()) {
+            return wrong("concurrency", format_args!("must be from 1 to {most}"));
         }
         if self.timeout.0.is_zero() {
             return wrong("timeout", "must be longer than 0s");
@@ -238,6 +282,13 @@ impl Tags {
     }
 }
 
+impl std::fmt::Display for Tags {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let tags: Vec<&str> = self.0.iter().map(String::as_str).collect();
+        if tags.is_empty() { f.write_str("*") } else { f.write_str(&tags.join(" || ")) }
+    }
+}
+
 impl FromStr for Tags {
     type Err = String;
 
@@ -258,6 +309,8 @@ impl FromStr for Tags {
 pub(crate) enum StartFrom {
     First,
     Last,
+    /// What a stock client calls the last offset. It is the first while the broker has that in memory.
+    LastUnlessRecent,
     Time(SystemTime),
 }
 

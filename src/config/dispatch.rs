@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 use super::values::{HumanDuration, deserialize_from_text};
 
-pub(super) const MAX_BATCH: usize = 10_000;
+pub(crate) const MAX_BATCH: usize = 10_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[cfg_attr(feature = "cli", derive(schemars::JsonSchema))]

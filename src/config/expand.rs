@@ -35,6 +35,21 @@ pub(super) fn expand(mut text: &str, environment: Environment) -> Result<String,
     Ok(expanded + text)
 }
 
+/// A value as a file must write it, to get exactly this text.
+pub(crate) fn quote(text: &str) -> String {
+    let escape = |c: char| match c {
+        '$' => "$$".into(),
+        '"' | '\\' => format!("\\{c}"),
+        _ if c.is_control()
+            || matches!(c, '\u{2028}' | '\u{2029}' | '\u{feff}' | '\u{fffe}' | '\u{ffff}') =>
+        {
+            format!("\\u{:04x}", u32::from(c))
+        }
+        _ => c.to_string(),
+    };
+    format!("\"{}\"", text.chars().map(escape).collect::<String>())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

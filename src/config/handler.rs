@@ -24,6 +24,8 @@ pub(crate) struct HandlerSection {
     http: Option<Url>,
     /// Where each message is sent on to.
     forward: Option<Forward>,
+    /// The resource whose own RocketMQ listener gets each message, through the gateway.
+    pub listener: Option<String>,
     /// The command's working directory. Default: the file's folder.
     cwd: Option<PathBuf>,
     /// Added to the command's environment.
@@ -67,6 +69,14 @@ pub(crate) enum Handler {
     Exec(Command),
     Http(Http),
     Forward(Forward),
+    Listener(Listener),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Listener {
+    pub resource: String,
+    /// Whether the file leaves `start_from` to it.
+    pub chooses_start: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -107,12 +117,18 @@ impl HandlerSection {
         Ok(headers)
     }
 
-    pub(super) fn check(self, concurrency: usize) -> Result<Handler> {
+    pub(super) fn check(self, concurrency: usize, has_start: bool) -> Result<Handler> {
         let (worker, http) = (self.worker.is_some(), self.http.is_some());
         let exec = self.exec.is_some();
         exactly_one(
             "handler",
-            [("worker", worker), ("exec", exec), ("http", http), ("forward", self.forward.is_some())],
+            [
+                ("worker", worker),
+                ("exec", exec),
+                ("http", http),
+                ("forward", self.forward.is_some()),
+                ("listener", self.listener.is_some()),
+            ],
         )?;
         for (key, given, fits, kinds) in [
             ("cwd", self.cwd.is_some(), worker || exec, "`worker` and `exec`"),
@@ -140,6 +156,9 @@ impl HandlerSection {
         }
         if self.ack_when.keys().any(|pointer| !pointer.starts_with('/')) {
             return wrong("handler.ack_when", "each key is a JSON pointer, such as `/code`");
+        }
+        if let Some(resource) = self.listener {
+            return Ok(Handler::Listener(Listener { resource, chooses_start: !has_start }));
         }
         let headers = self.header_map()?;
         let command = |words| Command { words, cwd: self.cwd, env: self.env };

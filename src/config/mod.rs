@@ -29,17 +29,20 @@ use indexmap::IndexMap;
 use serde::Deserialize;
 
 use crate::error::{Error, Result};
-pub(crate) use broker::{Broker, Kind, LOCAL, RabbitMq, RocketMq};
+pub(crate) use broker::{Broker, Kind, LOCAL, RabbitMq, RocketMq, Tls};
 pub(crate) use checked::{Consumer, Order};
-pub(crate) use consumer::{Breaker, DELAY_LEVELS, Prefetch, Retry, StartFrom, Tags};
+pub(crate) use consumer::{
+    Breaker, DELAY_LEVELS, MAX_LISTENER_CONCURRENCY, Prefetch, Retry, StartFrom, Tags, usual_backoff,
+};
 pub(crate) use declare::Declare;
 pub(crate) use dedup::{KeyForm, SerialBy, StoreName};
 pub(crate) use dependencies::Dependencies;
-pub(crate) use dispatch::{Batch, Rate};
-pub(crate) use handler::{Command, Forward, Handler, Http, Worker};
+pub(crate) use dispatch::{Batch, MAX_BATCH, Rate};
+pub(crate) use expand::quote;
+pub(crate) use handler::{Command, Forward, Handler, Http, Listener, Worker};
 pub(crate) use nacos::Nacos;
 pub(crate) use observe::{Alert, MAX_ALERT_RETRIES, Occasion, Service};
-pub(crate) use plan::{ALERT_WAIT, Additions, KILL_WAIT, Plan, SETTLE_WAIT};
+pub(crate) use plan::{ALERT_WAIT, Additions, KILL_WAIT, LATE_LEAVE_WAIT, Plan, SETTLE_WAIT};
 pub(crate) use reader::suggest;
 pub(crate) use resource::{Ready, Resource, Steps, When};
 pub(crate) use secret_url::{RedisUrl, SecretUrl, SqlUrl};
@@ -117,6 +120,12 @@ impl Loader {
 
     pub fn load(&self) -> Result<File> {
         self.load_sections(|_| true)
+    }
+
+    /// As if the file held this text.
+    pub fn load_text(&self, text: &str) -> Result<File> {
+        let file = self.parse(text, |_| true, &|name| std::env::var(name).ok());
+        file.map_err(|error| error.within(self.path.display()))
     }
 
     /// Reads only what a producer needs, so that the other sections' variables need not be set.

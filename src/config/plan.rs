@@ -14,6 +14,8 @@ pub(crate) const KILL_WAIT: Duration = Duration::from_secs(1);
 /// How long a broker gets to take the last outcomes and the member's leave.
 pub(crate) const SETTLE_WAIT: Duration = Duration::from_secs(5);
 
+/// How long a member gets to leave, if it had to wait until its listener's program had stopped.
+pub(crate) const LATE_LEAVE_WAIT: Duration = Duration::from_secs(2);
 /// How long the last alert gets.
 pub(crate) const ALERT_WAIT: Duration = Duration::from_secs(2);
 
@@ -35,6 +37,8 @@ pub(crate) struct Additions {
 pub(crate) struct Plan {
     pub file: File,
     pub consumers: IndexMap<String, Consumer>,
+    /// Every consumer, with those that are one member of a group with it.
+    pub members: Vec<Vec<String>>,
     pub signals: Vec<(Signal, Action)>,
     pub dependencies: Dependencies,
     /// For each consumer, all that it needs, directly or not.
@@ -79,7 +83,8 @@ impl Plan {
             let consumer = file.consumer(name)?;
             nested("consumers", name, check_handler(name, &consumer, additions))?;
             nested("consumers", name, check_neighbours(&consumer, &consumers))?;
-            needs.insert(name.clone(), needs_of(&file, name, additions, &dependencies)?);
+            nested("consumers", name, check_listener(&file, &consumer, &consumers))?;
+            needs.insert(name.clone(), needs_of(&file, name, &consumer, additions, &dependencies)?);
             consumers.insert(name.clone(), consumer);
         }
         for (index, (name, _)) in additions.functions.iter().enumerate() {
@@ -94,7 +99,14 @@ impl Plan {
                 return wrong(format_args!("consumers.{name}"), "the program gives it two handlers");
             }
         }
-        Ok(Self { signals: file.signals.actions()?, file, consumers, dependencies, needs })
+        Ok(Self {
+            signals: file.signals.actions()?,
+            members: members(&consumers)?,
+            file,
+            consumers,
+            dependencies,
+            needs,
+        })
     }
 
     pub fn stop_bound(&self) -> StopBound {
@@ -108,7 +120,8 @@ impl Plan {
             grace: self.file.grace.0,
             settle: KILL_WAIT
                 + SETTLE_WAIT * u32::from(self.file.uses_brokers() || self.file.nacos.is_some())
-                + ALERT_WAIT * u32::from(!self.file.alerts.is_empty()),
+                + ALERT_WAIT * u32::from(!self.file.alerts.is_empty())
+                + LATE_LEAVE_WAIT * u32::from(self.consumers.values().any(Consumer::may_leave_late)),
             workers: workers.max().unwrap_or_default(),
             resources: chains.into_values().max().unwrap_or_default(),
         }
@@ -116,6 +129,11 @@ impl Plan {
 }
 
 impl File {
+    pub fn is_named_as_listener(&self, resource: &str) -> bool {
+        let mut handlers = self.consumers.values().filter_map(|consumer| consumer.handler.as_ref());
+        handlers.any(|handler| handler.listener.as_deref() == Some(resource))
+    }
+
     fn uses_brokers(&self) -> bool {
         !self.consumers.is_empty() || self.brokers.values().any(|broker| broker.outbox.is_some())
     }
@@ -132,7 +150,7 @@ fn order_resources(file: &mut File, additions: &Additions) -> Result<Dependencie
     for (name, resource) in &file.resources {
         let sources = additions.values.iter().find(|(value, _)| value == name).map(|(_, sources)| sources);
         check_name("resources", name)?;
-        nested("resources", name, resource.check(sources.is_some()))?;
+        nested("resources", name, resource.check(sources.is_some(), file.is_named_as_listener(name)))?;
         let mut needs = resource.needs.clone().unwrap_or_else(|| direct.keys().cloned().collect());
         needs.extend(sources.into_iter().flatten().cloned());
         direct.insert(name.clone(), needs);
@@ -143,7 +161,9 @@ fn order_resources(file: &mut File, additions: &Additions) -> Result<Dependencie
 fn check_handler(name: &str, consumer: &Consumer, additions: &Additions) -> Result<()> {
     let has_function = additions.functions.iter().any(|(consumer, _)| consumer == name);
     match (has_function, consumer.handler == Handler::Function) {
-        (false, true) => wrong("handler", "this is missing; give `worker`, `exec`, `http` or `forward`"),
+        (false, true) => {
+            wrong("handler", "this is missing; give `worker`, `exec`, `http`, `forward` or `listener`")
+        }
         (true, false) => wrong("handler", "the program supplies a function, so leave this out"),
         _ if consumer.batch.is_some() && additions.unbatched.iter().any(|consumer| consumer == name) => {
             wrong("batch", "the program's function takes one message; add it with `batch_handler` instead")
@@ -156,12 +176,18 @@ fn check_neighbours(consumer: &Consumer, earlier: &IndexMap<String, Consumer>) -
     let on_rocketmq = consumer.kind == Kind::RocketMq;
     for (name, other) in earlier.iter().filter(|(_, other)| other.broker == consumer.broker) {
         let same_group = other.group == consumer.group;
-        if on_rocketmq && same_group && !other.subscribes_like(consumer) {
+        let shares_topic = consumer.topics.iter().any(|topic| other.topics.contains(topic));
+        if on_rocketmq && same_group && shares_topic && !other.subscribes_like(consumer) {
             let why = "members of a group overwrite each other's subscriptions, so use another group";
             return wrong("group", format_args!("`{name}` has it too, and subscribes otherwise; {why}"));
         }
-        if !on_rocketmq && !same_group && other.topic == consumer.topic && other.tags.overlap(&consumer.tags)
-        {
+        if same_group && shares_topic && consumer.listener().and(other.listener()).is_some() {
+            return wrong(
+                "group",
+                format_args!("`{name}` has it too, with the same topic and a listener; keep one"),
+            );
+        }
+        if !on_rocketmq && !same_group && shares_topic && other.tags.overlap(&consumer.tags) {
             let why = "this broker is a work queue, which gives each message to one consumer";
             return wrong("group", format_args!("`{name}` takes the same messages in another group; {why}"));
         }
@@ -169,9 +195,55 @@ fn check_neighbours(consumer: &Consumer, earlier: &IndexMap<String, Consumer>) -
     Ok(())
 }
 
+fn check_listener(file: &File, consumer: &Consumer, earlier: &IndexMap<String, Consumer>) -> Result<()> {
+    let Some(resource) = consumer.listener().map(|listener| &listener.resource) else { return Ok(()) };
+    if !file.resources.contains_key(resource) {
+        let hint = suggest(resource, file.resources.keys().map(String::as_str));
+        return wrong("handler.listener", format_args!("there is no resource `{resource}`; {hint}"));
+    }
+    let is_elsewhere = |other: &Consumer| {
+        other.broker != consumer.broker && other.listener().is_some_and(|other| other.resource == *resource)
+    };
+    match earlier.iter().find(|(_, other)| is_elsewhere(other)) {
+        Some((name, _)) => wrong(
+            "handler.listener",
+            format_args!(
+                "`{name}` has this program on another broker, and a program is given only one gateway"
+            ),
+        ),
+        None => Ok(()),
+    }
+}
+
+/// Consumers of one RocketMQ group are one member, unless they all have the same topics.
+fn members(consumers: &IndexMap<String, Consumer>) -> Result<Vec<Vec<String>>> {
+    let mut groups: IndexMap<(&str, &str), Vec<&String>> = IndexMap::new();
+    let mut members = Vec::new();
+    for (name, consumer) in consumers {
+        match consumer.kind {
+            Kind::RocketMq => groups.entry((&consumer.broker, &consumer.group)).or_default().push(name),
+            _ => members.push(vec![name.clone()]),
+        }
+    }
+    for names in groups.into_values() {
+        let distinct: BTreeSet<&Vec<String>> = names.iter().map(|name| &consumers[*name].topics).collect();
+        match distinct.len() {
+            1 => members.extend(names.into_iter().map(|name| vec![name.clone()])),
+            count if count == names.len() => members.push(names.into_iter().cloned().collect()),
+            _ => {
+                let why =
+                    "its consumers have different topics and so are one member, but two have the same topic";
+                return wrong(format_args!("consumers.{}.group", names[0]), why);
+            }
+        }
+    }
+    Ok(members)
+}
+
 fn needs_of(
     file: &File,
     name: &str,
+    consumer: &Consumer,
     additions: &Additions,
     dependencies: &Dependencies,
 ) -> Result<BTreeSet<String>> {
@@ -179,5 +251,6 @@ fn needs_of(
         file.consumers[name].needs.clone().unwrap_or_else(|| file.resources.keys().cloned().collect());
     let function = additions.functions.iter().find(|(consumer, _)| consumer == name);
     direct.extend(function.into_iter().flat_map(|(_, values)| values).cloned());
+    direct.extend(consumer.listener().map(|listener| listener.resource.clone()));
     dependencies.closure(&direct).map_err(|error| error.within(format_args!("consumers.{name}.needs")))
 }

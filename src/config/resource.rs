@@ -127,14 +127,19 @@ impl Resource {
         self.command.is_some() || self.start.is_some()
     }
 
-    pub(super) fn check(&self, is_value: bool) -> Result<()> {
+    pub(super) fn check(&self, is_value: bool, has_listener: bool) -> Result<()> {
         if self.command.is_some() && self.start.is_some() {
             return wrong("start", "give `command` or `start`, not both");
         }
         if is_value && (self.is_ours() || self.stop.command.is_some()) {
             return wrong("", "the program supplies this resource, so it takes no commands");
         }
+        if has_listener && (is_value || self.drain.is_some()) {
+            let what = if is_value { "a Rust value" } else { "a program with `drain` steps" };
+            return wrong("", format_args!("a consumer's `listener` names it, so it cannot be {what}"));
+        }
         if !is_value
+            && !has_listener
             && !self.is_ours()
             && self.ready.is_none()
             && self.stop.command.is_none()

@@ -32,6 +32,8 @@ pub(crate) struct KeyClaims {
 struct KeySpace {
     /// The purpose, the owner and the topic, which go into each digest before the key.
     prefix: [String; 3],
+    /// Whether the message gives the topic, as the consumer has several.
+    is_by_topic: bool,
     form: KeyForm,
     claims: Claims,
 }
@@ -48,6 +50,7 @@ pub(super) struct JobClaims<'a> {
 impl KeySpace {
     fn digest(&self, message: &Message) -> Option<Digest> {
         let [purpose, owner, topic] = &self.prefix;
+        let topic = if self.is_by_topic { message.topic() } else { topic };
         let key = key::find(&self.form, &message.content)?;
         Some(key::digest(&[purpose.as_bytes(), owner.as_bytes(), topic.as_bytes(), &key]))
     }
@@ -65,7 +68,8 @@ impl KeyClaims {
         let keep = config.dedup.as_ref().map(|dedup| dedup.keep.0).unwrap_or_default();
         let space = |prefix: [&str; 3], form: &KeyForm, store: &Option<Arc<dyn Store>>| {
             let claims = Claims::new(store.clone()?, identity, keep, on_fault.clone());
-            Some(KeySpace { prefix: prefix.map(Into::into), form: form.clone(), claims })
+            let is_by_topic = config.topics.len() > 1 && !prefix[2].is_empty();
+            Some(KeySpace { prefix: prefix.map(Into::into), is_by_topic, form: form.clone(), claims })
         };
         // A forwarded copy keeps its id, and must not find its original's record.
         let purpose =
@@ -73,10 +77,11 @@ impl KeyClaims {
         // A group's consumers of several topics take turns at one key. A consumer without a group has
         // records of its own, under a name that no group can have.
         let (serial_topic, owner) = match config.group.as_str() {
-            "" => (config.topic.as_str(), format!("/{name}")),
+            "" => (config.topic().as_str(), format!("/{name}")),
             group => ("", group.into()),
         };
-        let (turns, records) = (["serial_by", &config.group, serial_topic], [purpose, &owner, &config.topic]);
+        let (turns, records) =
+            (["serial_by", &config.group, serial_topic], [purpose, &owner, config.topic()]);
         Self {
             serial: config.serial_by.as_ref().and_then(|serial| space(turns, &serial.key, &stores.serial)),
             dedup: config.dedup.as_ref().and_then(|dedup| space(records, &dedup.key, &stores.dedup)),

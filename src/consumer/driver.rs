@@ -30,7 +30,6 @@ pub(crate) struct Driver {
 }
 
 /// What the jobs of a session use.
-#[derive(Clone)]
 pub(crate) struct Wiring {
     pub source: Arc<dyn Source>,
     pub handler: Arc<Handler>,
@@ -171,12 +170,8 @@ impl Driver {
 
     /// A whole session outside the life cycle. It drains once `stop` is cancelled or the handler cannot be
     /// reached, and gives the reason for the latter.
-    pub async fn work(
-        self: &Arc<Self>,
-        config: &config::Consumer,
-        wiring: Wiring,
-        stop: &CancellationToken,
-    ) -> Result<(), String> {
+    pub async fn work(self: &Arc<Self>, wiring: Wiring, stop: &CancellationToken) -> Result<(), String> {
+        let config = self.read(|dispatcher| dispatcher.config().clone());
         self.attach(config.clone(), wiring);
         let mut outage = None;
         loop {
@@ -191,6 +186,19 @@ impl Driver {
             } else if outage.is_none() {
                 stop.run_until_cancelled(self.changed()).await;
             }
+        }
+    }
+
+    fn wake_if_needed(&self, state: &mut State) {
+        let wake_at = state.dispatcher.wake_at();
+        let is_sooner = wake_at.is_some_and(|at| state.wake_at.is_none_or(|planned| at < planned));
+        if is_sooner
+            || state.dispatcher.is_halted()
+            || state.dispatcher.is_drained()
+            || !state.holds.is_empty()
+        {
+            state.wake_at = wake_at;
+            self.wake.notify_one();
         }
     }
 
@@ -218,16 +226,7 @@ impl Driver {
         while state.exchange(now) && job.is_none() {
             job = start(state);
         }
-        let wake_at = state.dispatcher.wake_at();
-        let is_sooner = wake_at.is_some_and(|at| state.wake_at.is_none_or(|planned| at < planned));
-        if is_sooner
-            || state.dispatcher.is_halted()
-            || state.dispatcher.is_drained()
-            || !state.holds.is_empty()
-        {
-            state.wake_at = wake_at;
-            self.wake.notify_one();
-        }
+        self.wake_if_needed(state);
         let (job, wiring) = job.zip(state.wiring.clone())?;
         if state.spawned == 0 {
             self.spawn_if_needed(state, now);
@@ -272,9 +271,19 @@ impl State {
 
     fn look_at_workers(&mut self) {
         let Some(wiring) = &self.wiring else { return };
-        let Handler::Worker(pool) = &*wiring.handler else { return };
-        pool.states().enumerate().for_each(|(worker, is_up)| self.dispatcher.set_worker(worker, is_up));
-        if let Some(error) = pool.outage() {
+        let outage = match &*wiring.handler {
+            Handler::Worker(pool) => {
+                pool.states()
+                    .enumerate()
+                    .for_each(|(worker, is_up)| self.dispatcher.set_worker(worker, is_up));
+                pool.outage()
+            }
+            Handler::Listener(listener) => {
+                listener.capacity().map(|jobs| self.dispatcher.set_capacity(jobs)).err()
+            }
+            _ => None,
+        };
+        if let Some(error) = outage {
             self.dispatcher.hold(Cause::Handler, error.to_string());
         }
     }
@@ -323,9 +332,7 @@ impl<'a> Delivery<'a> {
                 return missed(false);
             }
             let admitted = state.dispatcher.admit(self.job.slot, &claimed.clearances, Instant::now());
-            if state.dispatcher.wake_at() != state.wake_at {
-                self.driver.wake.notify_one();
-            }
+            self.driver.wake_if_needed(&mut state);
             admitted
         };
         let (messages, running) = claimed.admit(&self.job.messages, &admitted);

@@ -8,6 +8,7 @@ use tokio::time::{sleep, sleep_until};
 
 use super::{Setup, Shared};
 use crate::error::Result;
+use crate::handler::{Handler, Listener};
 use crate::hold::{Cause, Scope};
 use crate::pace::backoff;
 
@@ -53,6 +54,12 @@ async fn until_reachable(shared: &Shared, cause: Cause, setups: &mut Setups) {
             let setup = setups.borrow_and_update();
             (setup.handler.clone(), setup.stores.clone())
         };
+        if let (Cause::Handler, Handler::Listener(listener)) = (cause, &*handler) {
+            tokio::select! {
+                () = until_listening(shared, &**listener) => return,
+                Ok(()) = setups.changed() => continue,
+            }
+        }
         let probe = async || -> Result<()> {
             if cause == Cause::Store { stores.probe().await } else { handler.probe().await }
         };
@@ -66,5 +73,21 @@ async fn until_reachable(shared: &Shared, cause: Cause, setups: &mut Setups) {
             () = passes => return,
             Ok(()) = setups.changed() => wait = Duration::ZERO,
         }
+    }
+}
+
+/// Keeps the hold's reason up to date, as it may come to name the lines to change in the file.
+async fn until_listening(shared: &Shared, listener: &dyn Listener) {
+    let scope = Scope::One(shared.unit.clone());
+    while let Err(why) = listener.capacity() {
+        let why = why.to_string();
+        if !shared
+            .lifecycle
+            .read(|machine| machine.holds().any(|hold| hold.scope == scope && hold.reason == why))
+        {
+            tracing::warn!("still held: {}", crate::text::printable(&why));
+            shared.hold(Cause::Handler, why);
+        }
+        sleep(PROBE_INTERVAL / 4).await;
     }
 }

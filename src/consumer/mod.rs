@@ -5,6 +5,7 @@ mod claims;
 pub(crate) mod dispatcher;
 mod driver;
 mod holds;
+mod membership;
 mod session;
 
 use std::path::PathBuf;
@@ -20,15 +21,17 @@ use tracing::Instrument;
 use crate::broker::admin::{Admin, SKIPPED};
 use crate::broker::{Broker, Source, SourceStatus};
 use crate::config;
+use crate::error::{Error, Result};
 use crate::handler::Handler;
 use crate::hold::{Cause, Hold, Scope, Unit};
-use crate::lifecycle::{Event, Lifecycle};
+use crate::lifecycle::{Lifecycle, Machine};
 use crate::message::{Content, Message};
 use crate::problems::Warnings;
 use crate::sync::lock;
 pub(crate) use claims::Stores;
 pub(crate) use dispatcher::{Activity, Counts, Incident, Stats};
 pub(crate) use driver::{Driver, Wiring};
+pub(crate) use membership::Membership;
 
 /// How long a status waits for the broker.
 const STATUS_WAIT: Duration = Duration::from_secs(2);
@@ -65,6 +68,9 @@ struct Shared {
     /// Those about its stores.
     warnings: Warnings,
     source: Mutex<Option<Arc<dyn Source>>>,
+    /// Ids of earlier sessions that still hold queues for a listener, and whose locks must not be freed.
+    staying: Mutex<Vec<String>>,
+    span: tracing::Span,
 }
 
 impl Shared {
@@ -74,7 +80,7 @@ impl Shared {
 }
 
 impl Consumer {
-    /// Returns the consumer and its task, which ends once it has drained for a stop or been retired.
+    /// Returns the consumer and the task that lifts its holds. It consumes once it is in a [`Membership`].
     pub fn new(
         unit: Unit,
         setup: Setup,
@@ -91,6 +97,8 @@ impl Consumer {
             must_rejoin: watch::Sender::new(false),
             warnings: Warnings::default(),
             source: Mutex::default(),
+            staying: Mutex::default(),
+            span: span.clone(),
         });
         let (setup, setups) = watch::channel(Arc::new(setup));
         (Self { shared: shared.clone(), setup }, run(shared, setups).instrument(span))
@@ -170,7 +178,7 @@ impl Consumer {
                 }
                 status.queues = all;
             }
-            Ok::<_, crate::error::Error>(())
+            Ok::<_, Error>(())
         };
         match timeout(STATUS_WAIT, ask).await {
             Ok(Ok(())) => {}
@@ -180,41 +188,36 @@ impl Consumer {
             Err(_) => status.problems.push("asking for the lag: no answer in time".into()),
         }
         status.warnings.extend(self.shared.warnings.list());
+        status.warnings.extend(self.setup.borrow().handler.warnings());
         status
     }
 
     /// Dead-letters a message that is running here, or holds a queue or a key. False if none has this id.
-    pub fn skip(&self, id: &str, is_dry: bool) -> bool {
-        self.shared.driver.skip(id, is_dry)
+    pub fn skip(&self, id: &str, is_dry: bool) -> Result<bool> {
+        if self.has_listener() && self.shared.driver.read(|dispatcher| dispatcher.has_running(id)) {
+            return Err(Error::failed(
+                "it is in the program's listener, which mqrun cannot cut off; stop every member and skip it then, or \
+                 give the listener a `maxReconsumeTimes`",
+            ));
+        }
+        Ok(self.shared.driver.skip(id, is_dry))
+    }
+
+    pub fn has_listener(&self) -> bool {
+        self.setup.borrow().config.listener().is_some()
     }
 }
 
 async fn run(shared: Arc<Shared>, setups: watch::Receiver<Arc<Setup>>) {
+    let is_over = |machine: &Machine| {
+        (machine.is_stopping() || !machine.has_unit(&shared.unit)) && !machine.is_active(&shared.unit)
+    };
     tokio::select! {
-        () = run_sessions(&shared, setups.clone()) => {}
+        () = shared.lifecycle.until(is_over) => {}
         () = check_stores(&shared, setups.clone()) => {}
         () = holds::keep_lifting(&shared, Cause::Breaker, setups.clone()) => {}
         () = holds::keep_lifting(&shared, Cause::Handler, setups.clone()) => {}
         () = holds::keep_lifting(&shared, Cause::Store, setups.clone()) => {}
-    }
-}
-
-async fn run_sessions(shared: &Arc<Shared>, mut setups: watch::Receiver<Arc<Setup>>) {
-    let (lifecycle, unit) = (&shared.lifecycle, &shared.unit);
-    let is_over = |machine: &crate::lifecycle::Machine| machine.is_stopping() || !machine.has_unit(unit);
-    loop {
-        lifecycle
-            .until(|machine| is_over(machine) || (machine.may_run(unit) && lifecycle.flag.is_on()))
-            .await;
-        if lifecycle.read(is_over) {
-            return;
-        }
-        lifecycle.apply(Event::Enter(unit.clone()));
-        if lifecycle.read(|machine| machine.is_active(unit)) {
-            session::run(shared, &mut setups).await;
-            shared.must_rejoin.send_replace(false);
-            lifecycle.apply(Event::Leave(unit.clone()));
-        }
     }
 }
 

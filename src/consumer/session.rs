@@ -4,57 +4,209 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
+use futures_util::future::{join_all, select_all};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
-use tracing::{info, warn};
+use tokio_util::task::TaskTracker;
+use tracing::{Instrument, Span, info, warn};
 
 use super::claims::KeyClaims;
-use super::driver::Wiring;
-use super::{Setup, Shared};
+use super::dispatcher::Dispatcher;
+use super::driver::{Step, Wiring};
+use super::{Consumer, Setup, Shared};
 use crate::broker::{CloseResult, Source, Subscription};
-use crate::config::KILL_WAIT;
+use crate::config::{self, KILL_WAIT};
 use crate::hold::Cause;
 use crate::identity::Identity;
 use crate::sync::lock;
 
-struct Session<'a> {
-    shared: &'a Arc<Shared>,
+struct Session {
+    parts: Vec<Part>,
+}
+
+/// One consumer's part in it.
+struct Part {
+    shared: Arc<Shared>,
+    setups: watch::Receiver<Arc<Setup>>,
+    subscribed: config::Consumer,
     source: Arc<dyn Source>,
     claims: Option<Arc<KeyClaims>>,
     cut: CancellationToken,
+    identity: Identity,
+    cut_off_before: u64,
 }
 
-pub(super) async fn run(shared: &Arc<Shared>, setups: &mut watch::Receiver<Arc<Setup>>) {
-    let setup = setups.borrow_and_update().clone();
-    let mut identity = Identity::new(&shared.state_dir, shared.unit.name(), setup.broker.member_suffix());
-    let noted =
-        identity.note().inspect_err(|error| warn!("a crash would stall its queues for a minute: {error}"));
-    let source = setup.broker.clone().subscribe(Subscription::new(setup.config.clone(), &identity));
-    info!(member = identity.member, "consuming {} from {}", setup.config.topic, setup.config.broker);
-    *lock(&shared.source) = Some(source.clone());
-    let claims = setup.config.uses_store().then(|| {
-        let held = shared.clone();
-        let hold = move |error: &_| held.hold(Cause::Store, error);
-        Arc::new(KeyClaims::new(shared.unit.name(), &setup.config, &setup.stores, &identity, hold))
-    });
-    let session = Session { shared, source, claims, cut: CancellationToken::new() };
-
-    let cut_off_before = shared.driver.stats(|stats| stats.counts.cut_off);
-    let took = session.dispatch(setup, setups).await;
-    match shared.driver.detach() as u64 + shared.driver.stats(|stats| stats.counts.cut_off) - cut_off_before {
-        0 => info!("drained in {} ms", took.as_millis()),
-        overran => session.mark_unclean(format_args!(
-            "the grace period ended with {overran} still running, which will run again"
-        )),
+pub(super) async fn run(consumers: &[Consumer], dissolved: &CancellationToken, late_leaves: &TaskTracker) {
+    let span = match consumers {
+        [only] => only.shared.span.clone(),
+        _ => {
+            let names: Vec<&str> = consumers.iter().map(|consumer| consumer.shared.unit.name()).collect();
+            tracing::info_span!("consumer", name = %names.join("+"))
+        }
+    };
+    let mut session = span.in_scope(|| Session::join(consumers));
+    let took = session.dispatch(dissolved, &span).await;
+    session.parts.iter().for_each(|part| part.detach(took));
+    let shares: Vec<Arc<Shared>> = session.parts.iter().map(|part| part.shared.clone()).collect();
+    if session.parts.iter().any(Part::must_stay) {
+        session.parts.iter().for_each(|part| lock(&part.shared.staying).push(part.identity.member.clone()));
+        late_leaves.spawn(session.leave_late().instrument(span));
+    } else {
+        session.leave().instrument(span).await;
     }
-    if session.close().await && noted.is_ok() {
-        identity.forget().unwrap_or_else(|error| warn!("{error}"));
-    }
-    *lock(&shared.source) = None;
-    shared.driver.stats(|stats| stats.counts.handovers += session.source.takeovers());
+    shares.iter().for_each(|shared| *lock(&shared.source) = None);
 }
 
-impl Session<'_> {
+impl Session {
+    fn join(consumers: &[Consumer]) -> Self {
+        let (mut identities, mut subscriptions) = (Vec::new(), Vec::new());
+        for Consumer { shared, setup } in consumers {
+            let setup = setup.borrow();
+            let mut identity =
+                Identity::new(&shared.state_dir, shared.unit.name(), setup.broker.member_suffix());
+            identity
+                .note()
+                .unwrap_or_else(|error| warn!("a crash would stall its queues for a minute: {error}"));
+            identity.previous.retain(|id| !lock(&shared.staying).contains(id));
+            let start_from = setup.handler.start_from().unwrap_or(setup.config.start_from);
+            subscriptions
+                .push(Subscription::new(config::Consumer { start_from, ..setup.config.clone() }, &identity));
+            identities.push(identity);
+        }
+        let topics: Vec<&str> =
+            subscriptions.iter().flat_map(|one| &one.config.topics).map(String::as_str).collect();
+        let Subscription { config, member, .. } = &subscriptions[0];
+        info!(member, "consuming {} from {}", topics.join(", "), config.broker);
+
+        let sources = consumers[0].setup.borrow().broker.clone().subscribe_together(subscriptions);
+        let parts = consumers.iter().zip(sources).zip(identities);
+        Self {
+            parts: parts
+                .map(|((consumer, source), identity)| Part::new(consumer, source, identity))
+                .collect(),
+        }
+    }
+
+    /// Leaving or closing one source does so for the whole member.
+    fn source(&self) -> &dyn Source {
+        &*self.parts[0].source
+    }
+
+    /// None while all may run.
+    fn grace(&self, is_dissolved: bool) -> Option<Duration> {
+        let lifecycle = &self.parts[0].shared.lifecycle;
+        let may_run = |Part { shared, .. }: &Part| {
+            lifecycle.read(|machine| machine.may_run(&shared.unit))
+                && !*shared.must_rejoin.borrow()
+                && !shared.driver.read(Dispatcher::has_cut_off)
+        };
+        if lifecycle.read(|machine| machine.is_forced()) {
+            return Some(Duration::ZERO);
+        }
+        (is_dissolved || !self.parts.iter().all(may_run)).then(|| lifecycle.grace())
+    }
+
+    /// Ends once every consumer has drained, as one may not run or must subscribe anew. Says how long that took.
+    async fn dispatch(&mut self, dissolved: &CancellationToken, span: &Span) -> Duration {
+        let (mut phases, mut draining_since) = (self.parts[0].shared.lifecycle.watch(), None);
+        loop {
+            phases.mark_unchanged();
+            let grace = self.grace(dissolved.is_cancelled());
+            let steps: Vec<Step> = self.parts.iter().map(|part| part.step(grace)).collect();
+
+            let is_running = steps.iter().all(|step| step.is_running);
+            if is_running == draining_since.is_some() {
+                self.source().set_leaving(!is_running);
+                draining_since = (!is_running).then(Instant::now);
+                let running =
+                    self.parts.iter().map(|part| part.shared.driver.read(Dispatcher::counts).running);
+                span.in_scope(|| match draining_since {
+                    Some(_) => info!("draining: {} running", running.sum::<u64>()),
+                    None => info!("the drain is called off"),
+                });
+            }
+            if steps.iter().all(|step| step.is_drained) {
+                return draining_since.map_or(Duration::ZERO, |since| since.elapsed());
+            }
+            tokio::select! {
+                _ = select_all(self.parts.iter_mut().map(|part| part.changed().boxed())) => {}
+                Ok(()) = phases.changed() => {}
+                () = dissolved.cancelled(), if !dissolved.is_cancelled() => {}
+            }
+        }
+    }
+
+    /// Keeps the queues whose messages are still in a listener, so that no later message can overtake those.
+    async fn leave_late(self) {
+        warn!(
+            "a queue whose message is still in the listener stays locked until that ends, or the program does"
+        );
+        while self.parts.iter().any(Part::must_stay) {
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+        self.leave().await;
+    }
+
+    async fn leave(self) {
+        let is_free = self.close().await;
+        for Part { shared, source, identity, .. } in self.parts {
+            shared.driver.stats(|stats| stats.counts.handovers += source.takeovers());
+            lock(&shared.staying).retain(|id| *id != identity.member);
+            if is_free {
+                identity.forget().unwrap_or_else(|error| warn!("{error}"));
+            }
+        }
+    }
+
+    /// Says whether the broker and the stores have let go of all that this member claimed.
+    async fn close(&self) -> bool {
+        let claims = self.parts.iter().filter_map(|part| part.claims.as_ref());
+        let flush = tokio::time::timeout(KILL_WAIT, join_all(claims.map(|claims| claims.flush())));
+        match tokio::join!(self.source().close(), flush) {
+            (CloseResult::Clean, Ok(_)) => {
+                info!("settled and left");
+                return true;
+            }
+            (CloseResult::Clean, Err(_)) => {
+                warn!("the store did not confirm the release; its claims expire within 30 s")
+            }
+            (CloseResult::Claimed(why), _) => {
+                warn!(
+                    "the broker did not confirm the leave, so what this member holds must expire first: {why}"
+                )
+            }
+            (CloseResult::Unsettled(why), _) => {
+                self.parts[0].mark_unclean(format_args!("some handled messages will run again: {why}"))
+            }
+        }
+        false
+    }
+}
+
+impl Part {
+    fn new(Consumer { shared, setup }: &Consumer, source: Arc<dyn Source>, identity: Identity) -> Self {
+        let _span = shared.span.enter();
+        let (setups, setup) = (setup.subscribe(), setup.borrow().clone());
+        *lock(&shared.source) = Some(source.clone());
+        let claims = setup.config.uses_store().then(|| {
+            let held = shared.clone();
+            let hold = move |error: &_| held.hold(Cause::Store, error);
+            Arc::new(KeyClaims::new(shared.unit.name(), &setup.config, &setup.stores, &identity, hold))
+        });
+        let part = Self {
+            shared: shared.clone(),
+            setups,
+            subscribed: setup.config.clone(),
+            source,
+            claims,
+            cut: CancellationToken::new(),
+            identity,
+            cut_off_before: shared.driver.stats(|stats| stats.counts.cut_off),
+        };
+        part.attach(&setup);
+        part
+    }
+
     fn attach(&self, setup: &Arc<Setup>) {
         // The jobs hold the set-up, so that its handler is closed only after the last of them.
         let (shared, in_use) = (self.shared.clone(), setup.clone());
@@ -70,70 +222,42 @@ impl Session<'_> {
         self.shared.driver.attach(setup.config.clone(), wiring);
     }
 
-    /// Ends once the consumer has drained, as it may not run or must subscribe anew. Says how long that took.
-    async fn dispatch(&self, setup: Arc<Setup>, setups: &mut watch::Receiver<Arc<Setup>>) -> Duration {
-        let Shared { lifecycle, unit, driver, must_rejoin, .. } = &**self.shared;
-        self.attach(&setup);
-        let subscribed = setup.config.clone();
-        drop(setup);
-        let (mut phases, mut draining_since) = (lifecycle.watch(), None);
-        loop {
-            let grace = match &*phases.borrow_and_update() {
-                machine if machine.is_forced() => Some(Duration::ZERO),
-                machine if machine.may_run(unit) && !*must_rejoin.borrow() => None,
-                _ => Some(lifecycle.grace()),
-            };
-            let step = driver.step(grace);
-            step.holds.into_iter().for_each(|(cause, reason)| self.shared.hold(cause, reason));
-            if step.is_running == draining_since.is_some() {
-                self.source.set_leaving(!step.is_running);
-                draining_since = (!step.is_running).then(Instant::now);
-                match draining_since {
-                    Some(_) => {
-                        info!("draining: {} running", driver.read(|dispatcher| dispatcher.counts().running))
-                    }
-                    None => info!("the drain is called off"),
+    fn step(&self, grace: Option<Duration>) -> Step {
+        let _span = self.shared.span.enter();
+        let mut step = self.shared.driver.step(grace);
+        step.holds.drain(..).for_each(|(cause, reason)| self.shared.hold(cause, reason));
+        step
+    }
+
+    /// Ends when the next step is due. Takes up a reload meanwhile.
+    async fn changed(&mut self) {
+        tokio::select! {
+            () = self.shared.driver.changed() => {}
+            Ok(()) = self.setups.changed() => {
+                let setup = self.setups.borrow_and_update().clone();
+                let can_stay = self.subscribed.can_become(&setup.config);
+                if can_stay {
+                    self.attach(&setup);
                 }
-            }
-            if step.is_drained {
-                return draining_since.map_or(Duration::ZERO, |since| since.elapsed());
-            }
-            tokio::select! {
-                () = driver.changed() => {}
-                Ok(()) = phases.changed() => {}
-                Ok(()) = setups.changed() => {
-                    let setup = setups.borrow_and_update().clone();
-                    if subscribed.can_become(&setup.config) {
-                        self.attach(&setup);
-                    }
-                    must_rejoin.send_replace(!subscribed.can_become(&setup.config));
-                }
+                self.shared.must_rejoin.send_replace(!can_stay);
             }
         }
     }
 
-    /// Says whether the broker and the stores have let go of all that this member claimed.
-    async fn close(&self) -> bool {
-        let flush = async {
-            let Some(claims) = &self.claims else { return true };
-            tokio::time::timeout(KILL_WAIT, claims.flush()).await.is_ok()
-        };
-        match tokio::join!(self.source.close(), flush) {
-            (CloseResult::Clean, true) => {
-                info!("settled and left");
-                return true;
-            }
-            (CloseResult::Clean, false) => {
-                warn!("the store did not confirm the release; its claims expire within 30 s")
-            }
-            (CloseResult::Claimed(why), _) => {
-                warn!("the broker did not confirm the leave; its locks expire within 60 s: {why}")
-            }
-            (CloseResult::Unsettled(why), _) => {
-                self.mark_unclean(format_args!("some handled messages will run again: {why}"))
-            }
+    fn detach(&self, took: Duration) {
+        let (driver, _span) = (&self.shared.driver, self.shared.span.enter());
+        let stuck = driver.detach() as u64;
+        match stuck + driver.stats(|stats| stats.counts.cut_off) - self.cut_off_before {
+            0 => info!("drained in {} ms", took.as_millis()),
+            overran => self.mark_unclean(format_args!(
+                "the grace period ended with {overran} still running, which will run again"
+            )),
         }
-        false
+    }
+
+    fn must_stay(&self) -> bool {
+        let has_overrun = self.shared.driver.stats(|stats| stats.counts.cut_off) > self.cut_off_before;
+        self.subscribed.may_leave_late() && has_overrun && self.shared.driver.read(Dispatcher::has_abandoned)
     }
 
     fn mark_unclean(&self, text: std::fmt::Arguments<'_>) {

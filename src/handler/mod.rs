@@ -5,16 +5,19 @@ mod exec;
 mod forward;
 mod function;
 mod http;
+mod listener;
 mod worker;
 
 use std::pin::Pin;
 
+use crate::config::StartFrom;
 use crate::error::Result;
 use crate::message::{Message, Outcome};
 pub(crate) use exec::Exec;
 pub(crate) use forward::{Destination, Forward};
 pub(crate) use function::{Function, FunctionBody};
 pub(crate) use http::Http;
+pub(crate) use listener::Listener;
 pub(crate) use worker::Pool;
 
 #[derive(Debug, PartialEq)]
@@ -63,6 +66,7 @@ pub(crate) enum Handler {
     Exec(Exec),
     Http(Box<Http>),
     Forward(Forward),
+    Listener(Box<dyn Listener>),
 }
 
 impl Handler {
@@ -80,14 +84,25 @@ impl Handler {
             Self::Exec(exec) => exec.probe(),
             Self::Forward(forward) => forward.probe().await,
             Self::Worker(pool) => pool.outage().map_or(Ok(()), Err),
+            Self::Listener(listener) => listener.capacity().map(drop),
             Self::Function(_) => Ok(()),
         }
     }
 
-    /// Ends when a worker has come or gone.
+    /// Where a new group starts, if the handler has a say in that.
+    pub fn start_from(&self) -> Option<StartFrom> {
+        if let Self::Listener(listener) = self { listener.start_from() } else { None }
+    }
+
+    pub fn warnings(&self) -> Option<String> {
+        if let Self::Listener(listener) = self { listener.overdue() } else { None }
+    }
+
+    /// Ends when a worker or a listener has come or gone.
     pub async fn workers_changed(&self) {
         match self {
             Self::Worker(pool) => pool.changed().await,
+            Self::Listener(listener) => listener.changed().await,
             _ => std::future::pending().await,
         }
     }
@@ -97,6 +112,7 @@ impl Handler {
         match self {
             Self::Function(function) => unless(interrupt, function.call(messages)).await,
             Self::Worker(pool) => pool.attempt(worker, messages, interrupt).await,
+            Self::Listener(listener) => listener::attempt(&**listener, messages, interrupt).await,
             // Boxed so that their large futures do not weigh on the other kinds.
             Self::Exec(exec) => Box::pin(exec.attempt(messages, interrupt)).await,
             Self::Http(http) => unless(interrupt, Box::pin(http.post(messages))).await,

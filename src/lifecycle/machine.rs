@@ -39,6 +39,8 @@ pub(crate) enum Event {
     /// A unit exists, and needs these resources, directly or not.
     Enrol(Unit, BTreeSet<String>),
     Retire(Unit),
+    /// These units are one member of a group, and so a hold on one holds them all.
+    Bind(Vec<Unit>),
     /// A unit begins to consume, if it may.
     Enter(Unit),
     /// A unit has drained.
@@ -55,6 +57,8 @@ pub(crate) struct Machine {
     forced: bool,
     holds: BTreeMap<(Scope, Cause), Hold>,
     needs: BTreeMap<Unit, BTreeSet<String>>,
+    /// For each unit, those that it is bound to.
+    bound: BTreeMap<Unit, Vec<Unit>>,
     active: BTreeSet<Unit>,
 }
 
@@ -83,9 +87,11 @@ impl Machine {
             Event::Enrol(unit, needs) => drop(self.needs.insert(unit, needs)),
             Event::Retire(unit) => {
                 self.needs.remove(&unit);
+                self.bound.remove(&unit);
                 let gone = Scope::One(unit);
                 self.holds.retain(|(scope, _), _| *scope != gone);
             }
+            Event::Bind(units) => self.bound.extend(units.iter().map(|unit| (unit.clone(), units.clone()))),
             Event::Enter(unit) => {
                 if self.may_run(&unit) {
                     self.active.insert(unit);
@@ -132,6 +138,11 @@ impl Machine {
     }
 
     pub fn covers(&self, scope: &Scope, unit: &Unit) -> bool {
+        let bound = self.bound.get(unit).map_or(std::slice::from_ref(unit), Vec::as_slice);
+        bound.iter().any(|unit| self.names(scope, unit))
+    }
+
+    fn names(&self, scope: &Scope, unit: &Unit) -> bool {
         match scope {
             Scope::Everything => true,
             Scope::One(one) => one == unit,

@@ -85,6 +85,8 @@ pub(crate) struct Content {
     pub unique_id: Option<String>,
     /// On RocketMQ, the broker's id of the original, if a copy may have to be completed from it.
     pub origin: Option<String>,
+    /// On RocketMQ, the message as the broker gave it, for a listener.
+    pub stored: Option<Bytes>,
     /// Why its broker could store no retry of it.
     pub no_retry: Option<&'static str>,
     /// For a message that waits in an outbox, how it is to be sent.
@@ -107,6 +109,7 @@ impl Content {
             defect: None,
             unique_id: None,
             origin: None,
+            stored: None,
             no_retry: None,
             route: None,
             #[cfg(feature = "rabbitmq")]

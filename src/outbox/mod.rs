@@ -89,6 +89,10 @@ impl Broker for Outbox {
         self.broker.clone().subscribe(subscription)
     }
 
+    fn subscribe_together(self: Arc<Self>, subscriptions: Vec<Subscription>) -> Vec<Arc<dyn Source>> {
+        self.broker.clone().subscribe_together(subscriptions)
+    }
+
     fn member_suffix(&self) -> &'static str {
         self.broker.member_suffix()
     }

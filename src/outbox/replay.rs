@@ -57,9 +57,7 @@ impl Outbox {
         let destination = Destination::Own { retry_after: AFTER_FAULT };
         let handler = Arc::new(Handler::Forward(Forward::new(self.broker.clone(), destination)));
         let driver = Driver::standalone(settings(), Stats::quiet());
-        while let Err(outage) =
-            driver.work(&settings(), Wiring::new(source.clone(), handler.clone()), stop).await
-        {
+        while let Err(outage) = driver.work(Wiring::new(source.clone(), handler.clone()), stop).await {
             self.problems.report(SUBJECT, outage);
             stop.run_until_cancelled(sleep(AFTER_FAULT)).await;
         }

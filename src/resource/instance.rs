@@ -6,7 +6,7 @@ use futures_util::future::BoxFuture;
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
 
-use super::{Node, probe};
+use super::{Node, gateway_link, probe};
 use crate::config::KILL_WAIT;
 use crate::error::{Context, Error, Result};
 use crate::process::{Child, Pipes};
@@ -42,16 +42,20 @@ impl Instance {
         let (limit, mut last_probe) = (node.config.start_timeout(), None);
         let start = async {
             self.launch(node).await?;
-            let Some(ready) = &node.config.ready else { return Ok(()) };
+            if node.config.ready.is_none() && node.gateway.is_none() {
+                return Ok(());
+            }
             tokio::select! {
                 biased;
                 exit = self.exit(node) => Err(Error::failed(format!("it ended before it was ready ({})", exit.text))),
-                () = probe::until_ready(&node.name, ready, &node.place, &mut last_probe) => Ok(()),
+                () = until_ready(node, &mut last_probe) => Ok(()),
             }
         };
         timeout(limit.0, start).await.unwrap_or_else(|_| {
             let probe = last_probe.map(|error| format!("; the last probe said: {error}")).unwrap_or_default();
-            Err(Error::failed(format!("not ready within its `start_timeout` of {limit}{probe}")))
+            let absence = node.gateway.as_ref().and_then(|gateway| gateway.absence());
+            let absence = absence.map(|absence| format!("; {absence}")).unwrap_or_default();
+            Err(Error::failed(format!("not ready within its `start_timeout` of {limit}{probe}{absence}")))
         })
     }
 
@@ -87,7 +91,9 @@ impl Instance {
         let Some(child) = self.child.as_mut().filter(|_| node.config.command.is_some()) else {
             return std::future::pending().await;
         };
-        match child.wait().await {
+        let ended = child.wait().await;
+        node.gateway.iter().for_each(|gateway| gateway.program_ended());
+        match ended {
             Ok(status) => Exit { clean: status.success(), text: status.to_string() },
             Err(error) => Exit { clean: false, text: error.to_string() },
         }
@@ -101,6 +107,10 @@ impl Instance {
             Some(child) => child.kill().await,
             None => Ok(()),
         };
+        if node.config.command.is_some() || matches!(asked, Ok(Ok(()))) && node.config.stop.command.is_some()
+        {
+            node.gateway.iter().for_each(|gateway| gateway.program_ended());
+        }
         let fate = if self.child.is_some() { ", and was killed" } else { "" };
         *self = Self::default();
         asked
@@ -131,7 +141,23 @@ impl Instance {
             child.signal_group(nix::sys::signal::SIGCONT)?;
             child.until_gone().await?;
         }
+        if let (Some(gateway), None, Some(_), Ok(())) =
+            (&node.gateway, &config.command, &config.stop.command, &asked)
+        {
+            // It is no child of mqrun's, and may send through the gateway until it has gone.
+            gateway_link::until(|| gateway.has_disconnected()).await;
+        }
         asked.map_err(|error| error.within("its stop command failed"))
+    }
+}
+
+async fn until_ready(node: &Node, last_probe: &mut Option<Error>) {
+    if let Some(ready) = &node.config.ready {
+        probe::until_ready(&node.name, ready, &node.place, last_probe).await;
+        *last_probe = None;
+    }
+    if let Some(gateway) = &node.gateway {
+        gateway_link::until(|| gateway.absence().is_none()).await;
     }
 }
 

@@ -1,5 +1,6 @@
 //! What handlers use: started in dependency order, watched, and stopped in reverse.
 
+mod gateway_link;
 mod instance;
 mod probe;
 mod program;
@@ -25,6 +26,7 @@ use crate::hold::Unit;
 use crate::lifecycle::{Event, Lifecycle};
 use crate::problems::Problems;
 use crate::state_dir::RunFile;
+pub(crate) use gateway_link::GatewayLink;
 pub(crate) use instance::Value;
 
 pub(crate) type Values = BTreeMap<String, (Arc<dyn Value>, Handle)>;
@@ -43,6 +45,7 @@ struct Node {
     config: config::Resource,
     place: Place,
     value: Option<(Arc<dyn Value>, Handle)>,
+    gateway: Option<Arc<dyn GatewayLink>>,
     /// All that it needs, directly or not.
     needs: BTreeSet<String>,
     view: watch::Sender<View>,
@@ -84,6 +87,9 @@ pub(crate) struct ResourceStatus {
     pub restarts: u32,
     #[serde(rename = "troubles")]
     pub problems: Vec<String>,
+    /// The groups that consume through its gateway, and that the file does not name.
+    #[serde(default)]
+    pub not_supervised: Vec<String>,
 }
 
 impl Node {
@@ -94,10 +100,22 @@ impl Node {
 }
 
 impl Resources {
-    pub fn new(plan: &Plan, mut values: Values, place: &Place, lifecycle: &Lifecycle) -> Result<Arc<Self>> {
+    pub fn new(
+        plan: &Plan,
+        mut values: Values,
+        gateways: &BTreeMap<String, Arc<dyn GatewayLink>>,
+        place: &Place,
+        lifecycle: &Lifecycle,
+    ) -> Result<Arc<Self>> {
         let mut nodes = IndexMap::new();
         for (name, config) in &plan.file.resources {
             let mut place = place.with(&config.cwd, &config.env);
+            let gateway = gateways.get(name).cloned();
+            if let Some(gateway) = &gateway {
+                place.env.extend(
+                    gateway_link::VARIABLES.map(|variable| (variable.into(), gateway.address().into())),
+                );
+            }
             let own_file = config.drain.as_ref().map(|_| plan.file.state_dir.join(format!("run.{name}")));
             let run_file = own_file.map(|path| RunFile::create(&path, &mut place.env)).transpose()?;
             let view = View {
@@ -113,6 +131,7 @@ impl Resources {
                 config: config.clone(),
                 place,
                 value: values.remove(name),
+                gateway,
                 needs: plan.dependencies.needs(name).clone(),
                 view: watch::Sender::new(view),
                 checkup: Notify::new(),
@@ -184,12 +203,16 @@ impl Resources {
         let status = |node: &Arc<Node>| {
             let view = node.view.borrow();
             let (pid, restarts) = (view.pid.map(Pid::as_raw), view.starts.saturating_sub(1));
+            let mut problems = node.problems.list();
+            problems.extend(node.gateway.iter().flat_map(|gateway| gateway.problems()));
+            let not_supervised = node.gateway.iter().flat_map(|gateway| gateway.unsupervised()).collect();
             ResourceStatus {
                 name: node.name.clone(),
                 state: view.state,
                 pid,
                 restarts,
-                problems: node.problems.list(),
+                problems,
+                not_supervised,
             }
         };
         self.nodes.values().map(status).collect()

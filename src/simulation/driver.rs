@@ -8,9 +8,9 @@ use super::node::{GRACE, Input, Session, unit};
 use super::scenario::Weather;
 use super::world::{Bug, NODES, Step, World};
 use crate::broker::rocketmq::member::call::{Ask, Call, Request};
-use crate::broker::rocketmq::member::{Member, READS_NOTES};
+use crate::broker::rocketmq::member::{Member, READS_NOTES, Subscriptions};
 use crate::broker::{self, Settlement, Update};
-use crate::config::SETTLE_WAIT;
+use crate::config::{self, SETTLE_WAIT};
 use crate::consumer::dispatcher::Action;
 use crate::hold::{Hold, Scope};
 use crate::lifecycle::Event;
@@ -74,8 +74,9 @@ impl World {
         }
         let suffix = if self.scenario.is_mixed && index == NODES - 1 { "" } else { READS_NOTES };
         let id = format!("{:08x}{suffix}", self.random.u32(..));
-        let member =
-            Member::new(id.clone(), config.clone(), TOPICS.map(Into::into), !node.ids.is_empty(), self.now);
+        let config_of_topic = config::Consumer { topics: vec![TOPICS[0].into()], ..config.clone() };
+        let subscriptions = Subscriptions::new(vec![config_of_topic], "stock", "");
+        let member = Member::new(id.clone(), subscriptions.into(), !node.ids.is_empty(), self.now);
         node.ids.push(id.clone());
         node.dispatcher.configure(config.clone());
         node.session = Some(Session {

@@ -10,9 +10,10 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tracing::Instrument;
 
+use super::gateways::{self, Gateways};
 use crate::backends::Backends;
-use crate::config::{self, Place, Plan};
-use crate::consumer::{Consumer, Setup, Stores};
+use crate::config::{self, LATE_LEAVE_WAIT, Place, Plan};
+use crate::consumer::{Consumer, Membership, Setup, Stores};
 use crate::error::{Error, Result};
 use crate::handler::{Destination, Exec, Forward, Function, Handler, Http, Pool};
 use crate::hold::{Cause, Hold, Scope, Unit};
@@ -24,14 +25,19 @@ use crate::sync::lock;
 pub(super) struct Consumers {
     plan: Mutex<Arc<Plan>>,
     consumers: Mutex<IndexMap<String, Consumer>>,
+    /// By the names of their consumers.
+    memberships: Mutex<BTreeMap<Vec<String>, Membership>>,
     backends: Mutex<Backends>,
     functions: BTreeMap<String, Function>,
+    gateways: Gateways,
     place: Place,
     lifecycle: Lifecycle,
     resources: Arc<Resources>,
     drains: TaskTracker,
     /// A task for each handler, which closes it once it is unused or the teardown begins.
     closers: TaskTracker,
+    /// Members that wait for a listener before they leave.
+    late_leaves: TaskTracker,
     teardown: CancellationToken,
 }
 
@@ -45,6 +51,7 @@ impl Consumers {
     pub fn new(
         plan: Plan,
         functions: BTreeMap<String, Function>,
+        gateways: Gateways,
         place: Place,
         lifecycle: &Lifecycle,
         resources: &Arc<Resources>,
@@ -54,13 +61,16 @@ impl Consumers {
         Self {
             plan: Arc::new(plan).into(),
             consumers: Mutex::default(),
+            memberships: Mutex::default(),
             backends: Mutex::default(),
             functions,
+            gateways,
             place,
             lifecycle: lifecycle.clone(),
             resources: resources.clone(),
             drains: drains.clone(),
             closers: TaskTracker::new(),
+            late_leaves: TaskTracker::new(),
             teardown: CancellationToken::new(),
         }
     }
@@ -84,6 +94,7 @@ impl Consumers {
     pub async fn start(&self) -> Result<()> {
         let plan = self.plan();
         self.prepare(&plan).await?.into_iter().for_each(|prepared| self.install(prepared));
+        self.add_memberships(&plan);
         for (name, outbox) in &lock(&self.backends).outboxes {
             let replay = outbox.clone().replay(plan.file.state_dir.clone(), self.lifecycle.clone());
             self.drains.spawn(replay.instrument(tracing::info_span!("outbox", %name)));
@@ -107,6 +118,11 @@ impl Consumers {
                 return Err(Error::failed(format!("a change to `{key}` needs a restart")));
             }
         }
+        if gateways::supervised(&plan) != gateways::supervised(&old) {
+            return Err(Error::failed(
+                "a change to the programs, groups or topics of listeners needs a restart",
+            ));
+        }
         let prepared = self.prepare(&plan).await?;
         for Prepared { name, setup, reachable } in &prepared {
             let url = |config: &config::Consumer| match &config.handler {
@@ -127,12 +143,17 @@ impl Consumers {
         for (unit, _) in before.iter().filter(|(unit, _)| !plan.needs.contains_key(unit.name())) {
             self.lifecycle.apply(Event::Retire(unit.clone()));
         }
+        let dissolved: Vec<_> = lock(&self.memberships)
+            .extract_if(.., |names, _| !plan.members.contains(names))
+            .map(|(_, membership)| membership.dissolve())
+            .collect();
         let plan = Arc::new(plan);
         *lock(&self.plan) = plan.clone();
         prepared.into_iter().for_each(|prepared| self.install(prepared));
+        self.add_memberships(&plan);
+        join_all(dissolved).await;
 
         for (unit, _) in before.iter().filter(|(unit, _)| !plan.needs.contains_key(unit.name())) {
-            self.lifecycle.until(|machine| !machine.is_active(unit)).await;
             lock(&self.consumers).shift_remove(unit.name());
         }
         let running: Vec<Consumer> = lock(&self.consumers).values().cloned().collect();
@@ -185,6 +206,7 @@ impl Consumers {
                 Handler::Exec(Exec::new(name, command, &self.place, is_batched))
             }
             config::Handler::Http(http) => Handler::Http(Http::new(http, is_batched)?.into()),
+            config::Handler::Listener(_) => Handler::Listener(self.gateways.listener(name, &config)?),
             config::Handler::Forward(forward) => {
                 let sink = backends.broker(file, &forward.broker).await?;
                 Handler::Forward(Forward::new(sink, Destination::Fixed(forward.clone())))
@@ -224,6 +246,26 @@ impl Consumers {
         }
     }
 
+    fn add_memberships(&self, plan: &Plan) {
+        let (mut memberships, consumers) = (lock(&self.memberships), lock(&self.consumers));
+        for names in &plan.members {
+            memberships.entry(names.clone()).or_insert_with(|| {
+                let consumers = names.iter().map(|name| consumers[name].clone()).collect();
+                let (membership, task) = Membership::new(consumers, self.late_leaves.clone());
+                self.drains.spawn(task);
+                membership
+            });
+        }
+    }
+
+    /// Once the programs have stopped, hands over the queues that were kept for their listeners.
+    pub async fn finish_leaving(&self) {
+        self.late_leaves.close();
+        if tokio::time::timeout(LATE_LEAVE_WAIT, self.late_leaves.wait()).await.is_err() {
+            tracing::warn!("a listener may still be running, so its queue stays locked, for at most 60 s");
+        }
+    }
+
     /// Stops the workers and closes the brokers. If a handler still runs, returns what it may be using.
     pub async fn close(&self) -> Option<BTreeSet<String>> {
         self.teardown.cancel();
@@ -232,7 +274,9 @@ impl Consumers {
         tokio::join!(self.closers.wait(), backends.close());
 
         let (plan, mut used) = (self.plan(), None);
-        for (name, _) in lock(&self.consumers).iter().filter(|(_, consumer)| consumer.counts().running > 0) {
+        // A listener ends with its program.
+        let is_blocked = |consumer: &Consumer| consumer.counts().running > 0 && !consumer.has_listener();
+        for (name, _) in lock(&self.consumers).iter().filter(|(_, consumer)| is_blocked(consumer)) {
             self.lifecycle.mark_unclean(format_args!(
                 "consumer {name}: a handler is blocking its thread and cannot be cut off"
             ));
@@ -246,5 +290,8 @@ impl Consumers {
 fn enrol(plan: &Plan, lifecycle: &Lifecycle) {
     for (name, needs) in &plan.needs {
         lifecycle.apply(Event::Enrol(Unit::Consumer(name.clone()), needs.clone()));
+    }
+    for names in &plan.members {
+        lifecycle.apply(Event::Bind(names.iter().cloned().map(Unit::Consumer).collect()));
     }
 }

@@ -10,6 +10,7 @@ use tokio_util::task::TaskTracker;
 use tracing::{error, info};
 
 use super::consumers::Consumers;
+use super::gateways::Gateways;
 use super::observers::Observers;
 use super::operator::{Operator, Reload};
 use super::systemd::Systemd;
@@ -57,9 +58,18 @@ pub(super) async fn live(plan: Plan, mut parts: Parts) -> Result<Ended> {
     info!(pid = std::process::id(), "starting: MQ_RUN=0");
 
     let drains = TaskTracker::new();
-    let resources = Resources::new(&plan, std::mem::take(&mut parts.values), &place, &lifecycle)?;
-    let consumers =
-        Arc::new(Consumers::new(plan, parts.functions.clone(), place, &lifecycle, &resources, &drains));
+    let gateways = Gateways::open(&plan)?;
+    let resources =
+        Resources::new(&plan, std::mem::take(&mut parts.values), &gateways.links, &place, &lifecycle)?;
+    let consumers = Arc::new(Consumers::new(
+        plan,
+        parts.functions.clone(),
+        gateways,
+        place,
+        &lifecycle,
+        &resources,
+        &drains,
+    ));
     let (reload, reloads) = mpsc::unbounded_channel();
     let operator = Arc::new(Operator::new(&lifecycle, &consumers, &resources, reload)?);
     let observers = Observers::start(&operator, &drains).await?;
@@ -93,6 +103,7 @@ pub(super) async fn live(plan: Plan, mut parts: Parts) -> Result<Ended> {
     let handler_still_runs = still_used.is_some();
     resources.stop(still_used.unwrap_or_default()).await;
 
+    consumers.finish_leaving().await;
     observers.finish().await;
 
     let ended = lifecycle.result();

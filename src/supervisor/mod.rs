@@ -2,6 +2,7 @@
 
 mod consumers;
 pub(crate) mod control;
+mod gateways;
 mod life;
 mod observers;
 mod operator;

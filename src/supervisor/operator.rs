@@ -163,7 +163,7 @@ impl Operator {
     pub fn skip(&self, name: &str, id: &str, is_dry: bool) -> Result<bool> {
         self.scope(Some(name))?;
         let Some(consumer) = self.consumers.consumer(name) else { return Ok(false) };
-        Ok(consumer.skip(id, is_dry))
+        consumer.skip(id, is_dry)
     }
 
     pub async fn reload(&self) -> Result<()> {

@@ -55,7 +55,7 @@ impl Operator {
             _ => "starting",
         };
         let (name, broker, topic, state) =
-            (name.into(), config.broker.clone(), config.topic.clone(), state.into());
+            (name.into(), config.broker.clone(), config.topics.join(", "), state.into());
         let mut status = ConsumerStatus { name, broker, topic, state, held_by, ..ConsumerStatus::default() };
         if let Some(consumer) = self.consumers.consumer(unit.name()) {
             if depth > Depth::Counts {

@@ -134,27 +134,46 @@ fn spring_that_is_dead_for_thirty_seconds_dead_letters_nothing() {
 fn spring_with_its_own_listener_is_drained_before_its_pool_closes() {
     let cluster = Cluster::shared(Version::V5);
     let site = Site::on(&cluster, 4);
-    let (load, mut app) = (Load::with_bodies(&site, 50, order), spring(&site, "listener", ".mqrun"));
-    app.logs_times("booked o-", 50);
-    site.mqrun(&["pause"]).ok();
-    assert_eq!(cluster.brokers[0].members(&site.topic), 0);
-    sleep_ms(500);
-    let before = booked(&app.log()).len();
-    sleep_ms(1000);
-    assert_eq!(booked(&app.log()).len(), before);
-    site.mqrun(&["resume"]).ok();
-    app.logs_times("booked o-", before + 200).stop();
-    let log = app.log();
+    cluster.set_topic("bookings", 4);
+    let (mut app, load) = (spring(&site, "listener", ".mqrun"), Load::with_bodies(&site, 50, order));
+    app.logs_times("booked o-", 50).stop();
+    let (sent, log) = (load.finish(), app.log());
     assert_in_order(
         log.rsplit_once("booked o-").unwrap().1,
-        &["tearing down", "HikariPool-1 - Shutdown completed"],
+        &["settled and left", "HikariPool-1 - Shutdown completed"],
     );
     assert!(!log.contains("Exception"));
 
-    let (sent, mut app) = (load.finish(), spring(&site, "listener", ".mqrun"));
-    let all = || booked(&(app.log() + &log)).into_iter().collect::<std::collections::BTreeSet<_>>();
-    until("every order", || all().len() == sent);
-    app.stop();
+    let (mut sidecar, mut jar) = beside_a_sidecar(&site, &cluster);
+    until("every order", || booked(&log).len() + booked(&jar.log()).len() >= sent);
+    assert!(!site.path("drained").exists());
+    sidecar.end(SIGTERM);
+    assert!(site.path("drained").exists());
+    jar.end(SIGTERM);
+    assert_each_once(&(log + &jar.log()), sent);
+}
+
+/// Starts the two containers of sidecar.yaml as processes: mqrun, and the jar.
+fn beside_a_sidecar(site: &Site, cluster: &Cluster) -> (Process, Process) {
+    let manifest = std::fs::read_to_string(format!("{ROOT}/examples/container/sidecar.yaml")).unwrap();
+    let config_map: serde_yaml::Value =
+        serde_yaml::from_str(manifest.split_once("\n---\n").unwrap().0).unwrap();
+    site.write("mqrun.yaml", config_map["data"]["mqrun.yaml"].as_str().unwrap());
+    let port = free_port().to_string();
+    let command = |program: &std::path::Path| {
+        let mut command = site.command(program);
+        command.envs(run(site, "", "").get_envs().filter_map(|(name, value)| Some((name, value?))));
+        command.env("NAMESRV", &cluster.name_server).env("GATEWAY_PORT", &port).env("SHARED", site.path(""));
+        command
+    };
+    let seconds = manifest.split_once("terminationGracePeriodSeconds: ").unwrap().1.lines().next().unwrap();
+    Output::of(command(program()).args(["check", "--budget", &format!("{seconds}s")])).ok();
+    let mut jar = command("java".as_ref());
+    jar.args(["-Duser.home=.", "-jar", &format!("{ROOT}/examples/spring-listener/target/stock.jar")]);
+    let jar = Process::spawn(jar.env("ROCKETMQ_NAMESERVER", format!("127.0.0.1:{port}")));
+    let mut sidecar = Process::spawn(command(program()).arg("run"));
+    sidecar.logs("running: MQ_RUN=1");
+    (sidecar, jar)
 }
 
 #[test]

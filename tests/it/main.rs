@@ -20,6 +20,7 @@ mod dispatch;
 mod docs;
 mod examples;
 mod files;
+mod gateway;
 mod handlers;
 mod hygiene;
 mod library;

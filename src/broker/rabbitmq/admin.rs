@@ -51,7 +51,7 @@ impl RabbitAdmin {
         while all.len() < most
             && let Some(got) = bounded(channel.basic_get(queue.into(), Default::default())).await?
         {
-            let held = Held::new(&self.config.topic, got.delivery);
+            let held = Held::new(self.config.topic(), got.delivery);
             let (place, (died_at, error)) = (held.tag as i64, held.failure());
             all.push(Found { queue: queue.into(), place, message: held.message.clone(), died_at, error });
             self.held.insert(place, held);
@@ -73,7 +73,7 @@ impl RabbitAdmin {
     }
 
     async fn next(&mut self, most: usize) -> Result<Vec<Found>> {
-        let queue = self.config.topic.clone();
+        let queue = self.config.topic().clone();
         if self.config.keeps_order() && !self.broker.dialer.is_classic(&queue) {
             return Err(Error::failed(
                 "looking at a message can move it to the back of a quorum queue, so an ordered queue must be \
@@ -104,16 +104,16 @@ impl RabbitAdmin {
 impl Admin for RabbitAdmin {
     fn survey(&mut self) -> Task<'_, Vec<QueueStatus>> {
         async {
-            let queue = look(&self.channel().await?, &self.config.topic).await?;
+            let queue = look(&self.channel().await?, self.config.topic()).await?;
             let owner = (queue.consumer_count() > 0).then(|| format!("{} consumers", queue.consumer_count()));
             let head = match &self.line {
                 Some((connection, _)) if self.config.keeps_order() => {
-                    find(connection, &SideQueue::Head(self.config.topic.clone()).name()).await?
+                    find(connection, &SideQueue::Head(self.config.topic().clone()).name()).await?
                 }
                 _ => None,
             };
             let waiting = queue.message_count() + head.map_or(0, |head| head.message_count());
-            let (name, lag) = (self.config.topic.clone(), Some(waiting.into()));
+            let (name, lag) = (self.config.topic().clone(), Some(waiting.into()));
             Ok(vec![QueueStatus { name, lag, owner, ..QueueStatus::default() }])
         }
         .boxed()
@@ -125,14 +125,14 @@ impl Admin for RabbitAdmin {
 
     fn skip<'a>(&'a mut self, id: &'a str, is_dry: bool) -> Task<'a, Option<Found>> {
         async move {
-            if look(&self.channel().await?, &self.config.topic).await?.consumer_count() > 0 {
+            if look(&self.channel().await?, self.config.topic()).await?.consumer_count() > 0 {
                 return Err(Error::failed(
                     "the queue is being consumed; run this where the member that has the message runs",
                 ));
             }
             let found = self.next(1).await?.pop().filter(|found| found.message.id() == id);
             if let Some(found) = found.as_ref().filter(|_| !is_dry) {
-                let dead = SideQueue::Dead(self.config.topic.clone());
+                let dead = SideQueue::Dead(self.config.topic().clone());
                 self.pass_on(&[found.place], |held| held.failed(SKIPPED, dead.clone())).await?;
             }
             Ok(found)
@@ -142,7 +142,7 @@ impl Admin for RabbitAdmin {
 
     fn dead(&mut self, _: bool) -> Task<'_, Vec<Found>> {
         async {
-            let queue = SideQueue::Dead(self.config.topic.clone()).name();
+            let queue = SideQueue::Dead(self.config.topic().clone()).name();
             let left = match self.dead_left {
                 Some(left) => left,
                 None => match look(&self.channel().await?, &queue).await {
@@ -159,7 +159,7 @@ impl Admin for RabbitAdmin {
 
     fn replay<'a>(&'a mut self, letters: &'a [Found]) -> Task<'a, ()> {
         let (queue, places): (_, Vec<i64>) =
-            (self.config.topic.clone(), letters.iter().map(|letter| letter.place).collect());
+            (self.config.topic().clone(), letters.iter().map(|letter| letter.place).collect());
         async move { self.pass_on(&places, |held| held.replayed(&queue)).await }.boxed()
     }
 

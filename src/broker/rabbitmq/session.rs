@@ -119,7 +119,7 @@ impl RabbitSource {
         // On 3.10, using a tag again can crash the channel of a quorum queue.
         let tag = format!("mqrun-{}", uuid::Uuid::new_v4().simple());
         bounded(channel.basic_consume(
-            config.topic.as_str().into(),
+            config.topic().as_str().into(),
             tag.into(),
             Default::default(),
             Default::default(),
@@ -132,8 +132,8 @@ impl RabbitSource {
         // Quorum queues have no exclusive consumers, and a single active one must be declared so.
         while config.keeps_order()
             && self.may_fetch().await
-            && (look(channel, &config.topic).await?.consumer_count() > 0
-                || !try_lock(connection, &format!("{}.lock", config.topic)).await?)
+            && (look(channel, config.topic()).await?.consumer_count() > 0
+                || !try_lock(connection, &format!("{}.lock", config.topic())).await?)
         {
             self.problems.clear(SUBJECT);
             lock(&self.state).is_standing_by = true;
@@ -141,13 +141,13 @@ impl RabbitSource {
             self.closing.run_until_cancelled(sleep(STANDBY_LOOK)).await;
         }
         lock(&self.state).is_standing_by = false;
-        let head = SideQueue::Head(config.topic.clone()).name();
+        let head = SideQueue::Head(config.topic().clone()).name();
         let has_head = find(connection, &head).await?.is_some();
         while has_head
             && self.may_fetch().await
             && let Some(got) = bounded(channel.basic_get(head.as_str().into(), Default::default())).await?
         {
-            lock(&self.state).deliver(Held::new(&config.topic, got.delivery), true);
+            lock(&self.state).deliver(Held::new(config.topic(), got.delivery), true);
             self.arrivals.notify_one();
             self.serve(channel, None).await?;
         }
@@ -226,7 +226,7 @@ impl RabbitSource {
         for delivery in std::iter::once(Ok(first)).chain(more) {
             let (delivery, config) = (delivery.map_err(fault)?, &self.subscription.config);
             let (is_redelivered, mut state) = (delivery.redelivered, lock(&self.state));
-            let held = Held::new(&config.topic, delivery);
+            let held = Held::new(config.topic(), delivery);
             if state.leaving && (!config.keeps_order() || self.closing.is_cancelled()) {
                 state.to_return.push(held);
             } else {
@@ -243,8 +243,8 @@ impl RabbitSource {
         let config = &self.subscription.config;
         let (to_renew, mut to_nack): (Vec<Held>, _) =
             lock(&self.state).to_return.drain(..).partition(|held| held.was_returned);
-        let copy = |held: &Held| match held.renewed(&config.topic) {
-            copy if config.keeps_order() => copy.by_way_of(SideQueue::Head(config.topic.clone())),
+        let copy = |held: &Held| match held.renewed(config.topic()) {
+            copy if config.keeps_order() => copy.by_way_of(SideQueue::Head(config.topic().clone())),
             copy => copy,
         };
         let mut renewed = Vec::new();
@@ -275,12 +275,12 @@ impl RabbitSource {
         let config = &self.subscription.config;
         Some(match settlement {
             Settlement::Retry { delay, error } if *delay == config.backoff(held.message.attempt()) => {
-                held.failed(error, SideQueue::for_backoff(&config.topic, *delay))
+                held.failed(error, SideQueue::for_backoff(config.topic(), *delay))
             }
             Settlement::Retry { delay, error } => {
-                held.failed(error, SideQueue::for_delay(&config.topic, *delay)).expiring(*delay)
+                held.failed(error, SideQueue::for_delay(config.topic(), *delay)).expiring(*delay)
             }
-            Settlement::Dead { error } => held.failed(error, SideQueue::Dead(config.topic.clone())),
+            Settlement::Dead { error } => held.failed(error, SideQueue::Dead(config.topic().clone())),
             Settlement::Ack | Settlement::GiveBack => return None,
         })
     }

@@ -141,7 +141,7 @@ impl Source for RabbitSource {
 
     fn status(&self) -> BoxFuture<'_, SourceStatus> {
         async {
-            let name = self.subscription.config.topic.clone();
+            let name = self.subscription.config.topic().clone();
             let (channel, held, queue) = {
                 let state = lock(&self.state);
                 let words = match state.channel {

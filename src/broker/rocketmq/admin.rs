@@ -18,6 +18,9 @@ use crate::config::{self, StartFrom};
 use crate::error::{Error, Result};
 
 const AT_ONCE: usize = 32;
+
+/// Where the group would go on from, and the note that a member would believe.
+type Progress = (i64, Option<Note>);
 pub(super) struct RocketAdmin {
     group: Group,
     /// The same topic in the tools' group: a pull in the consumer's own could swallow an offset reset.
@@ -40,14 +43,15 @@ impl RocketAdmin {
         }
     }
 
-    /// The topic's queues, and the retry topic's.
+    /// The queues of the topics, and those of the retry topic.
     async fn queues(&self) -> Result<[Vec<Placed>; 2]> {
-        let [topic, retries] = &self.group.topics;
-        let missing = || Error::failed(format!("topic {topic} does not exist, or none of its brokers is up"));
-        Ok([
-            queues(&self.group, topic).await?.ok_or_else(missing)?,
-            queues(&self.group, retries).await?.unwrap_or_default(),
-        ])
+        let (subscriptions, mut own) = (&self.group.subscriptions, Vec::new());
+        for topic in subscriptions.topics.iter().map(|topic| &topic.name) {
+            let missing =
+                || Error::failed(format!("topic {topic} does not exist, or none of its brokers is up"));
+            own.extend(queues(&self.group, topic).await?.ok_or_else(missing)?);
+        }
+        Ok([own, queues(&self.group, &subscriptions.retry_topic).await?.unwrap_or_default()])
     }
 
     async fn members(&self, queues: &[Placed]) -> Result<Vec<String>> {
@@ -60,19 +64,14 @@ impl RocketAdmin {
 
     /// Where the group would go on from.
     async fn position(&self, (to, queue): &Placed) -> Result<i64> {
-        let start = if queue.topic == self.group.topics[0] {
-            self.group.subscription.config.start_from
-        } else {
-            StartFrom::First
-        };
+        let start = self.group.subscriptions.start_from(&queue.topic);
         Ok(match self.group.read(to, queue).await? {
             Some(offset) => offset,
             None => self.reader.locate(to, queue, start).await?,
         })
     }
 
-    /// The same, with the note that a member would believe.
-    async fn progress(&self, placed @ (to, queue): &Placed) -> Result<(i64, Option<Note>)> {
+    async fn progress(&self, placed @ (to, queue): &Placed) -> Result<Progress> {
         let offset = self.position(placed).await?;
         let note = match self.group.look_at_note(to, queue).await? {
             Noted::Found(note) if note.offset == offset => note,
@@ -95,13 +94,11 @@ impl RocketAdmin {
         })
     }
 
-    async fn next(&self, placed: &Placed, most: usize) -> Result<Vec<Entry>> {
-        let ((mut offset, note), mut all) = (self.progress(placed).await?, Vec::new());
+    async fn next(&self, placed: &Placed, (stored, note): &Progress, most: usize) -> Result<Vec<Entry>> {
+        let (mut offset, mut all) = (*stored, Vec::new());
         let is_undone = |entry: &Entry| !note.as_ref().is_some_and(|note| note.is_finished(entry.offset));
-        let is_ours = |entry: &Entry| {
-            placed.1.topic != self.group.topics[0]
-                || self.group.subscription.config.tags.admit(entry.message.tag())
-        };
+        let config = self.group.subscriptions.config_of(&placed.1.topic);
+        let is_ours = |entry: &Entry| config.is_none_or(|config| config.tags.admit(entry.message.tag()));
         while all.len() < most {
             let (entries, next) = page(&self.reader, placed, offset).await?;
             if entries.is_empty() {
@@ -114,19 +111,20 @@ impl RocketAdmin {
     }
 
     /// The message with this id, if it is the queue's next, or the note has it as failing.
-    async fn blocker(&self, placed: &Placed, id: &str) -> Result<Option<Entry>> {
-        let mut candidates = self.next(placed, 1).await?;
-        let undone = self.progress(placed).await?.1.map(|note| note.undone).unwrap_or_default();
-        for offset in undone.into_iter().filter_map(|(offset, retry)| retry.map(|_| offset)) {
+    async fn blocker(&self, placed: &Placed, progress: &Progress, id: &str) -> Result<Option<Entry>> {
+        let mut candidates = self.next(placed, progress, 1).await?;
+        let undone = progress.1.iter().flat_map(|note| &note.undone);
+        let failing: Vec<i64> = undone.filter_map(|(offset, retry)| retry.map(|_| *offset)).collect();
+        for offset in failing {
             candidates.extend(page(&self.reader, placed, offset).await?.0.into_iter().take(1));
         }
         Ok(candidates.into_iter().find(|entry| entry.message.id() == id))
     }
 
     /// Stores one of those as finished.
-    async fn pass(&self, placed @ (to, queue): &Placed, offset: i64) -> Result<()> {
+    async fn pass(&self, (to, queue): &Placed, progress: Progress, offset: i64) -> Result<()> {
         let mut next = offset + 1;
-        if let (stored, Some(mut note)) = self.progress(placed).await? {
+        if let (stored, Some(mut note)) = progress {
             let is_noted = note.undone.remove(&offset).is_some();
             next = if is_noted { note.next_undone(stored) } else { next };
             note.offset = next;
@@ -159,9 +157,10 @@ impl RocketAdmin {
 impl Admin for RocketAdmin {
     fn survey(&mut self) -> Task<'_, Vec<QueueStatus>> {
         async {
-            let (topics, mut statuses) = (self.queues().await?, Vec::new());
+            let topics = self.queues().await?;
             let members = self.members(&topics[0]).await?;
-            for queues in &topics {
+            let (all, mut statuses) = (topics.concat(), Vec::new());
+            for queues in all.chunk_by(|(_, one), (_, other)| one.topic == other.topic) {
                 for (index, placed) in queues.iter().enumerate() {
                     let owner = (0..members.len())
                         .find(|member| block(queues.len(), members.len(), *member).contains(&index));
@@ -177,7 +176,8 @@ impl Admin for RocketAdmin {
         async move {
             let mut all = Vec::new();
             for placed in self.queues().await?.concat() {
-                all.extend(self.next(&placed, most).await?.iter().map(|entry| found(&placed.1, entry)));
+                let next = self.next(&placed, &self.progress(&placed).await?, most).await?;
+                all.extend(next.iter().map(|entry| found(&placed.1, entry)));
             }
             Ok(all)
         }
@@ -188,7 +188,7 @@ impl Admin for RocketAdmin {
         async move {
             let queues = self.queues().await?.concat();
             for placed @ (to, queue) in &queues {
-                if self.blocker(placed, id).await?.is_none() {
+                if self.blocker(placed, &self.progress(placed).await?, id).await?.is_none() {
                     continue;
                 }
                 self.refuse_if_consumed(
@@ -199,10 +199,12 @@ impl Admin for RocketAdmin {
                 if !is_dry {
                     self.lock(placed).await?;
                 }
-                let Some(entry) = self.blocker(placed, id).await? else { continue };
+                // Read again, now that no member can move it.
+                let progress = self.progress(placed).await?;
+                let Some(entry) = self.blocker(placed, &progress, id).await? else { continue };
                 if !is_dry {
                     self.group.send_back(to, &entry, -1).await?;
-                    self.pass(placed, entry.offset).await?;
+                    self.pass(placed, progress, entry.offset).await?;
                 }
                 return Ok(Some(found(queue, &entry)));
             }
@@ -295,7 +297,7 @@ impl Admin for RocketAdmin {
     fn close(&mut self) -> Task<'_, ()> {
         async {
             for (to, queue) in std::mem::take(&mut self.locked) {
-                self.group.unlock(&to, &self.group.subscription.member, &[queue]).await?;
+                self.group.unlock(&to, &self.group.member, &[queue]).await?;
             }
             Ok(())
         }

@@ -17,7 +17,7 @@ impl Group {
             Call::Route(topic) => return self.broker.name_servers.route(topic).await.map(Reply::Route),
             Call::Broker { to, request, .. } => (to, request),
         };
-        let member = &self.subscription.member;
+        let member = &self.member;
         match request {
             Request::Join { first } => self.join(to, *first).await?,
             Request::Members => return self.members(to).await.map(Reply::Members),
@@ -30,9 +30,9 @@ impl Group {
                 self.unlock(to, member, queues).await?;
             }
             Request::Free(queues) => {
-                let founding = self.topics.iter().map(|topic| founding_lock(topic, to));
+                let founding = self.subscriptions.names().map(|topic| founding_lock(topic, to));
                 let queues: Vec<QueueId> = queues.iter().cloned().chain(founding).collect();
-                for previous in &self.subscription.previous {
+                for previous in &self.previous {
                     self.unlock(to, previous, &queues).await?;
                 }
             }

@@ -57,12 +57,12 @@ impl DeadLetters {
             };
             let (entries, next) = page(reader, &plot.placed, plot.cursor).await?;
             plot.cursor = if entries.is_empty() { plot.end } else { next };
-            // Other clients' groups can have several topics.
+            // The group may have other topics.
             let is_open = |entry: &&Entry| {
                 (entry.offset < plot.end
                     && entry.replay_of.is_none()
                     && !plot.replayed.contains(&entry.offset))
-                    && ["", &group.subscription.config.topic].contains(&entry.message.topic())
+                    && group.subscriptions.origin_of(&entry.message).is_some()
             };
             let letter = |entry: &Entry| {
                 Found { died_at: Some(from_epoch_millis(entry.stored_at)), ..found(&plot.placed.1, entry) }
@@ -80,8 +80,7 @@ impl DeadLetters {
         lock(group, placed).await?;
         let mut end = 0;
         for Found { message, place, .. } in letters {
-            let marker =
-                group.copy(&message.content, queue, &[(REPLAY_OF, place.to_string())])?.with("j", -1);
+            let marker = group.copy(message, queue, &[(REPLAY_OF, place.to_string())])?.with("j", -1);
             let stored = group.insist(to, marker).await?;
             let position = frames::position(&stored.field::<String>("msgId")?)
                 .ok_or_else(|| Error::failed("the broker did not say where it stored the copy"))?;

@@ -8,11 +8,13 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::known::{History, RecordSupport};
+use super::member::Subscriptions;
 use super::member::call::{Answer, Entry, Fault, Master, QueueId, Reply};
 use super::wire::{Command, Lane, Listener, code, frames, status};
 use super::{RocketMq, java_hash};
 use crate::broker::Subscription;
-use crate::config::{self, Tags};
+use crate::config;
+use crate::message::Message;
 use crate::text::epoch_millis;
 
 /// How long the broker may hold a pull. It looks at held ones only every 5 s, hence the wider timeout.
@@ -24,10 +26,12 @@ const PULL_HAS_SUBSCRIPTION: i32 = 4;
 
 pub(super) struct Group {
     pub broker: Arc<RocketMq>,
-    pub subscription: Subscription,
     pub name: String,
-    /// The topic and the retry topic.
-    pub topics: [Arc<str>; 2],
+    /// This member's id.
+    pub member: String,
+    /// Ids that it had earlier, and whose locks it could not give up.
+    pub previous: Vec<String>,
+    pub subscriptions: Arc<Subscriptions>,
     pub control: Lane,
     pub pulls: Lane,
     /// Also the subscription's version: a broker keeps the highest that it has seen.
@@ -58,10 +62,16 @@ impl From<WireQueue> for QueueId {
 }
 
 impl Group {
-    pub fn new(broker: Arc<RocketMq>, subscription: Subscription, listener: Option<Listener>) -> Self {
-        let name = broker.full_name(&subscription.config.group);
+    /// The first subscription gives the member's id.
+    pub fn new(broker: Arc<RocketMq>, all: Vec<Subscription>, listener: Option<Listener>) -> Self {
+        let name = broker.full_name(&all[0].config.group);
+        let member = all[0].member.clone();
+        let previous = all.iter().flat_map(|one| one.previous.clone()).collect();
+        let consumers = all.into_iter().map(|one| one.config).collect();
         Self {
-            topics: [broker.full_name(&subscription.config.topic).into(), format!("%RETRY%{name}").into()],
+            subscriptions: Subscriptions::new(consumers, &name, &broker.prefix).into(),
+            member,
+            previous,
             control: Lane::new(&broker.config, CONTROL_TIMEOUT, listener),
             pulls: Lane::new(&broker.config, PULL_TIMEOUT, None),
             began: epoch_millis(SystemTime::now()),
@@ -69,7 +79,6 @@ impl Group {
             history: History::default(),
             records: Default::default(),
             broker,
-            subscription,
             name,
         }
     }
@@ -78,7 +87,7 @@ impl Group {
     pub fn apart(broker: Arc<RocketMq>, config: config::Consumer) -> Self {
         Self::new(
             broker,
-            Subscription { config, member: crate::identity::member_id(), previous: Vec::new() },
+            vec![Subscription { config, member: crate::identity::member_id(), previous: Vec::new() }],
             None,
         )
     }
@@ -93,26 +102,35 @@ impl Group {
 
     /// The kind of expression, and the expression.
     pub fn expression(&self, topic: &str) -> (&'static str, String) {
-        let config = &self.subscription.config;
-        match &config.filter {
-            _ if topic != &*self.topics[0] => ("TAG", "*".into()),
-            Some(filter) => ("SQL92", filter.clone()),
-            None if config.tags.0.is_empty() => ("TAG", "*".into()),
-            None => ("TAG", config.tags.0.iter().map(String::as_str).collect::<Vec<_>>().join(" || ")),
+        match self.subscriptions.config_of(topic) {
+            Some(config::Consumer { filter: Some(filter), .. }) => ("SQL92", filter.clone()),
+            Some(config) => ("TAG", config.tags.to_string()),
+            None => ("TAG", "*".into()),
         }
     }
 
-    pub fn subscriptions(&self) -> Value {
-        let all_tags = Tags::default();
-        let one = |(topic, tags): (&Arc<str>, &Tags)| {
-            let ((kind, expression), hashes) =
-                (self.expression(topic), tags.0.iter().map(|tag| java_hash(tag)));
-            json!({
-                "topic": &**topic, "expressionType": kind, "subString": expression, "subVersion": self.began,
-                "tagsSet": tags.0, "codeSet": hashes.collect::<Vec<_>>(), "classFilterMode": false,
-            })
-        };
-        self.topics.iter().zip([&self.subscription.config.tags, &all_tags]).map(one).collect()
+    /// As a heartbeat has it.
+    pub fn subscription(&self, topic: &str) -> Value {
+        let (kind, expression) = self.expression(topic);
+        let tags =
+            self.subscriptions.config_of(topic).map(|config| config.tags.0.clone()).unwrap_or_default();
+        let hashes: Vec<i32> = tags.iter().map(|tag| java_hash(tag)).collect();
+        json!({
+            "topic": topic, "expressionType": kind, "subString": expression, "subVersion": self.began,
+            "tagsSet": tags, "codeSet": hashes, "classFilterMode": false,
+        })
+    }
+
+    pub fn all_subscriptions(&self) -> Value {
+        self.subscriptions.names().map(|topic| self.subscription(topic)).collect()
+    }
+
+    /// The topic that a message was first sent to, as the broker knows it.
+    pub fn origin_topic(&self, message: &Message) -> String {
+        match self.subscriptions.origin_of(message) {
+            Some(subscribed) => subscribed.name.to_string(),
+            None => self.broker.full_name(message.topic()),
+        }
     }
 
     pub async fn members(&self, to: &Master) -> Answer<Vec<String>> {
@@ -142,8 +160,7 @@ impl Group {
             queues: Vec<WireQueue>,
         }
 
-        let response =
-            self.control.ask(to, self.claim(code::LOCK, &self.subscription.member, queues)).await?.success();
+        let response = self.control.ask(to, self.claim(code::LOCK, &self.member, queues)).await?.success();
         let why = |fault: Fault| {
             Fault::refused(format_args!(
                 "it gives no queue locks, and mqrun consumes nothing without them: {}",
@@ -205,7 +222,7 @@ impl Group {
             .with("delayLevel", level);
         let command = command
             .with("originMsgId", entry.message.id())
-            .with("originTopic", &self.topics[0])
+            .with("originTopic", self.origin_topic(&entry.message))
             .with("unitMode", false);
         // The consumer's `retry.max` decides, and never the broker's.
         let response = self.control.ask(to, command.with("maxReconsumeTimes", i32::MAX)).await?;

@@ -17,8 +17,7 @@ impl Group {
     /// The offset to go on from. With none stored, `start_from` would skip what has come since the first start.
     pub(super) async fn recall(&self, to: &Master, queue: &QueueId) -> Answer<Option<i64>> {
         let Some(stored) = self.read(to, queue).await? else {
-            let skips =
-                self.subscription.config.start_from != StartFrom::First && queue.topic == self.topics[0];
+            let skips = self.subscriptions.start_from(&queue.topic) != StartFrom::First;
             let Some((offset, time)) = lock(&self.history.starts).get(queue).copied().filter(|_| skips)
             else {
                 return Ok(None);
@@ -27,7 +26,10 @@ impl Group {
             return Ok(Some(offset.min(self.locate(to, queue, StartFrom::Time(time - CLOCK_SKEW)).await?)));
         };
         lock(&self.history.starts).entry(queue.clone()).or_insert((stored, SystemTime::now()));
-        if stored > 0 && queue.topic == self.topics[0] && !lock(&self.history.oldest).contains_key(queue) {
+        if stored > 0
+            && queue.topic != self.subscriptions.retry_topic
+            && !lock(&self.history.oldest).contains_key(queue)
+        {
             // All that it has had may have expired.
             let oldest = self.ask_about(to, queue, code::OLDEST_TIME, "timestamp").await?.unwrap_or(0);
             lock(&self.history.oldest).insert(queue.clone(), (oldest, Instant::now()));
@@ -39,7 +41,9 @@ impl Group {
     /// not ask if it has within `fresh_for`.
     pub(super) async fn is_remade(&self, to: &Master, queue: &QueueId, fresh_for: Duration) -> Answer<bool> {
         let known = lock(&self.history.oldest).get(queue).copied();
-        if queue.topic != self.topics[0] || known.is_some_and(|(_, asked)| asked.elapsed() < fresh_for) {
+        if queue.topic == self.subscriptions.retry_topic
+            || known.is_some_and(|(_, asked)| asked.elapsed() < fresh_for)
+        {
             return Ok(false);
         }
         let Some(oldest) = self.ask_about(to, queue, code::OLDEST_TIME, "timestamp").await? else {

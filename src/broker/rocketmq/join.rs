@@ -21,25 +21,25 @@ impl Group {
     pub async fn join(&self, to: &Master, first: bool) -> Answer<()> {
         // First, so that a member that cannot consume is given no queues.
         self.check_group(to, first).await?;
-        if first && self.subscription.config.filter.is_some() {
-            self.check_filter(to).await?;
+        for topic in self.subscriptions.names().filter(|topic| first && self.expression(topic).0 == "SQL92") {
+            self.check_filter(to, topic).await?;
         }
-        let from = match self.subscription.config.start_from {
+        let from = match self.subscriptions.consumers[0].start_from {
             StartFrom::First => "CONSUME_FROM_FIRST_OFFSET",
-            StartFrom::Last => "CONSUME_FROM_LAST_OFFSET",
+            StartFrom::Last | StartFrom::LastUnlessRecent => "CONSUME_FROM_LAST_OFFSET",
             StartFrom::Time(_) => "CONSUME_FROM_TIMESTAMP",
         };
         let consumer = json!({
             "groupName": self.name, "consumeType": "CONSUME_PASSIVELY", "messageModel": "CLUSTERING", "consumeFromWhere": from,
-            "subscriptionDataSet": self.subscriptions(), "unitMode": false,
+            "subscriptionDataSet": self.all_subscriptions(), "unitMode": false,
         });
-        let body = json!({"clientID": self.subscription.member, "consumerDataSet": [consumer], "producerDataSet": []});
+        let body = json!({"clientID": self.member, "consumerDataSet": [consumer], "producerDataSet": []});
         self.insist(to, Command::new(code::HEARTBEAT).with_body(body.to_string())).await.map(drop)
     }
 
     /// A pull with a filter that does not compile gets every message.
-    async fn check_filter(&self, to: &Master) -> Answer<()> {
-        let body = json!({"clientId": self.subscription.member, "group": self.name, "subscriptionData": self.subscriptions()[0]});
+    async fn check_filter(&self, to: &Master, topic: &str) -> Answer<()> {
+        let body = json!({"clientId": self.member, "group": self.name, "subscriptionData": self.subscription(topic)});
         let response =
             self.control.ask(to, Command::new(code::CHECK_FILTER).with_body(body.to_string())).await?;
         let why = |fault: Fault| Fault::refused(format_args!("it refuses the filter: {}", fault.text));
@@ -92,7 +92,7 @@ impl Group {
 
     /// The broker spreads retries over `count` queues, and never widens a retry topic that it has made.
     async fn check_retry_queues(&self, to: &Master, count: i32) -> Answer<()> {
-        let (group, topic) = (&self.name, &self.topics[1]);
+        let (group, topic) = (&self.name, &self.subscriptions.retry_topic);
         let why = match count {
             ..=0 => "the broker would drop its retries and dead letters; set it to 1 with `mqadmin updateSubGroup -q 1`".into(),
             1 => return Ok(()),

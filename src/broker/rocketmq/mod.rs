@@ -8,6 +8,7 @@ mod calls;
 mod dead;
 mod group;
 mod history;
+pub(crate) mod inspect;
 mod join;
 mod known;
 pub(crate) mod member;
@@ -17,7 +18,7 @@ mod peers;
 pub(crate) mod records;
 mod send;
 mod source;
-mod wire;
+pub(crate) mod wire;
 
 use std::sync::Arc;
 
@@ -44,7 +45,7 @@ pub(crate) struct RocketMq {
 impl RocketMq {
     pub fn new(config: &config::RocketMq) -> Self {
         let config = Arc::new(config.clone());
-        let prefix = config.namespace.as_ref().map(|namespace| format!("{namespace}%")).unwrap_or_default();
+        let prefix = config.prefix();
         Self {
             name_servers: wire::NameServers::new(&config),
             sender: send::Sender::new(&config),
@@ -53,20 +54,28 @@ impl RocketMq {
         }
     }
 
-    /// A topic or a group as the broker knows it.
     fn full_name(&self, name: &str) -> String {
-        if name == TOOLS_GROUP {
-            return name.into();
-        }
-        let kind = ["%RETRY%", "%DLQ%"].into_iter().find(|kind| name.starts_with(kind)).unwrap_or_default();
-        let bare = &name[kind.len()..];
-        format!("{kind}{}{}", self.prefix, bare.strip_prefix(&self.prefix).unwrap_or(bare))
+        full_name(&self.prefix, name)
     }
+}
+
+/// A topic or a group as the broker knows it. `prefix` is `namespace%`, or nothing.
+pub(crate) fn full_name(prefix: &str, name: &str) -> String {
+    if name == TOOLS_GROUP {
+        return name.into();
+    }
+    let kind = ["%RETRY%", "%DLQ%"].into_iter().find(|kind| name.starts_with(kind)).unwrap_or_default();
+    let bare = &name[kind.len()..];
+    format!("{kind}{prefix}{}", bare.strip_prefix(prefix).unwrap_or(bare))
 }
 
 impl Broker for RocketMq {
     fn subscribe(self: Arc<Self>, subscription: Subscription) -> Arc<dyn Source> {
-        source::RocketSource::start(self, subscription)
+        self.subscribe_together(vec![subscription]).remove(0)
+    }
+
+    fn subscribe_together(self: Arc<Self>, subscriptions: Vec<Subscription>) -> Vec<Arc<dyn Source>> {
+        source::start(self, subscriptions)
     }
 
     fn member_suffix(&self) -> &'static str {

@@ -43,7 +43,7 @@ impl Group {
             return Ok(Some(offset));
         }
         let all = self.control.ask(to, Command::new(code::ALL_OFFSETS)).await?;
-        if all.code() != status::SUCCESS && self.subscription.config.start_from == StartFrom::First {
+        if all.code() != status::SUCCESS && self.subscriptions.start_from(&queue.topic) == StartFrom::First {
             // A hosted broker may keep the list to itself, and 0 is then the answer either way.
             return Ok(Some(0));
         }
@@ -72,7 +72,7 @@ impl Group {
             .zip(&masters)
             .flat_map(|(share, to)| share.queues(topic).map(move |queue| (to, queue)));
         let written = self.write_missing(queues.collect(), start).await;
-        written.and(self.unlock(first, &self.subscription.member, &lock).await)
+        written.and(self.unlock(first, &self.member, &lock).await)
     }
 
     async fn write_missing(&self, queues: Vec<(&Master, QueueId)>, start: StartFrom) -> Answer<()> {
@@ -106,6 +106,14 @@ impl Group {
         let command = match place {
             StartFrom::First => Command::new(code::MIN_OFFSET),
             StartFrom::Last => Command::new(code::MAX_OFFSET),
+            StartFrom::LastUnlessRecent => {
+                // Asked in this way, the broker answers 0 if the queue's first message is still in its memory.
+                let response = self.control.ask(to, self.command(code::READ_OFFSET).about(queue)).await?;
+                if response.code() != status::NO_OFFSET {
+                    return response.success()?.field("offset");
+                }
+                Command::new(code::MAX_OFFSET)
+            }
             StartFrom::Time(time) => {
                 Command::new(code::OFFSET_AT_TIME).with("timestamp", epoch_millis(time) - 1)
             }

@@ -34,7 +34,9 @@ impl Group {
         let Some(position) = message.content.origin.as_deref().and_then(frames::position) else {
             return Ok(());
         };
-        let look = Command::new(code::VIEW_MESSAGE).with("topic", &self.topics[0]).with("offset", position);
+        let look = Command::new(code::VIEW_MESSAGE)
+            .with("topic", self.origin_topic(message))
+            .with("offset", position);
         let response = self.pulls.ask(to, look).await?;
         if response.code() == status::BUSY {
             return Err(response.refusal());
@@ -60,11 +62,12 @@ impl Group {
     /// The request that stores a copy of mqrun's own making, to be found as the original topic's.
     pub(super) fn copy(
         &self,
-        content: &Content,
+        message: &Message,
         queue: &QueueId,
         more: &[(&str, String)],
     ) -> Answer<Command> {
-        let mut more = [more, &[("RETRY_TOPIC", self.topics[0].to_string())]].concat();
+        let content = &*message.content;
+        let mut more = [more, &[("RETRY_TOPIC", self.origin_topic(message))]].concat();
         let is_too_large =
             |content: &Content| frames::properties(content, &[]).len() > LARGEST_PROPERTIES - SMALL_PROPERTY;
         let mut copy = content.clone();
@@ -88,9 +91,10 @@ impl Group {
             tracing::error!(%id, "{why}, and mqrun has no whole copy of it either");
             return Ok(());
         }
-        let queue = QueueId { topic: self.topics[1].clone(), broker: to.name.clone(), number: 0 };
+        let queue =
+            QueueId { topic: self.subscriptions.retry_topic.clone(), broker: to.name.clone(), number: 0 };
         // Sent to the retry topic with its retries spent, it goes to the dead letters.
-        let command = self.copy(&message.content, &queue, &[])?.with("j", message.attempt()).with("l", 0);
+        let command = self.copy(message, &queue, &[])?.with("j", message.attempt()).with("l", 0);
         self.insist(to, command).await?;
         tracing::error!(%id, "dead: {why}, so it cannot be retried");
         Ok(())

@@ -31,7 +31,7 @@ impl Group {
             known.retain(|member, answer| {
                 members.contains(member) && !matches!(answer, Err(at) if at.elapsed() > Warnings::RECHECK)
             });
-            for member in members.into_iter().filter(|member| *member != self.subscription.member) {
+            for member in members.into_iter().filter(|member| *member != self.member) {
                 if !known.contains_key(&member) {
                     let difference = self.difference(&to, &member).await.map_err(|fault| {
                         tracing::debug!("cannot ask what {member} subscribes to: {}", fault.text);
@@ -47,18 +47,33 @@ impl Group {
     }
 
     async fn difference(&self, to: &Master, member: &str) -> Answer<Option<String>> {
-        let (topic, ours) = (&self.subscription.config.topic, self.expression(&self.topics[0]).1);
-        let (who, subscriptions) = self.subscriptions_of(to, member).await?;
-        let theirs = subscriptions.into_iter().find(|one| one.topic == *self.topics[0]);
-        let what = match theirs.map(|theirs| theirs.sub_string.unwrap_or_default()) {
-            Some(theirs) if terms(&theirs) == terms(&ours) => return Ok(None),
-            Some(theirs) => format!("takes `{theirs:.200}` from {topic}, and this member takes `{ours}`"),
-            None => format!("does not subscribe to {topic}"),
+        let (who, theirs) = self.subscriptions_of(to, member).await?;
+        let of_topic = |topic: &str| {
+            let ours = self.expression(topic).1;
+            let Some(theirs) = theirs.iter().find(|one| one.topic == topic) else {
+                return Some(format!(
+                    "does not subscribe to {topic}, and nobody reads its share of those queues"
+                ));
+            };
+            let theirs = theirs.sub_string.as_deref().unwrap_or_default();
+            let differs = terms(theirs) != terms(&ours);
+            differs.then(|| format!("takes `{theirs:.200}` from {topic}, and this member takes `{ours}`"))
         };
-        Ok(Some(format!(
-            "members of group {} disagree, so messages can be skipped: {who} {what}; pause every member before changing a subscription",
-            self.name
-        )))
+        let extra = || {
+            let is_extra = |one: &&Subscription| !self.subscriptions.names().any(|ours| **ours == one.topic);
+            let topic = &theirs.iter().find(is_extra)?.topic;
+            Some(format!(
+                "also subscribes to {topic:.200}, and nobody reads this member's share of those queues"
+            ))
+        };
+        let what = self.subscriptions.topics.iter().find_map(|topic| of_topic(&topic.name)).or_else(extra);
+        Ok(what.map(|what| {
+            format!(
+                "members of group {} disagree, so messages can be skipped or stall: {who} {what}; pause every member before \
+                 changing a subscription",
+                self.name
+            )
+        }))
     }
 
     /// Where the broker does not pass the question on, its own table has the newest member's subscriptions.

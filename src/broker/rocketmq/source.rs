@@ -1,7 +1,6 @@
 //! Drives a member: makes its calls, brings back the answers, and reports what goes wrong.
 
-use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Instant;
 
@@ -17,72 +16,85 @@ use tracing::Instrument;
 
 use super::RocketMq;
 use super::group::{Group, WireQueue};
-use super::member::Member;
 use super::member::call::{Answer, Ask, Call, FaultKind, Reply, Request};
+use super::member::{Member, Splitter};
 use super::peers::Listing;
 use super::wire::{Command, code, json, status};
-use crate::broker::{CloseResult, Event, Source, SourceStatus, Subscription, Update};
+use crate::broker::{CloseResult, Event, QueueStatus, Source, SourceStatus, Subscription, Update};
 use crate::config::Order;
 use crate::problems::{Problems, Warnings};
 use crate::sync::lock;
 use crate::text::printable;
 
-pub(super) struct RocketSource {
+const MOST_FOREIGN_TOPICS: usize = 16;
+
+/// One consumer's side of a member.
+struct RocketSource {
+    task: Arc<MemberTask>,
+    consumer: usize,
+}
+
+struct MemberTask {
     group: Group,
     member: Mutex<Member>,
-    arrivals: Notify,
+    /// Locked only while `member` is.
+    splitter: Mutex<Splitter>,
+    /// By consumer.
+    arrivals: Vec<Notify>,
     /// Asks for a poll.
     stir: Notify,
     problems: Problems,
     warnings: Warnings,
-    has_topic: AtomicBool,
+    /// Those that the name servers know.
+    existing_topics: Mutex<BTreeSet<String>>,
+    /// How many retries it has sent back unrun, by their topic.
+    foreign_retries: Mutex<BTreeMap<String, u64>>,
     listing: watch::Sender<Listing>,
     done: CancellationToken,
 }
 
-impl RocketSource {
-    pub fn start(broker: Arc<RocketMq>, subscription: Subscription) -> Arc<Self> {
-        let source = Arc::new_cyclic(|source: &Weak<Self>| {
-            let (source, span) = (source.clone(), tracing::Span::current());
-            let listener = move |request: &Command| match source.upgrade() {
-                Some(source) => span.in_scope(|| source.listen(request)),
-                None => Command::new(status::NOT_SUPPORTED),
-            };
-            let group = Group::new(broker, subscription, Some(Arc::new(listener)));
-            let Subscription { member, config, previous, .. } = &group.subscription;
-            let member = Member::new(
-                member.clone(),
-                config.clone(),
-                group.topics.clone(),
-                !previous.is_empty(),
-                Instant::now(),
-            );
-            let (arrivals, stir, problems, warnings, has_topic, listing, done) = Default::default();
-            Self {
-                group,
-                member: Mutex::new(member),
-                arrivals,
-                stir,
-                problems,
-                warnings,
-                has_topic,
-                listing,
-                done,
-            }
-        });
-        let task = source.clone();
-        let drive = async move {
-            tokio::select! {
-                () = task.done.cancelled() => {}
-                () = task.drive() => {}
-                () = task.group.compare_members(task.listing.subscribe(), &task.warnings) => {}
-            }
-            task.group.control.close();
-            task.group.pulls.close();
-            task.done.cancel();
+pub(super) fn start(broker: Arc<RocketMq>, subscriptions: Vec<Subscription>) -> Vec<Arc<dyn Source>> {
+    let count = subscriptions.len();
+    let task = Arc::new_cyclic(|task: &Weak<MemberTask>| {
+        let (task, span) = (task.clone(), tracing::Span::current());
+        let listener = move |request: &Command| match task.upgrade() {
+            Some(task) => span.in_scope(|| task.listen(request)),
+            None => Command::new(status::NOT_SUPPORTED),
         };
-        tokio::spawn(drive.in_current_span());
-        source
+        MemberTask::new(Group::new(broker, subscriptions, Some(Arc::new(listener))))
+    });
+    tokio::spawn(task.clone().run().in_current_span());
+    (0..count).map(|consumer| Arc::new(RocketSource { task: task.clone(), consumer }) as _).collect()
+}
+
+impl MemberTask {
+    fn new(group: Group) -> Self {
+        let (subscriptions, has_previous) = (group.subscriptions.clone(), !group.previous.is_empty());
+        let count = subscriptions.consumers.len();
+        Self {
+            member: Member::new(group.member.clone(), subscriptions, has_previous, Instant::now()).into(),
+            group,
+            splitter: Splitter::new(count).into(),
+            arrivals: (0..count).map(|_| Notify::new()).collect(),
+            stir: Notify::new(),
+            problems: Problems::default(),
+            warnings: Warnings::default(),
+            existing_topics: Mutex::default(),
+            foreign_retries: Mutex::default(),
+            listing: watch::Sender::default(),
+            done: CancellationToken::new(),
+        }
+    }
+
+    async fn run(self: Arc<Self>) {
+        tokio::select! {
+            () = self.done.cancelled() => {}
+            () = self.drive() => {}
+            () = self.group.compare_members(self.listing.subscribe(), &self.warnings) => {}
+        }
+        self.group.control.close();
+        self.group.pulls.close();
+        self.done.cancel();
     }
 
     async fn drive(&self) {
@@ -106,9 +118,8 @@ impl RocketSource {
     fn poll(&self) -> Option<(Vec<Call>, Instant)> {
         let (mut member, now) = (lock(&self.member), Instant::now());
         let polled = member.poll(now);
-        if member.has_events() {
-            self.arrivals.notify_one();
-        }
+        lock(&self.splitter).with_news(&mut member).for_each(|consumer| self.arrivals[consumer].notify_one());
+        member.take_foreign_retries().into_iter().for_each(|topic| self.note_foreign_retry(topic));
         match member.starved(now) {
             Some(queue) => self.problems.report(
                 "taking queues",
@@ -117,6 +128,18 @@ impl RocketSource {
             None => self.problems.clear("taking queues"),
         }
         (!member.has_left()).then_some(polled)
+    }
+
+    fn note_foreign_retry(&self, topic: String) {
+        let mut counts = lock(&self.foreign_retries);
+        if counts.len() < MOST_FOREIGN_TOPICS || counts.contains_key(&topic) {
+            self.warnings.report(format_args!(
+                "group {} has retries of the topic {topic:.200}, which no consumer of this member takes; they are sent \
+                 back unrun until a member with that topic gets them",
+                self.group.name
+            ));
+            *counts.entry(topic).or_default() += 1;
+        }
     }
 
     fn report(&self, call: &Call, answer: &Answer) {
@@ -153,11 +176,14 @@ impl RocketSource {
 
     /// The retry topic does not exist until it is needed, so only the topic's own route is news.
     fn report_route(&self, topic: &str, answer: &Answer) {
-        if topic != &*self.group.topics[0] {
+        if *topic == *self.group.subscriptions.retry_topic {
             return;
         }
         if let Ok(Reply::Route(shares)) = answer {
-            self.has_topic.store(shares.is_some(), Relaxed);
+            match shares {
+                Some(_) => lock(&self.existing_topics).insert(topic.into()),
+                None => lock(&self.existing_topics).remove(topic),
+            };
             for share in shares.iter().flatten().filter(|share| (1..share.writable).contains(&share.readable))
             {
                 self.warnings.report(format_args!(
@@ -186,13 +212,13 @@ impl RocketSource {
             .map_or_else(|| self.problems.clear(&subject), |problem| self.problems.report(&subject, problem));
     }
 
-    fn lack_of_notes(&self) -> Option<String> {
+    fn lack_of_notes(&self, consumer: usize) -> Option<String> {
         let peer = || Some(format!("member {} reads none", printable(lock(&self.member).older_peer()?)));
         let why = match self.group.broker.config.group_records {
             true => self.group.records.refusal().or_else(peer)?,
             false => "`group_records` is false".into(),
         };
-        let cost = match self.group.subscription.config.order {
+        let cost = match self.group.subscriptions.consumers[consumer].order {
             Order::None => "a message that is cut off or given back can spend a retry",
             Order::Queue => "a failing message's attempts are counted anew by each owner",
             Order::Key(_) => "a hand-over repeats what was finished behind an unfinished message",
@@ -231,7 +257,7 @@ impl RocketSource {
 
     /// For `mqadmin consumerStatus`. The table's keys are objects, as the Java side writes them.
     fn running_info(&self) -> String {
-        let (member, config) = (lock(&self.member), &self.group.subscription.config);
+        let (member, config) = (lock(&self.member), &self.group.subscriptions.consumers[0]);
         let row = |(id, offset, _)| {
             format!("{}:{}", json!(WireQueue::from(id)), json!({"commitOffset": offset, "locked": true}))
         };
@@ -246,61 +272,74 @@ impl RocketSource {
         });
         format!(
             r#"{{"properties":{properties},"subscriptionSet":{},"mqTable":{{{table}}}}}"#,
-            self.group.subscriptions()
+            self.group.all_subscriptions()
         )
     }
 }
 
 impl Source for RocketSource {
     fn exchange(&self, updates: &mut Vec<Update>, events: &mut Vec<Event>) {
-        if lock(&self.member).exchange(updates, events) {
-            self.stir.notify_one();
+        let (task, member) = (&self.task, &mut *lock(&self.task.member));
+        let mut splitter = lock(&task.splitter);
+        if splitter.exchange(member, self.consumer, updates, events) {
+            task.stir.notify_one();
         }
+        splitter.with_news(member).for_each(|consumer| task.arrivals[consumer].notify_one());
     }
 
     fn takeovers(&self) -> u64 {
-        lock(&self.member).takeovers()
+        lock(&self.task.member).takeovers(self.consumer)
     }
 
     fn has_topic(&self) -> bool {
-        self.has_topic.load(Relaxed)
+        let (subscriptions, existing) = (&self.task.group.subscriptions, lock(&self.task.existing_topics));
+        let mut own =
+            subscriptions.names().filter(|topic| subscriptions.consumer_of(topic) == Some(self.consumer));
+        own.all(|topic| existing.contains(&**topic))
     }
 
     fn news(&self) -> &Notify {
-        &self.arrivals
+        &self.task.arrivals[self.consumer]
     }
 
     fn set_leaving(&self, is_leaving: bool) {
+        let mut member = lock(&self.task.member);
         if is_leaving {
-            lock(&self.member).leave()
+            member.leave()
         } else {
-            lock(&self.member).stay(Instant::now())
+            member.stay(Instant::now())
         }
-        self.stir.notify_one();
+        self.task.stir.notify_one();
     }
 
     fn close(&self) -> BoxFuture<'_, CloseResult> {
+        let task = &self.task;
         async {
-            lock(&self.member).close();
-            self.stir.notify_one();
+            lock(&task.member).close();
+            task.stir.notify_one();
             let unsettled = || {
-                lock(&self.member)
+                lock(&task.member)
                     .unsettled()
                     .map(|queue| format!("the last offset of {queue} is not stored"))
             };
-            CloseResult::after(&self.done, &self.problems, unsettled).await
+            CloseResult::after(&task.done, &task.problems, unsettled).await
         }
         .boxed()
     }
 
     fn status(&self) -> BoxFuture<'_, SourceStatus> {
-        let queues = lock(&self.member).status(Instant::now()).map(|(.., status)| status).collect();
-        std::future::ready(SourceStatus {
-            queues,
-            problems: self.problems.list(),
-            warnings: self.warnings.list(),
-            degraded: Vec::from_iter(self.lack_of_notes()),
-        })
-        .boxed()
+        let task = &self.task;
+        let mut degraded = Vec::from_iter(task.lack_of_notes(self.consumer));
+        for (topic, count) in lock(&task.foreign_retries).iter() {
+            degraded.push(format!(
+                "{count} retries of the topic {topic:.200} were sent back unrun, for lack of a handler"
+            ));
+        }
+        let member = lock(&task.member);
+        let is_own =
+            |queue: &QueueStatus| member.consumer_of(queue.number).is_none_or(|own| own == self.consumer);
+        let queues = member.status(Instant::now()).map(|(.., status)| status).filter(is_own).collect();
+        let (problems, warnings) = (task.problems.list(), task.warnings.list());
+        std::future::ready(SourceStatus { queues, problems, warnings, degraded }).boxed()
     }
 }

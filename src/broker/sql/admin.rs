@@ -37,7 +37,7 @@ impl SqlAdmin {
             let ((place, message), is_dead) = (message(row)?, row.number(11)? != 0);
             let died_at = is_dead.then_some(from_epoch_millis(row.number(9)?));
             let found =
-                Found { queue: self.config.topic.clone(), place, message, died_at, error: row.text(10)? };
+                Found { queue: self.config.topic().clone(), place, message, died_at, error: row.text(10)? };
             Ok(if is_dead { found.into_dead() } else { found })
         };
         self.database.rows(select).await?.iter().map(found).collect()
@@ -46,7 +46,7 @@ impl SqlAdmin {
 
 pub(super) async fn status(database: &Database, config: &config::Consumer) -> Result<QueueStatus> {
     let lag = Some(store::lag(database, config).await?);
-    let mut queue = QueueStatus { name: config.topic.clone(), lag, ..QueueStatus::default() };
+    let mut queue = QueueStatus { name: config.topic().clone(), lag, ..QueueStatus::default() };
     if config.order == config::Order::Queue {
         let first =
             select("id, CAST(failures AS {integer}), last_error, CAST(due_at - {now} AS {integer})", config);

@@ -145,7 +145,7 @@ impl SqlSource {
             let round = async {
                 let claimed = self.round(previous, closing).await?;
                 if !closing {
-                    clock.look(&self.broker.database, &self.subscription.config.topic).await?;
+                    clock.look(&self.broker.database, self.subscription.config.topic()).await?;
                 }
                 Ok::<_, crate::error::Error>(claimed)
             };
@@ -337,7 +337,7 @@ impl Source for SqlSource {
             let queue = super::admin::status(&self.broker.database, config)
                 .await
                 .map_err(|error| problems.push(format!("counting: {error}")));
-            let (name, state) = (config.topic.clone(), "consuming".into());
+            let (name, state) = (config.topic().clone(), "consuming".into());
             let queue = QueueStatus { name, state, is_ours: true, ..queue.unwrap_or_default() };
             SourceStatus { queues: vec![queue], problems, ..SourceStatus::default() }
         }

@@ -69,7 +69,7 @@ pub(super) fn insert(messages: &[Outgoing]) -> Statement {
 
 /// The rows that this consumer subscribes to. More conditions can follow.
 pub(super) fn select(columns: &str, config: &config::Consumer) -> Statement {
-    let select = sql(format!("SELECT {columns} FROM mqrun_messages WHERE topic = ?")).bind(&config.topic);
+    let select = sql(format!("SELECT {columns} FROM mqrun_messages WHERE topic = ?")).bind(config.topic());
     if config.tags.0.is_empty() { select } else { select.push(" AND tag IN ").list(&config.tags.0) }
 }
 
@@ -154,7 +154,7 @@ impl<'a> Batch<'a> {
     ) -> Result<Self> {
         let mut session = database.begin().await?;
         if config.keeps_order() {
-            lock_topic(&mut session, &config.topic).await?;
+            lock_topic(&mut session, config.topic()).await?;
         }
         Ok(Self { session, config, member })
     }
@@ -241,7 +241,7 @@ impl<'a> Batch<'a> {
     pub async fn renew(&mut self, held: &HashSet<i64>) -> Result<bool> {
         let own = |start: &str| {
             sql(format!("{start} WHERE topic = ? AND leased_by = ?"))
-                .bind(&self.config.topic)
+                .bind(self.config.topic())
                 .bind(self.member)
         };
         let renew = own(&format!("UPDATE mqrun_messages SET leased_until = {{now}} + {}", millis(LEASE)));
@@ -256,7 +256,7 @@ impl<'a> Batch<'a> {
 
     pub async fn release(&mut self, member: &str) -> Result<()> {
         let release = sql(RELEASE).push(" WHERE topic = ? AND leased_by = ?");
-        self.session.run(release.bind(&self.config.topic).bind(member)).await.map(drop)
+        self.session.run(release.bind(self.config.topic()).bind(member)).await.map(drop)
     }
 
     pub async fn commit(mut self) -> Result<()> {

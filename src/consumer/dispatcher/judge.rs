@@ -148,7 +148,7 @@ impl Dispatcher {
 
     /// Counts a failure that came after the grace period.
     fn is_cut_off(&mut self, item: &Item) -> bool {
-        let is_cut_off = matches!(self.phase, Phase::CutOff { .. } | Phase::GivenUp);
+        let is_cut_off = self.has_cut_off();
         if is_cut_off {
             self.stats.note_cut_off(&item.message);
         }

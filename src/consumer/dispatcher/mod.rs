@@ -144,6 +144,15 @@ impl Dispatcher {
         self.workers.set_up(worker, is_up);
     }
 
+    /// For a handler without workers that can take fewer jobs at once than `concurrency`.
+    pub fn set_capacity(&mut self, jobs: usize) {
+        self.workers.set_capacity(jobs);
+    }
+
+    pub fn config(&self) -> &config::Consumer {
+        &self.config
+    }
+
     /// Stops starting messages, and asks for a hold.
     pub fn hold(&mut self, cause: Cause, reason: String) {
         if !std::mem::replace(&mut self.is_halted, true) {
@@ -158,7 +167,7 @@ impl Dispatcher {
 
     /// Lets messages start. It calls off a drain, unless that has begun to cut handlers off.
     pub fn run(&mut self) {
-        if !matches!(self.phase, Phase::CutOff { .. } | Phase::GivenUp) {
+        if !self.has_cut_off() {
             self.phase = Phase::Running;
             self.is_halted = false;
         }
@@ -179,6 +188,15 @@ impl Dispatcher {
         }
     }
 
+    pub fn has_cut_off(&self) -> bool {
+        matches!(self.phase, Phase::CutOff { .. } | Phase::GivenUp)
+    }
+
+    /// Whether a job of an earlier session still runs.
+    pub fn has_abandoned(&self) -> bool {
+        self.jobs.iter().flatten().any(|job| job.is_abandoned)
+    }
+
     pub fn is_running(&self) -> bool {
         self.phase == Phase::Running
     }
@@ -195,7 +213,11 @@ impl Dispatcher {
         let mut stuck = 0;
         for job in self.jobs.iter_mut().flatten().filter(|job| !job.is_abandoned) {
             job.is_abandoned = true;
-            stuck += job.items.len();
+            match self.config.listener() {
+                // That is all that can be done to a listener, and it ends with its program.
+                Some(_) => job.items.iter().for_each(|item| self.stats.note_cut_off(&item.message)),
+                None => stuck += job.items.len(),
+            }
         }
         self.unfinished = 0;
         self.filling = None;

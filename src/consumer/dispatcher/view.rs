@@ -69,6 +69,10 @@ impl Dispatcher {
         Counts { running: running.count() as u64, ..self.stats.counts.clone() }
     }
 
+    pub fn has_running(&self, id: &str) -> bool {
+        self.jobs.iter().flatten().flat_map(|job| &job.items).any(|item| item.message.id() == id)
+    }
+
     /// The messages that hold their lanes up.
     fn failing(&self) -> impl Iterator<Item = &Item> {
         let running = self.jobs.iter().flatten().filter(|job| !job.is_abandoned).flat_map(|job| &job.items);

@@ -46,6 +46,10 @@ impl Workers {
         self.all.get_mut(worker).into_iter().for_each(|worker| worker.is_up = is_up);
     }
 
+    pub fn set_capacity(&mut self, jobs: usize) {
+        self.capacity = jobs;
+    }
+
     /// Those that can take a job, in turn.
     fn available(&self) -> impl Iterator<Item = (usize, &Worker)> {
         let in_turn = (self.turn..self.all.len()).chain(0..self.turn).map(|index| (index, &self.all[index]));

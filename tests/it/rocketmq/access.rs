@@ -2,7 +2,7 @@
 
 use crate::support::*;
 
-const SECRET: &str = "open-sesame";
+pub const SECRET: &str = "open-sesame";
 
 /// Sends, retries once, dead-letters and stops cleanly.
 #[track_caller]
@@ -17,7 +17,7 @@ fn works(site: &Site) -> String {
 }
 
 /// The topic is made by the first send, as the tests' own client has no credentials.
-fn guarded(version: Version) -> Cluster {
+pub fn guarded(version: Version) -> Cluster {
     let user = format!(r#"{{"username":"shop-user","password":"{SECRET}"}}"#);
     let mut cluster = Cluster::bare(version, 1);
     let broker = match version {

@@ -1,10 +1,11 @@
 //! What is particular to RocketMQ.
 
-mod access;
+pub mod access;
 mod cluster;
 mod deploys;
 mod faults;
-mod java;
+pub mod java;
 mod notes;
 mod offsets;
 mod others;
+mod topics;

@@ -41,6 +41,11 @@ impl Cable {
         Self::lay(&[(from, to.clone())], (to.clone(), to))
     }
 
+    pub fn before_gateway(gateway: &str) -> Self {
+        let from = format!("127.0.0.1:{}", free_port());
+        Self::lay(&[(from.clone(), gateway.into())], (gateway.into(), from))
+    }
+
     fn lay(ends: &[(String, String)], swap: (String, String)) -> Self {
         let runtime =
             tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();

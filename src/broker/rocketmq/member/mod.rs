@@ -10,6 +10,8 @@ mod note;
 mod progress;
 mod queue;
 mod share_out;
+mod splitter;
+mod subscriptions;
 
 mod window;
 
@@ -29,6 +31,8 @@ use link::Link;
 pub(crate) use note::{MOST_NOTE_BYTES, Note};
 use queue::Queue;
 pub(crate) use share_out::block;
+pub(crate) use splitter::Splitter;
+pub(crate) use subscriptions::Subscriptions;
 pub(crate) use window::delay_level;
 
 /// Ends the id of a member that reads notes.
@@ -40,10 +44,10 @@ const AFTER_FAULT: Duration = Duration::from_millis(500);
 
 pub(crate) struct Member {
     id: String,
-    config: config::Consumer,
+    subscriptions: Arc<Subscriptions>,
     has_previous: bool,
-    /// The topic, then the group's retry topic.
-    topics: [Topic; 2],
+    /// The group's retry topic is the last.
+    topics: Vec<Topic>,
     links: BTreeMap<Arc<str>, Link>,
     /// Never shrinks: a ticket names its queue by its place here.
     queues: Vec<Queue>,
@@ -57,8 +61,7 @@ pub(crate) struct Member {
     share_at: Option<Instant>,
     truce_ends: Instant,
     establishing: bool,
-    /// Each queue's part of the prefetch.
-    room: Prefetch,
+
     leaving: bool,
     /// It will not be asked to stay after all.
     closing: bool,
@@ -77,26 +80,19 @@ struct Topic {
 }
 
 impl Member {
-    /// `topics` are the topic and the retry topic, as the broker names them.
-    pub fn new(
-        id: String,
-        config: config::Consumer,
-        topics: [Arc<str>; 2],
-        has_previous: bool,
-        now: Instant,
-    ) -> Self {
+    pub fn new(id: String, subscriptions: Arc<Subscriptions>, has_previous: bool, now: Instant) -> Self {
+        let topic = |name: &Arc<str>| Topic {
+            name: name.clone(),
+            shares: Vec::new(),
+            route_at: Some(now),
+            misses: 0,
+            was_missing: false,
+        };
         Self {
             id,
-            room: config.prefetch,
-            config,
             has_previous,
-            topics: topics.map(|name| Topic {
-                name,
-                shares: Vec::new(),
-                route_at: Some(now),
-                misses: 0,
-                was_missing: false,
-            }),
+            topics: subscriptions.names().map(topic).collect(),
+            subscriptions,
             links: BTreeMap::new(),
             queues: Vec::new(),
             places: BTreeMap::new(),
@@ -127,7 +123,7 @@ impl Member {
         match update {
             Update::Running { queue, load } => {
                 self.queues[queue].access.running = load;
-                return self.queues[queue].is_hungry(self.room);
+                return self.queues[queue].is_hungry();
             }
             Update::Failed(ticket, backoff) => self.queues[ticket.queue].window.fail(ticket.offset, backoff),
             Update::Settled(ticket, settlement) => {
@@ -143,13 +139,24 @@ impl Member {
         !self.events.is_empty()
     }
 
+    /// Whose queue this is. None for a retry queue, which all the consumers share.
+    pub fn consumer_of(&self, queue: usize) -> Option<usize> {
+        self.queues[queue].consumer
+    }
+
+    /// The topics of the retries that it has sent back unrun since the last call, one for each.
+    pub fn take_foreign_retries(&mut self) -> Vec<String> {
+        self.queues.iter_mut().flat_map(|queue| std::mem::take(&mut queue.foreign_retries)).collect()
+    }
+
     /// A member that would not read a note, if there is one.
     pub fn older_peer(&self) -> Option<&String> {
         self.members.iter().find(|member| !member.ends_with(READS_NOTES))
     }
 
-    pub fn takeovers(&self) -> u64 {
-        self.queues.iter().map(|queue| queue.takeovers).sum()
+    pub fn takeovers(&self, consumer: usize) -> u64 {
+        let own = self.queues.iter().filter(|queue| queue.consumer.is_none_or(|own| own == consumer));
+        own.map(|queue| queue.takeovers).sum()
     }
 
     /// The broker says that the members have changed.
@@ -256,7 +263,7 @@ impl Member {
         let (may_lock, mut asks) = (link.may_lock(stay, clock), Vec::new());
         let (mut lock, mut unlock, mut free, mut establish) = (Vec::new(), Vec::new(), Vec::new(), None);
         for queue in self.queues.iter_mut().filter(|queue| queue.id.broker == *name) {
-            queue.poll(self.room, clock, &mut asks);
+            queue.poll(clock, &mut asks);
             // Taken, so that the room for a large pull is not kept for each queue.
             self.events.extend(std::mem::take(&mut queue.access.events));
             requests.extend(asks.drain(..).map(|ask| Request::Queue {
@@ -284,11 +291,14 @@ impl Member {
         requests
     }
 
+    fn place_of(&self, topic: &str) -> usize {
+        self.topics.iter().position(|known| *known.name == *topic).unwrap_or(0)
+    }
+
     fn establish(&mut self, name: Arc<str>, broker: &str) -> Request {
         self.establishing = true;
-        let is_retry = name != self.topics[0].name;
-        let topic = &self.topics[usize::from(is_retry)];
-        let start = if is_retry || topic.was_missing { StartFrom::First } else { self.config.start_from };
+        let topic = &self.topics[self.place_of(&name)];
+        let start = if topic.was_missing { StartFrom::First } else { self.subscriptions.start_from(&name) };
         // Only a start that skips messages must know that the group is new on every broker.
         let shares =
             topic.shares.iter().filter(|share| start != StartFrom::First || *share.broker == *broker);
@@ -304,8 +314,10 @@ impl Member {
             mine.extend(all.drain(block(all.len(), self.members.len(), index)));
         }
         if self.queues.iter().any(|queue| queue.is_wanted() != mine.contains(&queue.id)) {
-            let of_topic = mine.iter().filter(|id| id.topic == self.topics[0].name).count();
-            let all: i32 = self.topics[0].shares.iter().map(|share| share.readable).sum();
+            let (topics, retry_topic) =
+                (&self.topics[..self.topics.len() - 1], &self.subscriptions.retry_topic);
+            let of_topic = mine.iter().filter(|id| id.topic != *retry_topic).count();
+            let all: i32 = topics.iter().flat_map(|topic| &topic.shares).map(|share| share.readable).sum();
             info!("member {} of {}: its share is {of_topic} of {all} queues", index + 1, self.members.len());
         }
         let may_note = self.older_peer().is_none();
@@ -314,17 +326,25 @@ impl Member {
             queue.want(mine.contains(&queue.id));
             queue.left_unsettled = false;
         }
-        let part = |whole: usize| (whole / mine.len().max(1)).max(1);
-        self.room = self.config.prefetch;
-        self.room.bytes.0 = part(self.room.bytes.0);
-        // A queue is refilled only once a pull's worth is free, and must fill a batch before that.
-        let for_batch = self.config.batch.map_or(1, |batch| batch.size + batch.size.min(32));
-        self.room.messages = part(self.room.messages).max(for_batch);
+        self.share_prefetch();
+    }
+
+    /// Gives each queue its part of its consumer's prefetch.
+    fn share_prefetch(&mut self) {
+        let mut counts = vec![0; self.subscriptions.consumers.len()];
+        for queue in self.queues.iter().filter(|queue| queue.is_wanted()) {
+            self.subscriptions.readers(&queue.id.topic).for_each(|(consumer, _)| counts[consumer] += 1);
+        }
+        for queue in &mut self.queues {
+            let readers = self.subscriptions.readers(&queue.id.topic);
+            let parts = readers.map(|(consumer, config)| part_of_prefetch(config, counts[consumer]));
+            queue.room = parts.max_by_key(|part| part.messages).unwrap_or_default();
+        }
     }
 
     pub fn answer(&mut self, call: Call, answer: Answer, now: Instant) {
         let (name, request, sent, session) = match call {
-            Call::Route(topic) => return self.routed(usize::from(topic != self.topics[0].name), answer, now),
+            Call::Route(topic) => return self.routed(self.place_of(&topic), answer, now),
             Call::Broker { to, request, sent, session } => (to.name, request, sent, session),
         };
         let Some(link) = self.links.get_mut(&name) else { return };
@@ -433,7 +453,7 @@ impl Member {
             return;
         };
         // A retry topic all but never changes by itself.
-        let is_settled_retry = index == 1 && shares == topic.shares;
+        let is_settled_retry = topic.name == self.subscriptions.retry_topic && shares == topic.shares;
         (topic.route_at, topic.misses) = (Some(now + ROUTE_EVERY * if is_settled_retry { 3 } else { 1 }), 0);
         if shares == topic.shares {
             return;
@@ -444,8 +464,7 @@ impl Member {
                 self.queues.push(Queue::new(
                     id.clone(),
                     self.queues.len(),
-                    &self.config,
-                    index == 1,
+                    &self.subscriptions,
                     self.has_previous,
                     now,
                 ));
@@ -462,4 +481,14 @@ impl Member {
             }
         }
     }
+}
+
+fn part_of_prefetch(config: &config::Consumer, queues: usize) -> Prefetch {
+    let part = |whole: usize| (whole / queues.max(1)).max(1);
+    // A queue is refilled only once a pull's worth is free, and must fill a batch before that.
+    let for_batch = config.batch.map_or(1, |batch| batch.size + batch.size.min(32));
+    let mut room = config.prefetch;
+    room.bytes.0 = part(room.bytes.0);
+    room.messages = part(room.messages).max(for_batch);
+    room
 }

@@ -1,5 +1,8 @@
 //! One queue from its lock to its hand-over: lock, read, pull, drain, commit, unlock.
 
+mod verify;
+
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tracing::{debug, warn};
@@ -9,9 +12,10 @@ use super::call::{Answer, Ask, Clock, Entry, FaultKind, Noted, QueueId, Reply};
 use super::checkpoints::Checkpoints;
 use super::claim::{Claim, LOCK_LIFE};
 use super::progress::{Next, Progress};
+use super::subscriptions::Subscriptions;
 use super::window::Window;
-use crate::broker::{History, QueueStatus};
-use crate::config::{Consumer, Prefetch, StartFrom, Tags};
+use crate::broker::{History, QueueStatus, Settlement};
+use crate::config::{self, Prefetch};
 
 const AFTER_FAULT: Duration = Duration::from_millis(500);
 /// How long a hand-over waits for send-backs that fail, before it commits below them.
@@ -48,11 +52,16 @@ pub(super) struct Queue {
     /// Whether handled messages were given up with their offset unstored.
     pub left_unsettled: bool,
     pub takeovers: u64,
-    tags: Tags,
+    /// None for a retry queue.
+    pub consumer: Option<usize>,
+    /// Its part of the prefetch.
+    pub room: Prefetch,
+    /// The topics of retries that no consumer here takes.
+    pub foreign_retries: Vec<String>,
+    subscriptions: Arc<Subscriptions>,
     /// If so, nothing undone may be sent back, as later messages would overtake it.
     keeps_order: bool,
-    /// Whether the group takes it from its lowest offset when none is stored.
-    is_from_first: bool,
+
     wanted: bool,
     step: Step,
     /// Some from the first read until the queue is given up.
@@ -75,25 +84,26 @@ impl Queue {
     pub fn new(
         id: QueueId,
         number: usize,
-        config: &Consumer,
-        is_retry: bool,
+        subscriptions: &Arc<Subscriptions>,
         is_owed: bool,
         now: Instant,
     ) -> Self {
+        let keeps_order = subscriptions.readers(&id.topic).any(|(_, config)| config.keeps_order());
         Self {
+            consumer: subscriptions.consumer_of(&id.topic),
             id,
             claim: Claim::new(now),
             window: Window::default(),
             access: Access::new(number),
             may_note: false,
-            keeps_order: config.keeps_order(),
+            keeps_order,
             epoch: 0,
             is_owed,
             left_unsettled: false,
             takeovers: 0,
-            // A retry must run even if the tags have changed since.
-            tags: if is_retry { Tags::default() } else { config.tags.clone() },
-            is_from_first: is_retry || config.start_from == StartFrom::First,
+            room: Prefetch::default(),
+            foreign_retries: Vec::new(),
+            subscriptions: subscriptions.clone(),
             wanted: false,
             step: Step::Read,
             checkpoints: None,
@@ -232,7 +242,7 @@ impl Queue {
     }
 
     /// Adds to `asks` all that is due.
-    pub fn poll(&mut self, room: Prefetch, clock: &mut Clock, asks: &mut Vec<Ask>) {
+    pub fn poll(&mut self, clock: &mut Clock, asks: &mut Vec<Ask>) {
         if self.claim.has_aged(clock.now) {
             self.doubt(clock.now);
         }
@@ -249,7 +259,7 @@ impl Queue {
             return;
         }
         if !self.asking
-            && let Some(ask) = self.next_ask(room).or_else(|| self.probe(clock))
+            && let Some(ask) = self.next_ask().or_else(|| self.probe(clock))
             && clock.is_due(self.ask_at)
         {
             (self.asking, self.probe_at) = (true, clock.now + PROBE_EVERY);
@@ -261,8 +271,8 @@ impl Queue {
     }
 
     /// Whether a poll would now pull.
-    pub fn is_hungry(&self, room: Prefetch) -> bool {
-        !self.asking && self.next_ask(room).is_some()
+    pub fn is_hungry(&self) -> bool {
+        !self.asking && self.next_ask().is_some()
     }
 
     fn probe(&self, clock: &mut Clock) -> Option<Ask> {
@@ -270,7 +280,8 @@ impl Queue {
         (self.wanted && self.step == Step::Flow && clock.is_due(self.probe_at)).then_some(pull)
     }
 
-    fn next_ask(&self, room: Prefetch) -> Option<Ask> {
+    fn next_ask(&self) -> Option<Ask> {
+        let room = self.room;
         match self.step {
             Step::Read => Some(Ask::Read),
             Step::Establish => None,
@@ -384,21 +395,7 @@ impl Queue {
     fn learn(&mut self, reply: Reply, now: Instant) {
         match (self.step, reply) {
             (Step::Read, Reply::Offset(stored, note)) => self.read(stored, note, now),
-            (Step::Verify { stored, cut }, reply) => {
-                let Some(checkpoints) = &mut self.checkpoints else { return };
-                let holds = match reply {
-                    Reply::Pulled { entries, .. } => {
-                        entries.first().is_some_and(|entry| checkpoints.holds(entry))
-                    }
-                    // Deleted for its age, and so older than any cut.
-                    Reply::Outside(nearest) => checkpoints.newest().is_some_and(|mark| mark < nearest),
-                    _ => false,
-                };
-                if !holds {
-                    checkpoints.step_back();
-                }
-                self.verify(stored, cut || !holds, holds);
-            }
+            (Step::Verify { stored, cut }, reply) => self.check_mark(stored, cut, &reply),
             (Step::Flow, Reply::Pulled { entries, next, end }) => self.fill(entries, next, end),
             (Step::Flow, Reply::Outside(nearest)) => self.move_inside(nearest, now),
             _ => self.read_again(now + AFTER_FAULT),
@@ -431,52 +428,12 @@ impl Queue {
         }
     }
 
-    /// Walks back along the checkpoints until a mark holds or none is left, and then goes on from there.
-    fn verify(&mut self, stored: Option<i64>, cut: bool, holds: bool) {
-        let Some(checkpoints) = &self.checkpoints else { return };
-        if !holds && checkpoints.newest().is_some() {
-            self.step = Step::Verify { stored, cut };
-            return;
-        }
-        // With no mark left, the log may have been cut below where this member began.
-        let end = stored
-            .or(self.is_from_first.then_some(0))
-            .filter(|_| !holds)
-            .map_or(checkpoints.end(), |stored| stored.min(checkpoints.end()));
-        let copies = self.window.take_copies();
-        match stored.filter(|stored| *stored > self.window.safe()) {
-            _ if self.was_deleted && !holds => self.start_at(0),
-            _ if cut => {
-                warn!(
-                    "the broker's log of {} has changed since it was pulled; going back to offset {end}",
-                    self.id
-                );
-                self.rewind(end);
-            }
-            // Another member had the queue meanwhile.
-            Some(stored) => self.start_at(stored),
-            None if end < checkpoints.end() => self.rewind(end),
-            None => self.window.cursor = self.window.cursor.min(end),
-        }
-        // The broker may have kept an original and its offset, and lost the copy.
-        for (entry, level) in copies {
-            if entry.offset < end.min(self.window.cursor) {
-                self.window.send_back(entry, level);
-            }
-        }
-        self.step = Step::Flow;
-        self.progress.must_commit = true;
-        self.was_deleted = false;
-    }
-
     fn fill(&mut self, entries: Vec<Entry>, next: i64, end: i64) {
         if let (Some(checkpoints), Some(last)) = (&mut self.checkpoints, entries.last()) {
             checkpoints.mark(last.mark());
         }
         for entry in entries {
-            // The broker compares only the tags' hashes.
-            let is_ours = self.tags.admit(entry.message.tag()) || entry.message.content.defect.is_some();
-            if is_ours && self.window.push(&entry) {
+            if self.has_tag_for(&entry) && self.window.push(&entry) {
                 self.deliver(entry);
             }
         }
@@ -484,7 +441,18 @@ impl Queue {
         self.end = Some(end);
     }
 
+    /// The broker compares only the tags' hashes. A retry must run even if the tags have changed since.
+    fn has_tag_for(&self, Entry { message, .. }: &Entry) -> bool {
+        let admits = |consumer: usize| self.subscriptions.consumers[consumer].tags.admit(message.tag());
+        self.consumer.is_none_or(admits) || message.content.defect.is_some()
+    }
+
     fn deliver(&mut self, entry: Entry) {
+        if self.consumer.is_none() && self.subscriptions.origin_of(&entry.message).is_none() {
+            self.foreign_retries.push(entry.message.topic().into());
+            let delay = config::usual_backoff(entry.message.attempt());
+            return self.window.settle(entry.offset, &Settlement::Retry { delay, error: String::new() });
+        }
         let history = match self.window.backoff(entry.offset) {
             Some(backoff) => History::Failed(backoff.clone().into()),
             None if self.uses_notes() => History::Clean,

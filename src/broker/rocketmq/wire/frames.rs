@@ -134,6 +134,7 @@ fn message(stored: &Stored, frames: &Bytes, position: i64, prefix: &str) -> Answ
             _ => drop(content.properties.insert(name.into(), value.into())),
         }
     }
+    content.stored = Some(frames.slice_ref(stored.frame));
     content.set_keys(own_keys(stored).unwrap_or_default());
     let place = || place_id(stored, position);
     content.id = id.or(origin).map_or_else(place, Into::into);

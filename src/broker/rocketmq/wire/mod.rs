@@ -1,9 +1,11 @@
 //! RocketMQ's remoting protocol: connections, requests and the formats inside them.
 
 mod connection;
-pub(super) mod frames;
-pub(super) mod json;
+pub(crate) mod frames;
+pub(crate) mod heartbeat;
+pub(crate) mod json;
 mod route;
+mod serving;
 mod stored;
 
 use std::str::FromStr;
@@ -13,11 +15,12 @@ use rocketmq_protocol::protocol::SerializeType;
 use rocketmq_protocol::protocol::remoting_command::RemotingCommand;
 
 use super::member::call::{Answer, Fault, FaultKind, QueueId};
-pub(super) use connection::{Lane, Listener};
-pub(super) use route::NameServers;
+pub(crate) use connection::{Lane, Listener};
+pub(crate) use route::NameServers;
+pub(crate) use stored::{Position, Stored};
 
 /// Request codes.
-pub(super) mod code {
+pub(crate) mod code {
     use rocketmq_protocol::code::request_code::RequestCode::*;
 
     pub const PULL: i32 = PullMessage as i32;
@@ -46,10 +49,15 @@ pub(super) mod code {
     pub const OLDEST_TIME: i32 = GetEarliestMsgStoreTime as i32;
     pub const CONNECTIONS: i32 = GetConsumerConnectionList as i32;
     pub const GROUP: i32 = GetSubscriptionGroupConfig as i32;
+    pub const OLD_SEND: i32 = SendMessage as i32;
+    pub const LITE_PULL: i32 = LitePullMessage as i32;
+    pub const POP: i32 = PopMessage as i32;
+    pub const ASSIGNMENT: i32 = QueryAssignment as i32;
+    pub const PROGRESS: i32 = GetConsumeStats as i32;
 }
 
 /// Response codes.
-pub(super) mod status {
+pub(crate) mod status {
     use rocketmq_protocol::code::response_code::ResponseCode::*;
 
     pub const SUCCESS: i32 = Success as i32;
@@ -65,6 +73,7 @@ pub(super) mod status {
     pub const OFFSET_MOVED: i32 = PullOffsetMoved as i32;
     pub const NO_OFFSET: i32 = QueryNotFound as i32;
     pub const NO_GROUP: i32 = SubscriptionGroupNotExist as i32;
+    pub const NOT_ONLINE: i32 = ConsumerNotOnline as i32;
 }
 
 /// `MQVersion.V5_0_0`.
@@ -72,7 +81,7 @@ const VERSION_5: i32 = 413;
 
 /// A request or a response.
 #[derive(Clone)]
-pub(super) struct Command(RemotingCommand);
+pub(crate) struct Command(RemotingCommand);
 
 impl Command {
     pub fn new(code: i32) -> Self {
@@ -111,12 +120,12 @@ impl Command {
         self.0.version() >= VERSION_5
     }
 
+    pub fn text(&self, name: &str) -> Option<&str> {
+        Some(self.0.ext_fields()?.get(name)?.as_str())
+    }
+
     pub fn field<T: FromStr>(&self, name: &str) -> Answer<T> {
-        let value = self
-            .0
-            .ext_fields()
-            .and_then(|fields| fields.get(name))
-            .and_then(|text| text.as_str().parse().ok());
+        let value = self.text(name).and_then(|text| text.parse().ok());
         value.ok_or_else(|| Fault::refused(format_args!("its answer lacks a valid `{name}`")))
     }
 

@@ -61,17 +61,24 @@ impl NameServers {
 
     /// None only if no name server knows the topic: one that has just restarted knows none.
     pub async fn route(&self, topic: &str) -> Answer<Option<Vec<Share>>> {
+        self.ask(Command::new(code::ROUTE).with("topic", topic), |response| {
+            shares(response.success()?.json()?)
+        })
+        .await
+    }
+
+    /// Asks each in turn, until `read` accepts a response. None if they say that there is no such topic.
+    pub async fn ask<T>(&self, request: Command, read: impl Fn(Command) -> Answer<T>) -> Answer<Option<T>> {
         let (first, mut faults) = (self.preferred.load(Relaxed), Vec::new());
         for index in (first..self.servers.len()).chain(0..first) {
-            let response =
-                self.lane.ask(&self.servers[index], Command::new(code::ROUTE).with("topic", topic)).await;
+            let response = self.lane.ask(&self.servers[index], request.clone()).await;
             if response.as_ref().is_ok_and(|response| response.code() == status::NO_TOPIC) {
                 continue;
             }
-            match response.and_then(Command::success).and_then(|response| shares(response.json()?)) {
-                Ok(shares) => {
+            match response.and_then(&read) {
+                Ok(value) => {
                     self.preferred.store(index, Relaxed);
-                    return Ok(Some(shares));
+                    return Ok(Some(value));
                 }
                 Err(fault) => faults.push(fault.text),
             }

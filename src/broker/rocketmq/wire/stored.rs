@@ -2,6 +2,9 @@
 //! every property, which would nearly double the processor time of a message.
 
 use std::borrow::Cow;
+use std::net::SocketAddrV4;
+
+use bytes::BufMut;
 
 const MAGIC: u32 = 0xDAA3_20A7;
 /// With two bytes for the topic's length.
@@ -11,9 +14,11 @@ const HOST_IS_V6: i32 = 1 << 5;
 
 type Read<T> = Result<T, &'static str>;
 
-pub(super) struct Stored<'a> {
+pub(crate) struct Stored<'a> {
+    pub frame: &'a [u8],
     pub flags: i32,
     pub sent_at: i64,
+    sender: &'a [u8],
     pub stored_at: i64,
     /// The broker's address and port.
     pub host: &'a [u8],
@@ -21,6 +26,15 @@ pub(super) struct Stored<'a> {
     pub body: &'a [u8],
     pub topic: &'a str,
     properties: Cow<'a, str>,
+}
+
+/// Where a message seems to be stored, when the gateway gives it out.
+pub(crate) struct Position<'a> {
+    pub host: SocketAddrV4,
+    pub topic: &'a str,
+    pub queue: i32,
+    /// Both in the queue and in the log.
+    pub offset: i64,
 }
 
 struct Rest<'a>(&'a [u8]);
@@ -48,7 +62,7 @@ impl<'a> Stored<'a> {
         rest.bytes(28)?;
         let flags = i32::from_be_bytes(rest.array()?);
         let address = |is_v6: i32| if flags & is_v6 == 0 { 8 } else { 20 };
-        let (sent_at, _sender) = (i64::from_be_bytes(rest.array()?), rest.bytes(address(SENDER_IS_V6))?);
+        let (sent_at, sender) = (i64::from_be_bytes(rest.array()?), rest.bytes(address(SENDER_IS_V6))?);
         let (stored_at, host) = (i64::from_be_bytes(rest.array()?), rest.bytes(address(HOST_IS_V6))?);
         let (retries, _transaction) = (i32::from_be_bytes(rest.array()?), rest.bytes(8)?);
         let size = u32::from_be_bytes(rest.array()?);
@@ -64,7 +78,48 @@ impl<'a> Stored<'a> {
         // The strict check is several times as fast.
         let properties =
             str::from_utf8(properties).map_or_else(|_| String::from_utf8_lossy(properties), Into::into);
-        Ok(Self { flags, sent_at, stored_at, host, retries, body, topic, properties })
+        Ok(Self { frame, flags, sent_at, sender, stored_at, host, retries, body, topic, properties })
+    }
+
+    /// Appends the same message at another position. It gets each of the `more` properties that has room.
+    pub fn write_at(&self, position: &Position, retries: i32, more: &[(&str, &str)], out: &mut Vec<u8>) {
+        let mut properties = self.properties.to_string();
+        for (name, value) in more {
+            let gap = if properties.is_empty() || properties.ends_with('\u{2}') { "" } else { "\u{2}" };
+            let pair = format!("{gap}{name}\u{1}{value}\u{2}");
+            if properties.len() + pair.len() <= i16::MAX as usize {
+                properties.push_str(&pair);
+            }
+        }
+        // Bytes that were not UTF-8 have grown.
+        properties.truncate(properties.floor_char_boundary(i16::MAX as usize));
+
+        let start = out.len();
+        let (checksum, producers_flag) = (&self.frame[8..12], &self.frame[16..20]);
+        out.put_u32(0);
+        out.put_u32(MAGIC);
+        out.put_slice(checksum);
+        out.put_i32(position.queue);
+        out.put_slice(producers_flag);
+        out.put_i64(position.offset);
+        out.put_i64(position.offset);
+        out.put_i32(self.flags & !HOST_IS_V6);
+        out.put_i64(self.sent_at);
+        out.put_slice(self.sender);
+        out.put_i64(self.stored_at);
+        out.put_slice(&position.host.ip().octets());
+        out.put_u32(position.host.port().into());
+        out.put_i32(retries);
+        // The position of its transaction's first half.
+        out.put_i64(0);
+        out.put_u32(self.body.len() as u32);
+        out.put_slice(self.body);
+        out.put_u8(position.topic.len() as u8);
+        out.put_slice(position.topic.as_bytes());
+        out.put_u16(properties.len() as u16);
+        out.put_slice(properties.as_bytes());
+        let size = (out.len() - start) as u32;
+        out[start..start + 4].copy_from_slice(&size.to_be_bytes());
     }
 
     pub fn properties_len(&self) -> usize {

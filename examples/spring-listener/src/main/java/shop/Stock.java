@@ -1,10 +1,8 @@
 package shop;
 
-import org.apache.rocketmq.client.consumer.DefaultMQPushConsumer;
-import org.apache.rocketmq.common.consumer.ConsumeFromWhere;
 import org.apache.rocketmq.spring.annotation.RocketMQMessageListener;
 import org.apache.rocketmq.spring.core.RocketMQListener;
-import org.apache.rocketmq.spring.core.RocketMQPushConsumerLifecycleListener;
+import org.apache.rocketmq.spring.core.RocketMQTemplate;
 import org.slf4j.Logger;
 import org.slf4j.LoggerFactory;
 import org.springframework.boot.SpringApplication;
@@ -12,7 +10,7 @@ import org.springframework.boot.autoconfigure.SpringBootApplication;
 import org.springframework.jdbc.core.JdbcTemplate;
 import org.springframework.stereotype.Service;
 
-/** A service that keeps its own RocketMQ listener. */
+/** An ordinary service: its listener writes through a pool, and sends a message. It runs with or without mqrun. */
 @SpringBootApplication
 public class Stock {
     public static void main(String[] args) {
@@ -22,33 +20,23 @@ public class Stock {
     public record Order(String order, String item, int count) {}
 
     @Service
-    @RocketMQMessageListener(
-            topic = "${TOPIC:orders}",
-            consumerGroup = "${GROUP:inventory}",
-            // How long a drain waits for handlers. Keep it below mqrun's `grace`.
-            awaitTerminationMillisWhenShutdown = 15_000)
-    static class Listener implements RocketMQListener<Order>, RocketMQPushConsumerLifecycleListener {
+    @RocketMQMessageListener(topic = "${TOPIC:orders}", consumerGroup = "${GROUP:inventory}")
+    static class Listener implements RocketMQListener<Order> {
         private static final Logger LOG = LoggerFactory.getLogger(Listener.class);
 
         private final JdbcTemplate db;
+        private final RocketMQTemplate rocket;
 
-        Listener(JdbcTemplate db) {
+        Listener(JdbcTemplate db, RocketMQTemplate rocket) {
             this.db = db;
-        }
-
-        @Override
-        public void prepareStart(DefaultMQPushConsumer consumer) {
-            consumer.setConsumeFromWhere(ConsumeFromWhere.CONSUME_FROM_FIRST_OFFSET);
-            // On a busy host, a JVM that is still loading classes can overrun the default 3 s, and fail to start.
-            consumer.setMqClientApiTimeout(15_000);
-            // A drain handles all that was prefetched, so keep that small.
-            consumer.setPullThresholdForQueue(64);
+            this.rocket = rocket;
         }
 
         @Override
         public void onMessage(Order order) {
-            // This client repeats messages in a deploy, so booking an order twice must be harmless.
+            // A deploy repeats nothing, but a crash can, so booking an order twice is harmless.
             db.update("MERGE INTO bookings KEY (id) VALUES (?, ?, ?)", order.order(), order.item(), order.count());
+            rocket.syncSend("bookings", order);
             LOG.info("booked {}", order.order());
         }
     }

@@ -1,0 +1,72 @@
+//! The topics of one member, and which of its consumers takes each.
+
+use std::sync::Arc;
+
+use crate::config::{self, StartFrom};
+use crate::message::Message;
+
+pub(crate) struct Subscriptions {
+    pub consumers: Vec<config::Consumer>,
+    pub topics: Vec<Subscribed>,
+    /// It carries the retries of every topic of the group.
+    pub retry_topic: Arc<str>,
+}
+
+pub(crate) struct Subscribed {
+    /// As the broker knows it.
+    pub name: Arc<str>,
+    /// As a message gives it, without the namespace.
+    bare: String,
+    consumer: usize,
+}
+
+impl Subscriptions {
+    /// The consumers have one group, and no topic in common. `prefix` is `namespace%`, or nothing.
+    pub fn new(consumers: Vec<config::Consumer>, group: &str, prefix: &str) -> Self {
+        let mut topics = Vec::new();
+        for (consumer, config) in consumers.iter().enumerate() {
+            for topic in &config.topics {
+                let name: Arc<str> = crate::broker::rocketmq::full_name(prefix, topic).into();
+                let bare = name.strip_prefix(prefix).unwrap_or(&name).to_owned();
+                topics.push(Subscribed { name, bare, consumer });
+            }
+        }
+        Self { consumers, topics, retry_topic: format!("%RETRY%{group}").into() }
+    }
+
+    /// The topics, and then the retry topic.
+    pub fn names(&self) -> impl Iterator<Item = &Arc<str>> {
+        self.topics.iter().map(|topic| &topic.name).chain([&self.retry_topic])
+    }
+
+    /// None for the retry topic.
+    pub fn consumer_of(&self, topic: &str) -> Option<usize> {
+        Some(self.topics.iter().find(|subscribed| *subscribed.name == *topic)?.consumer)
+    }
+
+    pub fn config_of(&self, topic: &str) -> Option<&config::Consumer> {
+        Some(&self.consumers[self.consumer_of(topic)?])
+    }
+
+    /// Where a retry or a dead letter comes from. None if that is not one of this member's topics.
+    pub fn origin_of(&self, message: &Message) -> Option<&Subscribed> {
+        let topic = message.topic();
+        // One that names no topic is the group's own, as when it cannot be decoded.
+        let names_none = topic.is_empty() || topic.starts_with("%RETRY%") || topic.starts_with("%DLQ%");
+        self.topics.iter().find(|subscribed| names_none || subscribed.bare == topic)
+    }
+
+    pub fn consumer_of_retry(&self, message: &Message) -> Option<usize> {
+        Some(self.origin_of(message)?.consumer)
+    }
+
+    pub fn start_from(&self, topic: &str) -> StartFrom {
+        self.config_of(topic).map_or(StartFrom::First, |config| config.start_from)
+    }
+
+    /// Those that get messages from this topic.
+    pub fn readers(&self, topic: &str) -> impl Iterator<Item = (usize, &config::Consumer)> {
+        let only = self.consumer_of(topic);
+        self.consumers.iter().enumerate().filter(move |(index, _)| only.is_none_or(|only| only == *index))
+    }
+}

@@ -1,0 +1,124 @@
+//! What a stock client says of itself, in its heartbeats and when it is asked.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::Command;
+use crate::broker::rocketmq::member::call::Answer;
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct ConsumerData {
+    pub group_name: String,
+    pub consume_type: String,
+    pub message_model: String,
+    pub consume_from_where: String,
+    pub subscription_data_set: Vec<SubscriptionData>,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct SubscriptionData {
+    pub topic: String,
+    sub_string: Option<String>,
+    expression_type: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Selector {
+    /// None stands for all.
+    Tags(BTreeSet<String>),
+    Sql(String),
+}
+
+/// Each is None where the client does not tell.
+#[derive(Default)]
+pub(crate) struct Settings {
+    pub is_orderly: Option<bool>,
+    pub threads: Option<usize>,
+    pub batch_size: Option<usize>,
+    /// -1 stands for the default.
+    pub max_retries: Option<i64>,
+    pub timeout_minutes: Option<u64>,
+    pub subscriptions: Vec<SubscriptionData>,
+}
+
+impl ConsumerData {
+    /// What it is, unless it is a listener that shares the group's messages with others.
+    pub fn other_kind(&self) -> Option<&'static str> {
+        match (self.consume_type.as_str(), self.message_model.as_str()) {
+            (_, "BROADCASTING") => Some("a broadcast listener"),
+            ("CONSUME_ACTIVELY", _) => Some("a pull consumer"),
+            _ => None,
+        }
+    }
+
+    /// Without the retry topic.
+    pub fn subscriptions(&self) -> impl Iterator<Item = &SubscriptionData> {
+        self.subscription_data_set.iter().filter(|one| !one.topic.starts_with("%RETRY%"))
+    }
+
+    pub fn subscription(&self, topic: &str) -> Option<&SubscriptionData> {
+        self.subscriptions().find(|one| one.topic == topic)
+    }
+}
+
+impl SubscriptionData {
+    pub fn selector(&self) -> Selector {
+        let expression = self.sub_string.as_deref().unwrap_or_default().trim();
+        if self.expression_type.as_deref() == Some("SQL92") {
+            return Selector::Sql(expression.into());
+        }
+        let tags = expression.split("||").map(str::trim).filter(|tag| !tag.is_empty() && expression != "*");
+        Selector::Tags(tags.map(Into::into).collect())
+    }
+}
+
+impl Selector {
+    pub fn of(consumer: &crate::config::Consumer) -> Self {
+        match &consumer.filter {
+            Some(filter) => Self::Sql(filter.trim().into()),
+            None => Self::Tags(consumer.tags.0.clone()),
+        }
+    }
+
+    pub fn expression(&self) -> String {
+        match self {
+            Self::Tags(tags) => crate::config::Tags(tags.clone()).to_string(),
+            Self::Sql(filter) => filter.clone(),
+        }
+    }
+
+    /// The line of a file that says the same.
+    pub fn yaml(&self) -> String {
+        let key = if matches!(self, Self::Sql(_)) { "filter" } else { "tags" };
+        format!("{key}: {}", crate::config::quote(&self.expression()))
+    }
+}
+
+impl Settings {
+    /// From a client's answer to a request for its running info.
+    pub fn read(response: Command) -> Answer<Self> {
+        #[derive(Default, Deserialize)]
+        #[serde(default, rename_all = "camelCase")]
+        struct RunningInfo {
+            properties: BTreeMap<String, Value>,
+            subscription_set: Vec<SubscriptionData>,
+        }
+        fn parse<T: std::str::FromStr>(info: &RunningInfo, name: &str) -> Option<T> {
+            info.properties.get(name)?.as_str()?.parse().ok()
+        }
+        let info: RunningInfo = response.success()?.json()?;
+        Ok(Self {
+            is_orderly: parse(&info, "PROP_CONSUMEORDERLY"),
+            // The Go client says -1.
+            threads: parse(&info, "PROP_THREADPOOL_CORE_SIZE").filter(|threads| *threads > 0),
+            batch_size: parse(&info, "consumeMessageBatchMaxSize"),
+            max_retries: parse(&info, "maxReconsumeTimes"),
+            timeout_minutes: parse(&info, "consumeTimeout"),
+            subscriptions: info.subscription_set,
+        })
+    }
+}

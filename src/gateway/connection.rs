@@ -1,0 +1,183 @@
+//! One connection from a program. On a port that stands for a real broker, it has one to that broker behind it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::BytesMut;
+use futures_util::StreamExt;
+use futures_util::future::BoxFuture;
+use futures_util::stream::FuturesUnordered;
+use tokio::io::{AsyncRead, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio::sync::{OwnedSemaphorePermit, mpsc};
+use tokio_util::codec::{FramedRead, LengthDelimitedCodec};
+
+use super::peer::Peer;
+use super::requests::Next;
+use super::upstream::{self, Stream};
+use super::{Gateway, access};
+use crate::broker::rocketmq::wire::{Command, status};
+use crate::error::{Context, Error, Result};
+use crate::sync::lock;
+
+/// As a broker has it.
+const MAX_FRAME: usize = 16 << 20;
+const MAX_LOOKUPS: usize = 64;
+/// How long another user gets to send a signed request.
+const STRANGER_WAIT: Duration = Duration::from_secs(10);
+const TLS_HANDSHAKE: [u8; 2] = [0x16, 0x03];
+
+type Frames<S> = FramedRead<S, LengthDelimitedCodec>;
+
+/// Each frame keeps its length before it.
+fn frames<S: AsyncRead>(stream: S) -> Frames<S> {
+    LengthDelimitedCodec::builder()
+        .max_frame_length(MAX_FRAME)
+        .length_adjustment(4)
+        .num_skip(0)
+        .new_read(stream)
+}
+
+struct Connection {
+    gateway: Arc<Gateway>,
+    peer: Peer,
+    program: Frames<TcpStream>,
+    outgoing: mpsc::UnboundedReceiver<Command>,
+    /// The real broker's address. None on the gateway's own port.
+    broker: Option<Arc<str>>,
+    /// Opened for the first request that needs it, so that a listener works while that broker is down.
+    upstream: Option<Frames<Box<dyn Stream>>>,
+    lookups: FuturesUnordered<BoxFuture<'static, ()>>,
+}
+
+pub(super) async fn serve(
+    gateway: Arc<Gateway>,
+    stream: TcpStream,
+    broker: Option<Arc<str>>,
+    _: OwnedSemaphorePermit,
+) {
+    let (peer, outgoing) = Peer::new();
+    let (id, program) = (peer.id, frames(stream));
+    let lookups = FuturesUnordered::new();
+    let connection =
+        Connection { gateway: gateway.clone(), peer, program, outgoing, broker, upstream: None, lookups };
+    if let Err(error) = connection.run().await {
+        gateway.problems.report("the gateway closed a connection", error);
+    }
+    lock(&gateway.state).clients.disconnect(id);
+    gateway.note_change();
+}
+
+/// None once the program has closed the connection.
+fn received(
+    program: &Frames<TcpStream>,
+    read: Option<std::io::Result<BytesMut>>,
+) -> Result<Option<BytesMut>> {
+    match read {
+        Some(Ok(frame)) => Ok(Some(frame)),
+        Some(Err(_)) if program.read_buffer().starts_with(&TLS_HANDSHAKE) => Err(Error::failed(
+            "its client speaks TLS; turn `tlsEnable` or `useTLS` off in the program, and give the broker `tls` in the file",
+        )),
+        Some(Err(error)) if error.kind() == std::io::ErrorKind::InvalidData => {
+            Err(Error::failed("it sent a frame of more than 16 MiB, or something that is no frame"))
+        }
+        // That is how a program ends.
+        Some(Err(_)) | None => Ok(None),
+    }
+}
+
+impl Connection {
+    async fn run(mut self) -> Result<()> {
+        self.program.get_ref().set_nodelay(true).context("cannot set it up")?;
+        if !self.admit().await? {
+            return Ok(());
+        }
+        let mut commands = Vec::new();
+        loop {
+            let from_broker = async {
+                match &mut self.upstream {
+                    Some(upstream) => upstream.next().await,
+                    None => std::future::pending().await,
+                }
+            };
+            let to_program = tokio::select! {
+                biased;
+                1.. = self.outgoing.recv_many(&mut commands, 64) => {
+                    let mut bytes = BytesMut::new();
+                    commands.drain(..).try_for_each(|command| command.encode(&mut bytes))?;
+                    bytes
+                }
+                Some(()) = self.lookups.next() => continue,
+                frame = from_broker => match frame {
+                    Some(frame) => frame.context("reading from the broker")?,
+                    // The program must notice that, as it would without the gateway.
+                    None => return Ok(()),
+                },
+                read = self.program.next(), if self.lookups.len() < MAX_LOOKUPS => {
+                    let Some(frame) = received(&self.program, read)? else { return Ok(()) };
+                    self.handle(frame).await?;
+                    continue;
+                }
+            };
+            if let Err(error) = self.program.get_mut().write_all(&to_program).await {
+                // What it sent before it went may hold an ack.
+                tracing::debug!("cannot write to a program: {error}");
+            }
+        }
+    }
+
+    /// Handles the first request, if it comes from one who may use the gateway. False if none comes.
+    async fn admit(&mut self) -> Result<bool> {
+        let is_trusted = access::is_own_user(self.program.get_ref()).await?;
+        let read = match is_trusted {
+            true => self.program.next().await,
+            false => tokio::time::timeout(STRANGER_WAIT, self.program.next()).await.unwrap_or(None),
+        };
+        let Some(frame) = received(&self.program, read)? else { return Ok(false) };
+        let request = Command::decode(frame.clone())?;
+        if !is_trusted && !access::is_signed(&request, &self.gateway.broker) {
+            let why = "it comes from another user, and is not signed with the broker's `access_key` and `secret_key`";
+            let refusal =
+                Command::new(status::NO_PERMISSION).with_remark(format_args!("mqrun refuses it: {why}"));
+            let mut bytes = BytesMut::new();
+            refusal.as_from_server().responding_to(request.opaque()).encode(&mut bytes)?;
+            self.program.get_mut().write_all(&bytes).await.context(why)?;
+            return Err(Error::failed(why));
+        }
+        lock(&self.gateway.state).clients.connect(self.peer.id);
+        self.handle(frame).await.map(|()| true)
+    }
+
+    async fn handle(&mut self, frame: BytesMut) -> Result<()> {
+        let Some(broker) = self.broker.clone() else {
+            let request = Command::decode(frame)?;
+            if let Next::Lookup = self.gateway.answer_at_home(&request, &self.peer)? {
+                let (gateway, reply) = (self.gateway.clone(), self.peer.reply_to(&request));
+                self.lookups.push(Box::pin(async move { reply.send(gateway.look_up(request).await) }));
+            }
+            return Ok(());
+        };
+        match self.gateway.answer_for_broker(&Command::decode(frame.clone())?, &self.peer)? {
+            Next::Done | Next::Lookup => Ok(()),
+            Next::PassOn => self.pass_on(&broker, &frame).await,
+            Next::Replace(request) => {
+                let mut bytes = BytesMut::new();
+                access::signed(request, &self.gateway.broker).encode(&mut bytes)?;
+                self.pass_on(&broker, &bytes).await
+            }
+        }
+    }
+
+    async fn pass_on(&mut self, broker: &str, frame: &[u8]) -> Result<()> {
+        let upstream = match &mut self.upstream {
+            Some(upstream) => upstream,
+            none => none.insert(frames(upstream::connect(broker, self.gateway.broker.tls.as_ref()).await?)),
+        };
+        let stream = upstream.get_mut();
+        stream
+            .write_all(frame)
+            .await
+            .and(stream.flush().await)
+            .context(format_args!("writing to broker {broker}"))
+    }
+}

@@ -1,0 +1,161 @@
+//! Programs with stock clients behind the gateway. `tests/fixtures/listeners/build` builds them.
+
+use std::process::Command;
+
+use super::*;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Client {
+    Spring,
+    Java5,
+    Java4,
+    Ons,
+    Go,
+    /// The release that ignores the answer to a send-back.
+    Go212,
+}
+
+impl Client {
+    /// Its command, without the consumers.
+    pub fn words(self) -> Vec<String> {
+        let folder = format!("{ROOT}/target/listeners");
+        let jit = if std::env::var_os("FULL_JIT").is_some() { 4 } else { 1 };
+        let java = format!(
+            "java -XX:TieredStopAtLevel={jit} -XX:+UseSerialGC -Xmx256m -Duser.home=. -Dfile.encoding=UTF-8 \
+             -Dcom.rocketmq.remoting.client.connect.timeout=15000"
+        );
+        let class = |jars: &str, main: &str| {
+            vec!["-cp".into(), format!("{folder}/{jars}:{folder}/{jars}/*"), main.into()]
+        };
+        let arguments = match self {
+            Self::Spring => vec!["-jar".into(), format!("{folder}/spring.jar")],
+            Self::Java5 => class("java-5.3.3", "Listener"),
+            Self::Java4 => class("java-4.7.1", "Listener"),
+            Self::Ons => class("ons", "OnsListener"),
+            Self::Go => return vec![format!("{folder}/go")],
+            Self::Go212 => return vec![format!("{folder}/go-2.1.2")],
+        };
+        java.split(' ').map(Into::into).chain(arguments).collect()
+    }
+}
+
+/// A command that runs a listener, to be started by mqrun or by itself.
+#[derive(Clone)]
+pub struct App(Vec<String>);
+
+impl App {
+    /// It reads the site's topic in the site's group. Listener.java lists the options.
+    pub fn new(site: &Site, client: Client, options: &str) -> Self {
+        let (topic, app) = (&site.topic, Self([vec!["env".into()], client.words()].concat()));
+        match client {
+            Client::Spring => app.env("TOPIC", topic).env("GROUP", topic),
+            _ => app.and(format!("{topic},{topic},{options}").trim_end_matches(',')),
+        }
+    }
+
+    /// With one more consumer.
+    pub fn and(mut self, consumer: &str) -> Self {
+        self.0.push(consumer.into());
+        self
+    }
+
+    pub fn env(mut self, name: &str, value: &str) -> Self {
+        self.0.insert(1, format!("{name}={value}"));
+        self
+    }
+
+    /// The section of a file that has it as the resource `app`.
+    pub fn resource(&self, settings: &str) -> String {
+        format!("resources: {{app: {{command: {}, {settings}}}}}", serde_json::to_string(&self.0).unwrap())
+    }
+
+    pub fn command(&self, site: &Site, name_server: &str) -> Command {
+        let mut command = site.command(&self.0[0]);
+        command.args(&self.0[1..]).env("NAMESRV_ADDR", name_server).env("ROCKETMQ_NAMESERVER", name_server);
+        command
+    }
+
+    #[track_caller]
+    pub fn start(&self, site: &Site, name_server: &str) -> Process {
+        let mut process = Process::spawn(&mut self.command(site, name_server));
+        process.logs("the listener has started");
+        process
+    }
+}
+
+impl Site {
+    pub const LISTENER: &str = "handler: {listener: app}";
+
+    pub fn supervise(&self, app: &App, settings: &str) {
+        let resource = app.resource("start_timeout: 2m, restart: {backoff: 100ms}");
+        self.configure(&resource, &format!("{}, {settings}", Self::LISTENER));
+    }
+
+    pub fn listener(self, client: Client, options: &str, settings: &str) -> Self {
+        self.supervise(&App::new(&self, client, options), settings);
+        self
+    }
+
+    /// Fixes the gateway's port, and gives its address.
+    pub fn with_gateway(self) -> (Self, String) {
+        let address = format!("127.0.0.1:{}", free_port());
+        (self.with_broker(&format!("gateway: '{address}'")), address)
+    }
+
+    /// Of the program that mqrun has started.
+    pub fn app_pid(&self) -> Option<u32> {
+        self.status()["resources"][0]["pid"].as_u64().map(|pid| pid as u32)
+    }
+}
+
+/// Rolls a listener under load, and checks that nothing is missing, twice or cut off. Gives how many were sent.
+pub fn roll_listener(client: Client, is_orderly: bool, members: usize, rolls: usize) -> usize {
+    let (options, settings) = if is_orderly { ("orderly", "ordered: true") } else { ("", "") };
+    let site = Site::on(&Cluster::shared(Version::V5), 8).listener(client, options, settings);
+    let mut group = Group::new(&site, Member::Worker, members);
+    let load = Load::start(&site, 50);
+    site.done(20);
+    group.roll(rolls);
+    let sent = group.finish(load);
+    site.assert_exactly_once(sent);
+    assert!(!is_orderly || site.ledger().out_of_order() == 0);
+    sent
+}
+
+/// Under load, kills the program, mqrun and the broker and cuts the program's connections, in turn and at random
+/// moments. Every message must still be finished. Gives how many were sent, and how many ran twice.
+pub fn listener_under_faults(client: Client, faults: usize) -> (usize, usize) {
+    let mut cluster = Cluster::own(Version::V5, &[]);
+    let (site, gateway) = Site::on(&cluster, 4).with_gateway();
+    let cable = Cable::before_gateway(&gateway);
+    let app = App::new(&site, client, "").env("NAMESRV_ADDR", &cable.name_server).env("WORK_MS", "100");
+    site.supervise(&app, "retry: {backoff: 1s}");
+    let (mut instance, mut random) = (site.start(), fastrand::Rng::with_seed(faults as u64));
+    let load = Load::start(&site, 20);
+    for fault in 0..faults {
+        let before = site.ledger().begins.len();
+        site.begun(before + 20);
+        sleep_ms(random.u64(..500));
+        match fault % 4 {
+            0 => signal(site.app_pid().unwrap(), SIGKILL),
+            1 => {
+                instance.end(SIGKILL);
+                instance = site.start();
+            }
+            2 => {
+                cable.set(Flow::Cut);
+                sleep_ms(random.u64(50..500));
+                cable.set(Flow::Open);
+            }
+            _ => {
+                cluster.servers[1].end(SIGKILL);
+                cluster.servers[1].start();
+            }
+        }
+    }
+    let sent = load.finish();
+    site.done(sent);
+    instance.stop();
+    assert_eq!(site.dead_letters(), 0);
+    (sent, site.ledger().tally(sent).twice)
+}
