@@ -7,7 +7,7 @@ use crate::support::*;
 use crate::{rounds, spread};
 
 /// Sends `kKEY-NUMBER`, each with its key.
-fn fill(site: &Site, count: usize, keys: usize) {
+pub fn fill(site: &Site, count: usize, keys: usize) {
     let message =
         |n| mqrun::Outgoing::new(&site.topic, format!("k{}-{n}", n % keys)).key(format!("k{}", n % keys));
     let messages: Vec<_> = (0..count).map(message).collect();

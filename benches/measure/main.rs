@@ -1,6 +1,7 @@
 //! The figures in docs/measurements.md. `benches/run` builds and starts what this needs.
 
 mod dispatch;
+mod gateway;
 mod life;
 mod peers;
 mod soak;
@@ -10,7 +11,11 @@ mod support;
 
 type Named<T> = (&'static str, fn() -> T);
 
-const BENCHMARKS: [Named<()>; 23] = [
+const BENCHMARKS: [Named<()>; 27] = [
+    ("gateway", gateway::rates),
+    ("gateway-idle", gateway::idle),
+    ("gateway-rolls", gateway::rolls),
+    ("gateway-faults", gateway::faults),
     ("keys", dispatch::keys),
     ("key-rolls", dispatch::key_rolls),
     ("slow-crash", dispatch::slow_crash),

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::BytesMut;
+use bytes::{Bytes, BytesMut};
 use futures_util::StreamExt;
 use futures_util::future::BoxFuture;
 use futures_util::stream::FuturesUnordered;
@@ -69,12 +69,9 @@ pub(super) async fn serve(
 }
 
 /// None once the program has closed the connection.
-fn received(
-    program: &Frames<TcpStream>,
-    read: Option<std::io::Result<BytesMut>>,
-) -> Result<Option<BytesMut>> {
+fn received(program: &Frames<TcpStream>, read: Option<std::io::Result<BytesMut>>) -> Result<Option<Bytes>> {
     match read {
-        Some(Ok(frame)) => Ok(Some(frame)),
+        Some(Ok(frame)) => Ok(Some(frame.freeze())),
         Some(Err(_)) if program.read_buffer().starts_with(&TLS_HANDSHAKE) => Err(Error::failed(
             "its client speaks TLS; turn `tlsEnable` or `useTLS` off in the program, and give the broker `tls` in the file",
         )),
@@ -134,7 +131,7 @@ impl Connection {
             false => tokio::time::timeout(STRANGER_WAIT, self.program.next()).await.unwrap_or(None),
         };
         let Some(frame) = received(&self.program, read)? else { return Ok(false) };
-        let request = Command::decode(frame.clone())?;
+        let request = Command::decode(&frame)?;
         if !is_trusted && !access::is_signed(&request, &self.gateway.broker) {
             let why = "it comes from another user, and is not signed with the broker's `access_key` and `secret_key`";
             let refusal =
@@ -148,16 +145,16 @@ impl Connection {
         self.handle(frame).await.map(|()| true)
     }
 
-    async fn handle(&mut self, frame: BytesMut) -> Result<()> {
+    async fn handle(&mut self, frame: Bytes) -> Result<()> {
         let Some(broker) = self.broker.clone() else {
-            let request = Command::decode(frame)?;
+            let request = Command::decode(&frame)?;
             if let Next::Lookup = self.gateway.answer_at_home(&request, &self.peer)? {
                 let (gateway, reply) = (self.gateway.clone(), self.peer.reply_to(&request));
                 self.lookups.push(Box::pin(async move { reply.send(gateway.look_up(request).await) }));
             }
             return Ok(());
         };
-        match self.gateway.answer_for_broker(&Command::decode(frame.clone())?, &self.peer)? {
+        match self.gateway.answer_for_broker(&Command::decode(&frame)?, &self.peer)? {
             Next::Done | Next::Lookup => Ok(()),
             Next::PassOn => self.pass_on(&broker, &frame).await,
             Next::Replace(request) => {

@@ -34,7 +34,7 @@ impl Link {
         if own.peek().is_none() {
             return Some(format!(
                 "no listener of group {group} has connected to the gateway; {}",
-                self.advice(&all, group)
+                self.advice(&all)
             ));
         }
         let is_expected =
@@ -50,13 +50,12 @@ impl Link {
         })
     }
 
-    fn advice(&self, connected: &[&Registration], group: &str) -> String {
+    fn advice(&self, connected: &[&Registration]) -> String {
         let groups: BTreeSet<&str> = connected.iter().map(|one| one.data.group_name.as_str()).collect();
-        let bare = |name: &str| name.rsplit('%').next().unwrap_or_default().to_owned();
-        if let Some(other) = groups.iter().find(|other| bare(other) == bare(group)) {
+        if let Some(topic) = &lock(&self.gateway.routes).near_miss {
+            let topic = printable(topic);
             return format!(
-                "the program has {}, so give both it and the broker in the file the same `namespace`",
-                printable(other)
+                "the program asks for {topic:.200}, so give both it and the broker in the file the same `namespace`"
             );
         }
         let mut advice = format!(

@@ -22,10 +22,11 @@ const LOOKUP_WAIT: Duration = Duration::from_millis(2500);
 const TEMPLATE_TOPIC: &str = "TBW102";
 const TEMPLATE_QUEUES: u64 = 4;
 
-/// These are by supervised topic.
 #[derive(Default)]
 pub(super) struct Routes {
-    /// It never falls, since a client forgets what it is running when a queue goes.
+    /// The last topic that was asked for and differs from a supervised one only in its namespace.
+    pub near_miss: Option<String>,
+    /// These two are by supervised topic. The count never falls, since a client forgets what it is running when a queue goes.
     virtual_queues: BTreeMap<String, usize>,
     /// For while no name server answers.
     last: BTreeMap<String, Value>,
@@ -83,6 +84,11 @@ impl Gateway {
             return Ok(Some(self.with_own_broker(empty_route(), 0, 1)));
         }
         if !self.supervises_topic(topic) {
+            let bare = |name: &str| name.rsplit('%').next().map(str::to_owned);
+            if !topic.starts_with('%') && self.subscriptions.iter().any(|one| bare(&one.topic) == bare(topic))
+            {
+                lock(&self.routes).near_miss = Some(topic.into());
+            }
             return self.real_route(topic).await;
         }
         match self.route_for_sending(topic).await {

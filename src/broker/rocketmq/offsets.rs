@@ -107,12 +107,15 @@ impl Group {
             StartFrom::First => Command::new(code::MIN_OFFSET),
             StartFrom::Last => Command::new(code::MAX_OFFSET),
             StartFrom::LastUnlessRecent => {
+                // First, so that a message that arrives in an empty queue just now is not skipped.
+                let last = Box::pin(self.locate(to, queue, StartFrom::Last)).await?;
                 // Asked in this way, the broker answers 0 if the queue's first message is still in its memory.
                 let response = self.control.ask(to, self.command(code::READ_OFFSET).about(queue)).await?;
-                if response.code() != status::NO_OFFSET {
-                    return response.success()?.field("offset");
-                }
-                Command::new(code::MAX_OFFSET)
+                return if response.code() == status::NO_OFFSET {
+                    Ok(last)
+                } else {
+                    response.success()?.field("offset")
+                };
             }
             StartFrom::Time(time) => {
                 Command::new(code::OFFSET_AT_TIME).with("timestamp", epoch_millis(time) - 1)

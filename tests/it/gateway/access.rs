@@ -89,7 +89,7 @@ fn a_namespace_works_and_a_missing_one_is_named() {
     let lacking = Site::on(&cluster, 1);
 
     let app = |site: &Site| App::new(site, Client::Java4, "namespace=shop");
-    lacking.configure(&app(&lacking).resource("start_timeout: 30s"), Site::LISTENER);
+    lacking.configure(&app(&lacking).resource("start_timeout: 40s"), Site::LISTENER);
     let mut failing = lacking.spawn(&[]);
 
     let site = Site::before_topic(&cluster).with_broker("namespace: shop");

@@ -23,12 +23,12 @@ rolls! {
     go_orderly: Go, true;
 }
 
-/// Its handlers write through the pool for 2 s, and then send to the topic that this gives.
+/// Its handlers write through the pool for 4 s, and then send to the topic that this gives.
 fn busy_spring(cluster: &Cluster) -> (Site, App, String) {
     let (site, next) = (Site::on(cluster, 4), Cluster::name());
     cluster.set_topic(&next, 1);
     site.send_numbers(0..200);
-    let app = App::new(&site, Client::Spring, "").env("WORK_MS", "2000").env("FORWARD", &next);
+    let app = App::new(&site, Client::Spring, "").env("WORK_MS", "4000").env("FORWARD", &next);
     (site, app, next)
 }
 
@@ -51,8 +51,8 @@ fn spring_finishes_its_writes_and_sends_before_its_pool_closes() {
 fn spring_by_itself_closes_its_pool_under_running_handlers() {
     let cluster = Cluster::shared(Version::V5);
     let (site, app, _) = busy_spring(&cluster);
-    // The starter waits a second for its handlers, so they must have longer to go.
-    let mut program = app.clone().start(&site, &cluster.name_server);
+    // The starter waits up to two seconds for its handlers, so these must have longer to go.
+    let mut program = app.start(&site, &cluster.name_server);
     site.begun(21);
     program.end(SIGTERM);
     assert!(site.ledger().begins.len() > site.ledger().ends.len());

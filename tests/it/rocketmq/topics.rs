@@ -34,10 +34,10 @@ fn each_topic_and_its_retries_run_in_their_own_handler() {
         site.mqrun(&["pause", "refunds"]).ok();
         until("both to leave", || cluster.brokers[0].members(&site.topic) == 0);
         site.mqrun(&["resume", "refunds"]).ok();
-        site.send("later", &[]);
+        site.send("next", &[]);
         site.done(5);
         instance.stop();
-        assert_eq!(names(&site, "seen"), ["fail:1:order", "fail:1:order", "later", "order"]);
+        assert_eq!(names(&site, "seen"), ["fail:1:order", "fail:1:order", "next", "order"]);
         assert_eq!(names(&site, "refunds"), ["fail:1:refund", "fail:1:refund", "refund"]);
     }
 }

@@ -22,7 +22,8 @@ impl Client {
         let jit = if std::env::var_os("FULL_JIT").is_some() { 4 } else { 1 };
         let java = format!(
             "java -XX:TieredStopAtLevel={jit} -XX:+UseSerialGC -Xmx256m -Duser.home=. -Dfile.encoding=UTF-8 \
-             -Dcom.rocketmq.remoting.client.connect.timeout=15000"
+             -Dcom.rocketmq.remoting.client.connect.timeout=15000 --add-opens java.base/java.nio=ALL-UNNAMED \
+             --add-opens java.base/sun.nio.ch=ALL-UNNAMED"
         );
         let class = |jars: &str, main: &str| {
             vec!["-cp".into(), format!("{folder}/{jars}:{folder}/{jars}/*"), main.into()]

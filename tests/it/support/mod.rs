@@ -23,7 +23,7 @@ pub use drill::{Group, Load, Member, roll_with_a_stuck_key};
 pub use ledger::{Ledger, Tally, now_ms};
 pub use listeners::{App, Client, listener_under_faults, roll_listener};
 pub use nix::sys::signal::Signal::{self, *};
-pub use process::{Output, Process, is_alive, signal};
+pub use process::{Output, Process, cpu_seconds, is_alive, signal};
 pub use remoting::{Broker, ask, route};
 pub use server::{Cluster, Server, Version, launcher};
 pub use service::{Kind, PASSWORD, Place, Rabbit, Service, block_on, run_sql};

@@ -39,11 +39,8 @@ impl Process {
             .map_or(0, |(_, rest)| rest.split_whitespace().nth(1).unwrap().parse().unwrap())
     }
 
-    /// Without its children's.
     pub fn cpu_seconds(&self) -> f64 {
-        let stat = std::fs::read_to_string(format!("/proc/{}/stat", self.pid())).unwrap();
-        let ticks = stat.rsplit_once(')').unwrap().1.split_whitespace().skip(11).take(2);
-        ticks.map(|ticks| ticks.parse::<f64>().unwrap() / 100.0).sum()
+        cpu_seconds(self.pid())
     }
 
     pub fn log(&self) -> String {
@@ -111,6 +108,13 @@ impl Drop for Process {
 
 pub fn signal(pid: u32, which: Signal) {
     kill(Pid::from_raw(pid as i32), which).unwrap();
+}
+
+/// Without its children's.
+pub fn cpu_seconds(pid: u32) -> f64 {
+    let stat = std::fs::read_to_string(format!("/proc/{pid}/stat")).unwrap();
+    let ticks = stat.rsplit_once(')').unwrap().1.split_whitespace().skip(11).take(2);
+    ticks.map(|ticks| ticks.parse::<f64>().unwrap() / 100.0).sum()
 }
 
 pub fn is_alive(pid: u32) -> bool {

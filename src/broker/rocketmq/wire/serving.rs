@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use bytes::{Bytes, BytesMut};
 use rocketmq_protocol::protocol::LanguageCode;
 use rocketmq_protocol::protocol::remoting_command::RemotingCommand;
+use serde::Deserialize;
 
 use super::Command;
 use crate::error::{Error, Result};
@@ -12,11 +13,44 @@ use crate::error::{Error, Result};
 /// `MQVersion.V4_9_3`. Clients ask nothing of such a broker that the gateway lacks.
 const SERVER_VERSION: i32 = 399;
 
+const JSON_HEADER: u8 = 0;
+
+/// The protocol crate insists on a field that only the Java client sends.
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct JsonHeader {
+    code: i32,
+    language: LanguageCode,
+    version: i32,
+    opaque: i32,
+    flag: i32,
+    remark: Option<String>,
+    ext_fields: Option<BTreeMap<String, String>>,
+}
+
+/// A frame is its length, the kind of its header, three bytes of the header's length, the header and the body.
+fn decode_json(frame: &Bytes) -> Option<RemotingCommand> {
+    let header_end = 8 + u32::from_be_bytes(frame.get(4..8)?.try_into().ok()?) as usize;
+    let header: JsonHeader = serde_json::from_slice(frame.get(8..header_end)?).ok()?;
+    let fields = header.ext_fields.into_iter().flatten().map(|(name, value)| (name.into(), value.into()));
+    let command = RemotingCommand::create_remoting_command(header.code)
+        .set_language(header.language)
+        .set_version(header.version)
+        .set_opaque(header.opaque)
+        .set_flag(header.flag)
+        .set_remark_option(header.remark)
+        .set_ext_fields(fields.collect());
+    Some(command.set_body(frame.slice(header_end..)))
+}
+
 impl Command {
     /// Of one whole frame, with its length.
-    pub fn decode(mut frame: BytesMut) -> Result<Self> {
-        // The decoder's error may quote the frame, and with it a signature.
-        let command = RemotingCommand::decode(&mut frame).ok().flatten();
+    pub fn decode(frame: &Bytes) -> Result<Self> {
+        let command = match frame.get(4) {
+            Some(&JSON_HEADER) => decode_json(frame),
+            _ => RemotingCommand::decode(&mut frame[..].into()).ok().flatten(),
+        };
+        // A decoder's error may quote the frame, and with it a signature.
         command
             .map(Self)
             .ok_or_else(|| Error::failed("it sent something that is not RocketMQ's remoting protocol"))
