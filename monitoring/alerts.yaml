@@ -30,7 +30,7 @@ groups:
         labels: {severity: warning}
         annotations: {summary: "{{ $labels.consumer }} is {{ $value }} messages behind"}
       - alert: MqrunHeld
-        expr: mqrun_held{cause!~"operator|nacos"} == 1
+        expr: mqrun_held{cause!~"operator|nacos|group"} == 1
         for: 2m
         labels: {severity: critical}
         annotations: {summary: "{{ $labels.consumer }} is held ({{ $labels.cause }})"}

@@ -82,15 +82,16 @@ pub(crate) enum Cause {
     Breaker,
     Store,
     Nacos,
+    Group,
 }
 
 impl Cause {
-    pub const ALL: [Self; 6] =
-        [Self::Operator, Self::Resource, Self::Handler, Self::Breaker, Self::Store, Self::Nacos];
+    pub const ALL: [Self; 7] =
+        [Self::Operator, Self::Resource, Self::Handler, Self::Breaker, Self::Store, Self::Nacos, Self::Group];
 
     /// Whether a failure under this hold is the outage's fault, and not the message's.
     pub fn is_outage(self) -> bool {
-        !matches!(self, Self::Operator | Self::Nacos)
+        !matches!(self, Self::Operator | Self::Nacos | Self::Group)
     }
 
     pub fn name(self) -> &'static str {
@@ -101,6 +102,7 @@ impl Cause {
             Self::Breaker => "breaker",
             Self::Store => "store",
             Self::Nacos => "nacos",
+            Self::Group => "group",
         }
     }
 }

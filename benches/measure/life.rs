@@ -110,31 +110,109 @@ pub fn handover() {
     site.assert_exactly_once(sent);
 }
 
+/// `FAULTS=kill` runs only the rows with that in their names.
 pub fn faults() {
-    let rows: [Named<faults::Damage>; 9] = [
-        ("`kill -9` of a member that returns", faults::member_killed_and_back),
-        ("`kill -9` of a member that does not", faults::member_killed_for_good),
-        ("SIGSTOP of a member for 90 s", || faults::member_frozen(90)),
-        ("SIGSTOP of a member for 150 s", || faults::member_frozen(150)),
-        ("the broker restarts", || faults::broker_ended(SIGTERM)),
-        ("`kill -9` of the broker, which restarts", || faults::broker_ended(SIGKILL)),
-        ("`kill -9` of one of two name servers", faults::name_server_lost),
-        ("connections are refused for 2 min", || faults::network(Flow::Cut, 120)),
-        ("connections go silent for 2 min", || faults::network(Flow::Stalled, 120)),
+    use faults::*;
+    type Fault = fn(Victims) -> Damage;
+    let rows: [(&str, bool, Fault); 12] = [
+        ("`kill -9` of a member that returns", false, member_killed_and_back),
+        ("`kill -9` of a member that does not", false, member_killed_for_good),
+        ("the same, ordered", true, member_killed_for_good),
+        ("`kill -9` of both, and a new one starts", false, all_members_killed),
+        ("SIGSTOP of a member for 40 s", false, |victims| member_frozen(victims, 40)),
+        ("a member's connections are cut for 1 s", false, |victims| member_cut_off(victims, 1)),
+        ("SIGSTOP of the broker for 10 s", false, |victims| broker_frozen(victims, 10)),
+        ("the broker restarts", false, |victims| broker_ended(victims, SIGTERM)),
+        ("`kill -9` of the broker, which restarts", false, |victims| broker_ended(victims, SIGKILL)),
+        ("`kill -9` of one of two name servers", false, name_server_lost),
+        ("all connections are refused for 40 s", false, |victims| network(victims, Flow::Cut, 40)),
+        ("all connections go silent for 40 s", false, |victims| network(victims, Flow::Stalled, 40)),
     ];
-    println!("| fault | sent | lost | repeated | stalled |\n|---|---|---|---|---|");
-    // They spend their time waiting, so they run side by side.
-    let start = |(fault, run)| {
-        sleep_ms(8000);
-        (fault, std::thread::spawn(run))
+    let chosen = std::env::var("FAULTS").unwrap_or_default();
+    let columns = [
+        (Version::V5, Member::Rust),
+        (Version::V4, Member::Rust),
+        (Version::V5, Member::Java),
+        (Version::V4, Member::Java),
+    ];
+    println!("| fault | mqrun, 5.3.3 | mqrun, 4.9.7 | Java, 5.3.3 | Java, 4.9.7 |\n|---|---|---|---|---|");
+    // They spend their time waiting, so they overlap.
+    let start = |(name, is_ordered, fault): (&'static str, bool, Fault)| {
+        let run = |(version, kind)| {
+            sleep_ms(7000);
+            std::thread::spawn(move || fault(Victims { version, kind, is_ordered }))
+        };
+        (name, columns.map(run))
     };
-    for (fault, running) in rows.map(start) {
-        let faults::Damage { sent, lost, repeated, stalled_ms } = running.join().unwrap();
-        println!("| {fault} | {sent} | {lost} | {repeated} | {:.1} s |", stalled_ms as f64 / 1000.0);
+    let running: Vec<_> = rows.into_iter().filter(|(name, ..)| name.contains(&chosen)).map(start).collect();
+    for (name, runs) in running {
+        let cells = runs.map(|run| match run.join() {
+            Ok(Damage { lost: 0, repeated, stalled_ms, .. }) => {
+                format!("{:.1} s, {repeated}", stalled_ms as f64 / 1000.0)
+            }
+            Ok(damage) => format!("LOST: {damage:?}"),
+            Err(_) => "FAILED".into(),
+        });
+        println!("| {name} | {} |", cells.join(" | "));
     }
 }
 
+/// Ten members under load.
+pub fn group_pause() {
+    let site = rocketmq(20).with("", "concurrency: 16");
+    let (group, load) = (Group::new(&site, Member::Rust, 10), Load::start(&site, 1000));
+    let pause = |_| {
+        until("every member", || group.members.iter().all(|(_, name)| site.queues_of(name) == 2));
+        site.mqrun(&["pause", "orders", "--group"]).ok();
+        let (returned, begun) = (now_ms(), site.ledger().begins.len());
+        sleep_ms(2000);
+        assert_eq!((site.ledger().begins.len(), site.ledger().ends.len()), (begun, begun));
+        let waited = returned - site.ledger().ends.iter().map(|(_, at)| *at).max().unwrap();
+        site.mqrun(&["resume", "orders", "--group"]).ok();
+        waited as f64
+    };
+    println!(
+        "from the last handler's end until the command returns: {} ms",
+        crate::spread((0..11).map(pause), 0)
+    );
+    site.assert_exactly_once(group.finish(load));
+}
+
+/// Two idle members, whose requests a cable counts.
+pub fn group_idle() {
+    const SECONDS: u64 = 60;
+    let count = |version, records: &str| {
+        let (cluster, mut members) = (Cluster::own(version, &[]), Vec::new());
+        let (mut site, cable) = (Site::on(&cluster, 4), Cable::new(&cluster));
+        site.broker = Some(format!("rocketmq: '{}', group_records: {records}", cable.name_server));
+        let site = site.worker("");
+        members.extend(["1", "2"].map(|name| site.start_with(&[("MQRUN_STATE_DIR", name)])));
+        sleep_ms(15_000);
+        let before = cable.requests();
+        sleep_ms(SECONDS * 1000);
+        (cable.requests() - before) as f64 / SECONDS as f64 / 2.0
+    };
+    std::thread::scope(|scope| {
+        for version in [Version::V5, Version::V4] {
+            let [with, without] =
+                ["true", "false"].map(|records| scope.spawn(move || count(version, records)));
+            scope.spawn(move || {
+                let [with, without] = [with, without].map(|run| run.join().unwrap());
+                println!(
+                    "{}: {with:.2} requests a second, and {without:.2} with no group records",
+                    version.name()
+                );
+            });
+        }
+    });
+}
+
+/// Two threads that spin keep both cores busy meanwhile.
 pub fn rolls() {
+    let is_over = std::sync::Arc::new(());
+    for watch in [(); 2].map(|()| std::sync::Arc::downgrade(&is_over)) {
+        std::thread::spawn(move || while watch.strong_count() > 0 {});
+    }
     for ordered in [false, true] {
         let site = rocketmq(8).with("", &format!("concurrency: 16, ordered: {ordered}"));
         let (mut group, load, began) =

@@ -11,7 +11,9 @@ mod support;
 
 type Named<T> = (&'static str, fn() -> T);
 
-const BENCHMARKS: [Named<()>; 27] = [
+const BENCHMARKS: [Named<()>; 29] = [
+    ("group-pause", life::group_pause),
+    ("group-idle", life::group_idle),
     ("gateway", gateway::rates),
     ("gateway-idle", gateway::idle),
     ("gateway-rolls", gateway::rolls),

@@ -6,15 +6,31 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use serde::Serialize;
 
-use super::QueueStatus;
+use super::{MemberStatus, QueueStatus};
 use crate::config::StartFrom;
 use crate::error::{Error, Result};
 use crate::message::Message;
 
 pub(crate) type Task<'a, T> = BoxFuture<'a, Result<T>>;
 
-/// Only `survey` leaves nothing for `close` to undo.
-pub(crate) trait Admin: Send {
+/// The group as a whole. Off RocketMQ, a group is all that consume one topic or queue.
+pub(crate) trait GroupAdmin: Send {
+    /// Only with `asks` does it learn more than the broker knows, which can take seconds.
+    fn members(&mut self, asks: bool) -> Task<'_, Vec<MemberStatus>>;
+
+    /// Names a member that would not obey a pause.
+    fn stranger(&mut self) -> Task<'_, Option<String>>;
+
+    fn is_paused(&mut self) -> Task<'_, bool>;
+
+    fn set_paused(&mut self, is_paused: bool) -> Task<'_, ()>;
+
+    /// After a pause, what may still be running. Once it has given None, nothing starts until the resume.
+    fn undrained(&mut self) -> Task<'_, Option<String>>;
+}
+
+/// Only `survey`, `members` and `is_paused` leave nothing for `close` to undo.
+pub(crate) trait Admin: GroupAdmin {
     /// Every queue, with its owner and lag.
     fn survey(&mut self) -> Task<'_, Vec<QueueStatus>>;
 

@@ -27,7 +27,7 @@ pub(crate) use source::{
     Backoff, CloseResult, Event, Fetched, History, Load, Settlement, Source, Ticket, Update,
 };
 pub(crate) use sql::{Sql, store_rows};
-pub(crate) use status::{Head, QueueStatus, SourceStatus};
+pub(crate) use status::{Head, MemberStatus, QueueStatus, SourceStatus, VERSION, Work};
 
 pub(crate) trait Broker: Sink {
     /// Joins in the background, and keeps trying while the broker cannot be reached.
@@ -56,10 +56,18 @@ pub(crate) struct Subscription {
     pub member: String,
     /// Ids that this consumer had earlier, and whose claims it could not give up.
     pub previous: Vec<String>,
+    /// False for an operator's command that is meant to run under the group's pause.
+    pub obeys_pause: bool,
+    /// What its dispatcher is running, for `status --group`. It takes the dispatcher's lock.
+    pub work: Arc<dyn Fn() -> Work + Send + Sync>,
 }
 
 impl Subscription {
     pub fn new(config: config::Consumer, identity: &Identity) -> Self {
-        Self { config, member: identity.member.clone(), previous: identity.previous.clone() }
+        Self { previous: identity.previous.clone(), ..Self::named(config, identity.member.clone()) }
+    }
+
+    pub fn named(config: config::Consumer, member: String) -> Self {
+        Self { config, member, previous: Vec::new(), obeys_pause: true, work: Arc::new(Work::default) }
     }
 }

@@ -53,6 +53,8 @@ pub(crate) enum Event {
     Paused(usize),
     /// Closes it, and takes back its messages.
     Lost(usize),
+    /// An operator has paused the whole group. It comes again and again for as long as that lasts.
+    GroupPaused,
 }
 
 #[derive(Clone, Debug)]

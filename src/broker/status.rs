@@ -40,3 +40,43 @@ pub(crate) struct Head {
     pub error: String,
     pub next_try_seconds: f64,
 }
+
+/// One member of a group, as far as it and its broker tell.
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct MemberStatus {
+    pub id: Option<String>,
+    pub host: Option<String>,
+    pub version: Option<String>,
+    pub queues: Vec<String>,
+    pub work: Option<Work>,
+    /// Why no more is known.
+    pub note: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Work {
+    pub running: u64,
+    /// The id of the message that has been running longest, and for how long.
+    pub slowest: Option<String>,
+    pub slowest_seconds: u64,
+}
+
+pub(crate) const VERSION: &str = concat!("mqrun ", env!("CARGO_PKG_VERSION"));
+
+impl MemberStatus {
+    /// The ids of mqrun and of RocketMQ's clients all begin with `HOST@`.
+    pub fn named(id: &str) -> Self {
+        let host = id.split_once('@').map(|(host, _)| host.into());
+        Self { id: Some(id.into()), host, ..Self::default() }
+    }
+}
+
+impl Work {
+    pub fn plus(self, other: Self) -> Self {
+        let running = self.running + other.running;
+        let age = |work: &Self| (work.slowest.is_some(), work.slowest_seconds);
+        Self { running, ..std::cmp::max_by_key(self, other, age) }
+    }
+}

@@ -5,6 +5,7 @@ mod check;
 mod control;
 mod dead;
 mod demo;
+mod group;
 #[cfg(feature = "rocketmq")]
 mod import;
 mod log;
@@ -75,7 +76,7 @@ enum Command {
         #[command(flatten)]
         target: Scope,
         /// Shown in the log and in `status`
-        #[arg(long)]
+        #[arg(long, conflicts_with = "group")]
         reason: Option<String>,
     },
     /// Lift a pause
@@ -108,6 +109,9 @@ enum Command {
 struct Scope {
     /// A consumer, or a resource with `drain` steps [default: everything]
     consumer: Option<String>,
+    /// Every member of the consumer's group, on any machine. It needs no running instance
+    #[arg(long, requires = "consumer")]
+    group: bool,
 }
 
 /// Runs the command line, and gives the status to exit with.
@@ -135,6 +139,10 @@ fn execute(cli: Cli) -> Result<()> {
         Command::Send(options) => send::send(&loader, &options),
         Command::Stop { force } => control::act(&loader, &Request::Stop { force }, "stopped"),
         Command::Reload => control::act(&loader, &Request::Reload, "reloaded"),
+        Command::Pause { target: Scope { consumer: Some(name), group: true }, .. } => {
+            group::pause(&loader, name)
+        }
+        Command::Resume(Scope { consumer: Some(name), group: true }) => group::resume(&loader, name),
         Command::Pause { target, reason } => {
             control::act(&loader, &Request::Pause { name: target.consumer, reason }, "paused")
         }

@@ -44,6 +44,11 @@ pub(super) fn run(loader: &Loader, options @ Options { target, to, dry_run, .. }
                 "it has several topics; relay one at a time, with a file that names only that one",
             ));
         }
+        if opened.config.broadcast.is_some() {
+            return Err(Error::invalid(
+                "with `broadcast`, each instance reads every queue, so more queues would not help",
+            ));
+        }
         if opened.config.topic() == to {
             return Err(Error::invalid("that is the consumer's own topic; give another"));
         }
@@ -68,7 +73,10 @@ async fn relay(opened: &mut Opened, options: &Options) -> Result<u64> {
     let mut subscribed = opened.config.clone();
     subscribed.prefetch.messages = 2 * BATCH;
     subscribed.prefetch.bytes.0 = 2 * BATCH_BYTES;
-    let source = opened.broker.clone().subscribe(Subscription::new(subscribed, &identity));
+    let source = opened
+        .broker
+        .clone()
+        .subscribe(Subscription { obeys_pause: false, ..Subscription::new(subscribed, &identity) });
     let destination =
         Destination::Wider { topic: options.to.clone(), keeps_order: opened.config.keeps_order() };
     let handler = Arc::new(Handler::Forward(Forward::new(opened.broker.clone(), destination)));

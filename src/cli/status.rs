@@ -4,11 +4,12 @@ use std::io::IsTerminal;
 use std::time::Duration;
 
 use super::control::{self, Asked};
-use super::{block_on, say};
+use super::{block_on, group, say};
 use crate::backends::Backends;
 use crate::broker::{Head, QueueStatus};
 use crate::config::{File, HumanDuration, Loader};
 use crate::error::{Context, Error, Result};
+use crate::hold::Cause;
 use crate::observe::status::{ConsumerStatus, Status};
 use crate::supervisor::control::Request;
 use crate::text::printable;
@@ -21,20 +22,31 @@ pub(super) struct Options {
     /// Print it again every second
     #[arg(long)]
     watch: bool,
+    /// Ask the brokers for every member of each group, on any machine
+    #[arg(long)]
+    group: bool,
 }
 
 pub(super) fn show(loader: &Loader, options: &Options) -> Result<()> {
     loop {
-        let status = match control::try_ask(loader, &Request::Status)? {
-            Asked::Answered(reply) => reply.status,
-            Asked::Nobody(absence) => survey(loader, absence)?,
+        let (json, lines) = if options.group {
+            let groups = group::survey(&loader.load_queues()?)?;
+            (
+                serde_json::to_string(&serde_json::json!({"groups": groups})),
+                groups.iter().flat_map(group::describe).collect(),
+            )
+        } else {
+            let status = match control::try_ask(loader, &Request::Status)? {
+                Asked::Answered(reply) => reply.status,
+                Asked::Nobody(absence) => survey(loader, absence)?,
+            };
+            (serde_json::to_string(&status), describe(&status))
         };
         if options.json {
-            say(serde_json::to_string(&status).context("cannot encode the status")?)?;
+            say(json.context("cannot encode the status")?)?;
         } else {
             let clear = if options.watch && std::io::stdout().is_terminal() { "\x1b[H\x1b[2J" } else { "" };
-            let lines: Vec<String> =
-                describe(&status).iter().map(|line| printable(line).into_owned()).collect();
+            let lines: Vec<String> = lines.iter().map(|line| printable(line).into_owned()).collect();
             say(format_args!("{clear}{}", lines.join("\n")))?;
         }
         if !options.watch {
@@ -71,9 +83,16 @@ async fn survey_consumer(file: &File, name: &str, backends: &mut Backends) -> Re
         (name.into(), config.broker.clone(), config.topics.join(", "), "stopped".into());
     let mut status = ConsumerStatus { name, broker, topic, state, ..ConsumerStatus::default() };
     let mut admin = backends.broker(file, &config.broker).await?.admin(config);
-    match admin.survey().await {
-        Ok(queues) => status.source.queues = queues,
-        Err(error) => status.source.problems.push(error.to_string()),
+    let ask = async {
+        status.source.queues = admin.survey().await?;
+        status.members = Some(admin.members(false).await?.len());
+        if admin.is_paused().await? {
+            status.held_by.push(Cause::Group.name().into());
+        }
+        Ok::<_, Error>(())
+    };
+    if let Err(error) = ask.await {
+        status.source.problems.push(error.to_string());
     }
     admin.close().await.map(|()| status.summed())
 }
@@ -106,6 +125,10 @@ fn describe(status: &Status) -> Vec<String> {
             consumer.name, consumer.topic, consumer.broker, consumer.state
         ));
         lines.extend(status.pid.iter().flat_map(|_| work(consumer)));
+        if let Some(members) = consumer.members {
+            let count = group::count(members, !consumer.held_by.is_empty());
+            lines.push(format!("  its group has {count}; `mqrun status --group` shows more"));
+        }
         lines.extend(warnings(&consumer.source.problems));
         lines.extend(consumer.source.warnings.iter().map(|warning| format!("  warning: {warning}")));
         lines.extend(consumer.source.degraded.iter().map(|lack| format!("  note: {lack}")));

@@ -1,5 +1,6 @@
 //! A consumer as the rest of mqrun sees it: checked against the file's brokers, with its defaults filled in.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use super::consumer::{ConsumerSection, Retry};
@@ -20,6 +21,9 @@ pub(crate) struct Consumer {
     pub tags: Tags,
     pub filter: Option<String>,
     pub start_from: StartFrom,
+    /// The file with this instance's own offsets, if every instance gets every message.
+    pub broadcast: Option<PathBuf>,
+    pub session_timeout: Duration,
     pub concurrency: usize,
     pub order: Order,
     pub batch: Option<Batch>,
@@ -63,6 +67,8 @@ impl Consumer {
             tags: section.tags,
             filter: section.filter,
             start_from: section.start_from.unwrap_or(StartFrom::First),
+            broadcast: None,
+            session_timeout: section.session_timeout.unwrap_or(super::DEFAULT_SESSION_TIMEOUT).0,
             concurrency,
             order,
             batch: section.batch,
@@ -137,6 +143,7 @@ impl Consumer {
         self.subscribes_like(other)
             && fetches_alike
             && (&self.dedup, &self.serial_by) == (&other.dedup, &other.serial_by)
+            && (&self.broadcast, self.session_timeout) == (&other.broadcast, other.session_timeout)
     }
 }
 
@@ -167,7 +174,10 @@ impl File {
             self.check_forward(forward, &section)?;
         }
         self.check_stores(&mut section)?;
-        let consumer = Consumer::new(section, kind, handler);
+        section.session_timeout.get_or_insert(self.session_timeout);
+        let offsets = || self.state_dir.join(format!("broadcast.{}.{}.json", section.broker, section.group));
+        let broadcast = section.broadcast.then(offsets);
+        let consumer = Consumer { broadcast, ..Consumer::new(section, kind, handler) };
         self.check_order(&consumer).map(|()| consumer)
     }
 

@@ -39,6 +39,10 @@ pub(crate) struct ConsumerSection {
     /// Where a new RocketMQ group starts: `first`, `last` or a time such as `2026-01-02T03:04:05+08:00`.
     /// Default: `first`, or a listener's own setting.
     pub start_from: Option<StartFrom>,
+    /// Every instance gets every message, and keeps its offsets in its state folder. RocketMQ only.
+    pub broadcast: bool,
+    /// For this consumer alone. Default: the file's.
+    pub session_timeout: Option<HumanDuration>,
     /// Handlers at once. With `batch`, each has a batch. Default: `4`, or `20` for a listener.
     pub concurrency: Option<usize>,
     /// One message at a time in each queue. A failure holds its queue until it succeeds or is dead.
@@ -78,6 +82,8 @@ impl Default for ConsumerSection {
             tags: Tags::default(),
             filter: None,
             start_from: None,
+            broadcast: false,
+            session_timeout: None,
             concurrency: None,
             ordered: false,
             order_by: None,
@@ -235,7 +241,30 @@ impl ConsumerSection {
         if self.breaker.is_some_and(|breaker| breaker.failures == 0 || breaker.cooldown.0.is_zero()) {
             return wrong("breaker", "`failures` and `cooldown` must be more than 0");
         }
+        self.session_timeout.map_or(Ok(()), super::check_session_timeout)?;
+        self.check_broadcast(kind)?;
         self.check_dispatch()
+    }
+
+    fn check_broadcast(&self, kind: Kind) -> Result<()> {
+        let is_shared = |dedup: &Dedup| dedup.store != super::StoreName::Sql(super::LOCAL.into());
+        let why = match kind {
+            _ if !self.broadcast => return Ok(()),
+            Kind::RabbitMq => {
+                "only RocketMQ has it; on RabbitMQ, give each instance a queue of its own, and bind them all to one exchange"
+            }
+            Kind::Sql => {
+                "only RocketMQ has it; this broker is a work queue, so send a copy to a topic for each instance"
+            }
+            _ if self.has_listener() => {
+                "a broadcast listener cannot be supervised; leave this consumer out, and it passes through the gateway"
+            }
+            _ if self.dedup.as_ref().is_some_and(is_shared) => {
+                "with a shared `dedup.store`, only one instance would run each message; use `local`"
+            }
+            Kind::RocketMq => return Ok(()),
+        };
+        wrong("broadcast", why)
     }
 
     fn check_dispatch(&self) -> Result<()> {

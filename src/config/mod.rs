@@ -24,6 +24,7 @@ mod yaml;
 use std::fmt::Display;
 use std::io::Read;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use indexmap::IndexMap;
 use serde::Deserialize;
@@ -50,8 +51,13 @@ pub(crate) use signals::Action;
 pub(crate) use values::{CommandLine, HumanDuration, Limit, Place, Scalar, Url};
 use yaml::Node;
 
+/// RocketMQ lets a lock go after this long anyway.
+pub(crate) const MAX_SESSION_TIMEOUT: Duration = Duration::from_secs(60);
+const MIN_SESSION_TIMEOUT: Duration = Duration::from_secs(5);
+const DEFAULT_SESSION_TIMEOUT: HumanDuration = HumanDuration(Duration::from_secs(15));
 const MAX_FILE_BYTES: u64 = 1 << 20;
-const ONLY_FOR_RUNNING: [&str; 6] = ["grace", "signals", "resources", "nacos", "alerts", "metrics"];
+const ONLY_FOR_RUNNING: [&str; 7] =
+    ["grace", "session_timeout", "signals", "resources", "nacos", "alerts", "metrics"];
 
 #[derive(Clone, Debug, Deserialize)]
 #[cfg_attr(feature = "cli", derive(schemars::JsonSchema))]
@@ -59,6 +65,8 @@ const ONLY_FOR_RUNNING: [&str; 6] = ["grace", "signals", "resources", "nacos", "
 pub(crate) struct File {
     /// How long running handlers get to finish, in a stop or a hold.
     pub grace: HumanDuration,
+    /// How long a member may be silent before others take over its queues, messages and claims. From `5s` to `60s`.
+    pub session_timeout: HumanDuration,
     /// Holds mqrun.pid, the control socket and the local broker. One instance at a time.
     pub state_dir: PathBuf,
     /// The signals for each action. A signal named here leaves the action that it has by default.
@@ -87,6 +95,7 @@ impl Default for File {
     fn default() -> Self {
         Self {
             grace: HumanDuration::secs(20),
+            session_timeout: DEFAULT_SESSION_TIMEOUT,
             state_dir: ".mqrun".into(),
             signals: signals::Signals::default(),
             brokers: IndexMap::new(),
@@ -99,6 +108,19 @@ impl Default for File {
             folder: PathBuf::new(),
         }
     }
+}
+
+fn check_session_timeout(HumanDuration(timeout): HumanDuration) -> Result<()> {
+    if timeout < MIN_SESSION_TIMEOUT {
+        return wrong(
+            "session_timeout",
+            "must be at least 5s, or a member that is only busy would be taken for dead",
+        );
+    }
+    if timeout > MAX_SESSION_TIMEOUT {
+        return wrong("session_timeout", "must be at most 60s");
+    }
+    Ok(())
 }
 
 /// Where the settings come from.
@@ -175,6 +197,7 @@ impl Loader {
                 .iter()
                 .try_for_each(|table| file.check_sql(table, format_args!("brokers.{name}.outbox")))?;
         }
+        check_session_timeout(file.session_timeout)?;
         file.nacos.as_mut().map_or(Ok(()), Nacos::check)?;
         observe::check(&mut file.alerts, file.metrics.as_ref())?;
         Ok(file)

@@ -227,6 +227,11 @@ fn members(consumers: &IndexMap<String, Consumer>) -> Result<Vec<Vec<String>>> {
     }
     for names in groups.into_values() {
         let distinct: BTreeSet<&Vec<String>> = names.iter().map(|name| &consumers[*name].topics).collect();
+        let broadcasts = names.iter().filter(|name| consumers[**name].broadcast.is_some()).count();
+        if broadcasts > 0 && (broadcasts, distinct.len()) != (names.len(), names.len()) {
+            let why = "the consumers of a group must all have it or all lack it, and with it each needs its own topic";
+            return wrong(format_args!("consumers.{}.broadcast", names[0]), why);
+        }
         match distinct.len() {
             1 => members.extend(names.into_iter().map(|name| vec![name.clone()])),
             count if count == names.len() => members.push(names.into_iter().cloned().collect()),

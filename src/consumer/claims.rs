@@ -67,7 +67,8 @@ impl KeyClaims {
     ) -> Self {
         let keep = config.dedup.as_ref().map(|dedup| dedup.keep.0).unwrap_or_default();
         let space = |prefix: [&str; 3], form: &KeyForm, store: &Option<Arc<dyn Store>>| {
-            let claims = Claims::new(store.clone()?, identity, keep, on_fault.clone());
+            let claims =
+                Claims::new(store.clone()?, identity, config.session_timeout, keep, on_fault.clone());
             let is_by_topic = config.topics.len() > 1 && !prefix[2].is_empty();
             Some(KeySpace { prefix: prefix.map(Into::into), is_by_topic, form: form.clone(), claims })
         };

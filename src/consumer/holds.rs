@@ -11,8 +11,10 @@ use crate::error::Result;
 use crate::handler::{Handler, Listener};
 use crate::hold::{Cause, Scope};
 use crate::pace::backoff;
+use crate::problems::Problems;
 
 const PROBE_INTERVAL: Duration = Duration::from_millis(200);
+const PAUSE_INTERVAL: Duration = Duration::from_secs(1);
 
 type Setups = watch::Receiver<Arc<Setup>>;
 
@@ -23,9 +25,25 @@ pub(super) async fn keep_lifting(shared: &Shared, cause: Cause, mut setups: Setu
         shared.lifecycle.until(|machine| machine.has_hold(&scope, cause)).await;
         match cause {
             Cause::Breaker => cool_down(&mut setups).await,
+            Cause::Group => until_resumed(&setups).await,
             _ => until_reachable(shared, cause, &mut setups).await,
         }
         shared.lifecycle.lift(scope.clone(), cause);
+    }
+}
+
+/// While the broker cannot be asked, the pause stands.
+async fn until_resumed(setups: &Setups) {
+    let (problems, subject) = (Problems::default(), "asking whether the group is still paused");
+    loop {
+        let admin = setups.borrow().admin.clone();
+        let is_paused = admin.lock().await.is_paused().await;
+        match is_paused {
+            Ok(false) => return,
+            Ok(true) => problems.clear(subject),
+            Err(error) => problems.report(subject, error),
+        }
+        sleep(PAUSE_INTERVAL).await;
     }
 }
 

@@ -19,7 +19,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use tracing::Instrument;
 
 use crate::broker::admin::{Admin, SKIPPED};
-use crate::broker::{Broker, Source, SourceStatus};
+use crate::broker::{Broker, Source, SourceStatus, Work};
 use crate::config;
 use crate::error::{Error, Result};
 use crate::handler::Handler;
@@ -74,6 +74,18 @@ struct Shared {
 }
 
 impl Shared {
+    fn work(&self) -> Work {
+        self.driver.read(|dispatcher| {
+            let slowest = dispatcher.activity(Instant::now()).slowest;
+            let slowest_seconds = slowest.as_ref().map_or(0, |slow| slow.seconds);
+            Work {
+                running: dispatcher.counts().running,
+                slowest: slowest.map(|slow| slow.id),
+                slowest_seconds,
+            }
+        })
+    }
+
     fn hold(&self, cause: Cause, reason: impl std::fmt::Display) {
         self.lifecycle.hold(Hold::new(Scope::One(self.unit.clone()), cause, reason));
     }
@@ -218,6 +230,7 @@ async fn run(shared: Arc<Shared>, setups: watch::Receiver<Arc<Setup>>) {
         () = holds::keep_lifting(&shared, Cause::Breaker, setups.clone()) => {}
         () = holds::keep_lifting(&shared, Cause::Handler, setups.clone()) => {}
         () = holds::keep_lifting(&shared, Cause::Store, setups.clone()) => {}
+        () = holds::keep_lifting(&shared, Cause::Group, setups.clone()) => {}
     }
 }
 

@@ -64,13 +64,15 @@ impl Session {
             let setup = setup.borrow();
             let mut identity =
                 Identity::new(&shared.state_dir, shared.unit.name(), setup.broker.member_suffix());
-            identity
-                .note()
-                .unwrap_or_else(|error| warn!("a crash would stall its queues for a minute: {error}"));
+            identity.note().unwrap_or_else(|error| {
+                warn!("after a crash, its queues would wait for `session_timeout`: {error}")
+            });
             identity.previous.retain(|id| !lock(&shared.staying).contains(id));
             let start_from = setup.handler.start_from().unwrap_or(setup.config.start_from);
-            subscriptions
-                .push(Subscription::new(config::Consumer { start_from, ..setup.config.clone() }, &identity));
+            let (config, own) =
+                (config::Consumer { start_from, ..setup.config.clone() }, Arc::downgrade(shared));
+            let work = Arc::new(move || own.upgrade().map(|shared| shared.work()).unwrap_or_default());
+            subscriptions.push(Subscription { work, ..Subscription::new(config, &identity) });
             identities.push(identity);
         }
         let topics: Vec<&str> =
@@ -168,7 +170,7 @@ impl Session {
                 return true;
             }
             (CloseResult::Clean, Err(_)) => {
-                warn!("the store did not confirm the release; its claims expire within 30 s")
+                warn!("the store did not confirm the release; its claims expire after `session_timeout`")
             }
             (CloseResult::Claimed(why), _) => {
                 warn!(

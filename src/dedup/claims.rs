@@ -17,7 +17,7 @@ use crate::identity::Identity;
 use crate::problems::Problems;
 use crate::sync::lock;
 
-const RENEW_EVERY: Duration = Duration::from_secs(3);
+const SWEEP_EVERY: Duration = Duration::from_secs(3);
 const AFTER_FAULT: Duration = Duration::from_millis(200);
 
 pub(crate) struct Claims {
@@ -64,13 +64,14 @@ impl Claims {
     pub fn new(
         store: Arc<dyn Store>,
         identity: &Identity,
+        lease: Duration,
         keep: Duration,
         on_fault: impl Fn(&Error) + Send + Sync + 'static,
     ) -> Self {
         let shared = Arc::<Shared>::default();
         let (task, holder, previous) = (shared.clone(), identity.member.clone(), identity.previous.clone());
         let drive = async move {
-            let blank = || Round { holder: &holder, previous: &previous, keep, ..Round::default() };
+            let blank = || Round { holder: &holder, previous: &previous, lease, keep, ..Round::default() };
             tokio::join!(task.drive(&*store, blank, on_fault), sweep(&*store));
         };
         Self { _task: AbortOnDropHandle::new(tokio::spawn(drive.in_current_span())), shared }
@@ -143,8 +144,9 @@ impl Shared {
 
     async fn drive<'a>(&self, store: &dyn Store, blank: impl Fn() -> Round<'a>, on_fault: impl Fn(&Error)) {
         let (mut renewed_at, mut to_renew) = (Instant::now(), Vec::new());
+        let renew_every = blank().lease / 5;
         loop {
-            if renewed_at.elapsed() >= RENEW_EVERY {
+            if renewed_at.elapsed() >= renew_every {
                 (renewed_at, to_renew) = (Instant::now(), lock(&self.state).held.iter().copied().collect());
             }
             let mut round = blank();
@@ -154,7 +156,7 @@ impl Shared {
                 .iter()
                 .all(|keys| keys.is_empty())
             {
-                drop(timeout(RENEW_EVERY, self.work.notified()).await);
+                drop(timeout(renew_every, self.work.notified()).await);
                 // Lets the other handlers that are about to ask join this round.
                 tokio::task::yield_now().await;
                 continue;
@@ -202,7 +204,7 @@ impl Shared {
 async fn sweep(store: &dyn Store) {
     let (problems, subject) = (Problems::default(), "removing expired records");
     loop {
-        sleep(RENEW_EVERY).await;
+        sleep(SWEEP_EVERY).await;
         loop {
             match store.sweep().await {
                 Ok(true) => tokio::task::yield_now().await,

@@ -14,8 +14,6 @@ use crate::error::Result;
 pub(crate) use claims::{Claim, Claimed, Claims};
 use key::Digest;
 
-/// Longer than the default grace period, so that a store's outage ends in a drain before a claim lapses.
-const LEASE: Duration = Duration::from_secs(30);
 /// The most keys of each kind in a round.
 const ROUND_KEYS: usize = 512;
 
@@ -47,6 +45,8 @@ pub(crate) struct Round<'a> {
     holder: &'a str,
     /// Holders that this one has replaced, whose claims count for nothing.
     previous: &'a [String],
+    /// How long a claim lasts without a renewal.
+    lease: Duration,
     keep: Duration,
     /// Recorded as done for `keep`, and released.
     finished: Vec<Digest>,

@@ -11,7 +11,7 @@ use redis::sentinel::{Sentinel, SentinelNodeConnectionInfo};
 use redis::{AsyncConnectionConfig, Client, ConnectionInfo, IntoConnectionInfo, RedisResult, Script};
 use tokio::sync::Mutex;
 
-use super::{LEASE, Round, Store, Verdict};
+use super::{Round, Store, Verdict};
 use crate::config::RedisUrl;
 use crate::error::{Context, Result};
 
@@ -94,7 +94,7 @@ impl Redis {
 
     async fn invoke(&self, round: &Round<'_>, mut connection: MultiplexedConnection) -> RedisResult<Vec<u8>> {
         let (mut call, mut count) = (self.script.prepare_invoke(), 0);
-        call.arg(round.holder).arg(round.keep.as_millis() as u64).arg(LEASE.as_millis() as u64);
+        call.arg(round.holder).arg(round.keep.as_millis() as u64).arg(round.lease.as_millis().max(1) as u64);
         let kinds = [&round.finished, &round.released, &round.renewed, &round.wanted];
         for keys in &kinds[..3] {
             count += keys.len();

@@ -7,7 +7,7 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 
 use super::key::Digest;
-use super::{LEASE, ROUND_KEYS, Round, Store, Verdict};
+use super::{ROUND_KEYS, Round, Store, Verdict};
 use crate::database::row::millis;
 use crate::database::{Database, Dialect, Session, Statement, sql};
 use crate::error::Result;
@@ -15,7 +15,7 @@ use crate::error::Result;
 const INSERT_DONE: &str = "INSERT INTO mqrun_done (digest, ends_at) VALUES ";
 
 /// In milliseconds. A claim that ends later was made before the clock was set back, and is not being renewed.
-const LONGEST_CLAIM: i64 = 2 * LEASE.as_millis() as i64;
+const LONGEST_CLAIM: i64 = crate::config::MAX_SESSION_TIMEOUT.as_millis() as i64 + 5000;
 
 /// What the tables say of a key. Of two things, the later here counts.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
@@ -94,7 +94,7 @@ async fn finish(session: &mut Session<'_>, round: &Round<'_>) -> Result<()> {
     release(session, round, &sorted(round.finished.iter().chain(&round.released))).await?;
     if !round.renewed.is_empty() {
         let renew = sql("UPDATE mqrun_claims SET ends_at = {now} + ? WHERE holder = ? AND");
-        session.run(among(renew.bind(millis(LEASE)).bind(round.holder), &round.renewed)).await?;
+        session.run(among(renew.bind(millis(round.lease)).bind(round.holder), &round.renewed)).await?;
     }
     Ok(())
 }
@@ -124,8 +124,9 @@ async fn claim(session: &mut Session<'_>, round: &Round<'_>) -> Result<Vec<Verdi
             session.run(among(sql("DELETE FROM mqrun_done WHERE ends_at <= {now} AND"), &free)).await?;
             found.retain(|_, found| *found > Found::Expired);
         }
-        let bind =
-            |insert: Statement, key: &Digest| insert.bind(&key[..]).bind(round.holder).bind(millis(LEASE));
+        let bind = |insert: Statement, key: &Digest| {
+            insert.bind(&key[..]).bind(round.holder).bind(millis(round.lease))
+        };
         let insert = sql("INSERT INTO mqrun_claims (digest, holder, ends_at) VALUES ").rows(
             "(?, ?, {now} + ?)",
             &free,

@@ -43,6 +43,9 @@ pub(crate) struct ConsumerStatus {
     /// Whether it has joined, and its broker has not shown it the topic.
     #[serde(default)]
     pub lacks_topic: bool,
+    /// How many its group has, on any machine. Only where no instance is running.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub members: Option<usize>,
     /// Of all the queues that are known.
     pub lag: Option<u64>,
     /// For this member's queues, if nothing more arrived.

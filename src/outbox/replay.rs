@@ -33,11 +33,18 @@ fn settings() -> config::Consumer {
 
 impl Outbox {
     /// Ends soon after a stop has begun.
-    pub async fn replay(self: Arc<Self>, state_dir: PathBuf, lifecycle: Lifecycle) {
+    pub async fn replay(
+        self: Arc<Self>,
+        state_dir: PathBuf,
+        session_timeout: Duration,
+        lifecycle: Lifecycle,
+    ) {
         let mut identity = Identity::new(&state_dir, &format!("@{}", self.name), "");
-        let noted =
-            identity.note().inspect_err(|error| warn!("a crash would stall the replay for 30 s: {error}"));
-        let (source, stop) = (OutboxSource::start(self.clone(), &identity), CancellationToken::new());
+        let noted = identity.note().inspect_err(|error| {
+            warn!("after a crash, the replay would wait for `session_timeout`: {error}")
+        });
+        let (source, stop) =
+            (OutboxSource::start(self.clone(), &identity, session_timeout), CancellationToken::new());
         let cut = async {
             lifecycle.until(Machine::is_stopping).await;
             stop.cancel();

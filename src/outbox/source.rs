@@ -54,9 +54,9 @@ struct Blocked {
 }
 
 impl OutboxSource {
-    pub fn start(outbox: Arc<Outbox>, identity: &Identity) -> Arc<Self> {
+    pub fn start(outbox: Arc<Outbox>, identity: &Identity, session_timeout: Duration) -> Arc<Self> {
         // Its turns report a database that is down.
-        let claims = Claims::new(outbox.database.clone(), identity, Duration::ZERO, |_| ());
+        let claims = Claims::new(outbox.database.clone(), identity, session_timeout, Duration::ZERO, |_| ());
         let (events, news, outcomes, settled, closing, done) = Default::default();
         let source = Arc::new(Self { outbox, claims, events, news, outcomes, settled, closing, done });
         let task = source.clone();

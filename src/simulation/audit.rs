@@ -16,6 +16,8 @@ pub(super) struct Audit {
     /// The positions of those that a dispatcher is done with, which is all that order waits for.
     pub concluded: BTreeSet<i64>,
     pub messages: BTreeMap<u64, History>,
+    /// From when `pause --group` has returned.
+    pub is_paused: bool,
     pub broken: Option<String>,
 }
 
@@ -45,6 +47,7 @@ impl Audit {
     pub fn begin(&mut self, scenario: &Scenario, copy: Stored, before: &[Stored], batch: &[i64]) {
         let (Stored { id, attempt, .. }, history) = (copy, *self.of(copy.id));
         self.of(id).is_running = true;
+        self.require(!self.is_paused, || format!("message {id} starts under the group's pause"));
         self.require(!scenario.is_exact() || !(history.is_running || history.is_done), || {
             format!("message {id} runs twice")
         });

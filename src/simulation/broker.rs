@@ -60,17 +60,12 @@ pub(super) struct Queue {
     pub offset: Option<i64>,
     /// The offset that would survive a crash.
     flushed: Option<i64>,
-    lock: Option<(String, Instant)>,
 }
 
 impl Queue {
     pub fn notes(&mut self, now: i64, writes: usize) -> NotePlace<Records<'_>> {
         let table = Records { values: Mutex::new(&mut self.records), writes_left: writes.into() };
         NotePlace { table, queue: 0, scope: String::new(), now }
-    }
-
-    pub fn holder(&self) -> Option<&str> {
-        self.lock.as_ref().map(|(holder, _)| holder.as_str())
     }
 }
 
@@ -82,13 +77,27 @@ pub(super) struct Broker {
     pub life: u64,
     pub members: BTreeSet<String>,
     pub queues: BTreeMap<QueueId, Queue>,
+    /// Holders, beats and the pause, and what of them would survive a crash.
+    pub roster: BTreeMap<QueueId, i64>,
+    flushed_roster: BTreeMap<QueueId, i64>,
+    locks: BTreeMap<QueueId, (String, Instant)>,
 }
 
 impl Broker {
     pub fn new(number: usize, queues: usize) -> Self {
         let name: Arc<str> = number.to_string().into();
         let (members, address) = (BTreeSet::new(), name.clone());
-        let mut broker = Self { name, address, is_up: true, life: 0, members, queues: BTreeMap::new() };
+        let mut broker = Self {
+            name,
+            address,
+            is_up: true,
+            life: 0,
+            members,
+            queues: BTreeMap::new(),
+            roster: BTreeMap::new(),
+            flushed_roster: BTreeMap::new(),
+            locks: BTreeMap::new(),
+        };
         (0..queues).for_each(|_| broker.add_queue(TOPICS[0]));
         broker.add_queue(TOPICS[1]);
         broker
@@ -116,17 +125,23 @@ impl Broker {
         self.queues.get_mut(id).expect("a queue from the route")
     }
 
-    pub fn lock(&mut self, id: &QueueId, member: &str, now: Instant) -> bool {
-        let lock = &mut self.queue(id).lock;
-        let is_granted = lock.as_ref().is_none_or(|(holder, at)| holder == member || now > *at + LOCK_LIFE);
+    pub fn holder(&self, id: &QueueId) -> Option<&str> {
+        self.locks.get(id).map(|(holder, _)| holder.as_str())
+    }
+
+    pub fn lock(&mut self, id: &QueueId, owner: &str, now: Instant) -> bool {
+        let is_granted =
+            self.locks.get(id).is_none_or(|(holder, at)| holder == owner || now > *at + LOCK_LIFE);
         if is_granted {
-            *lock = Some((member.into(), now));
+            self.locks.insert(id.clone(), (owner.into(), now));
         }
         is_granted
     }
 
-    pub fn unlock(&mut self, id: &QueueId, member: &str) {
-        self.queue(id).lock.take_if(|(holder, _)| holder == member);
+    pub fn unlock(&mut self, id: &QueueId, owner: &str) {
+        if self.holder(id) == Some(owner) {
+            self.locks.remove(id);
+        }
     }
 
     pub fn pull(&mut self, id: &QueueId, offset: i64, most: usize) -> Reply {
@@ -156,6 +171,7 @@ impl Broker {
 
     /// The broker writes its table while it changes, so the file can have parts of two notes.
     pub fn flush(&mut self, random: &mut fastrand::Rng) {
+        self.flushed_roster = self.roster.clone();
         for queue in self.queues.values_mut() {
             queue.flushed = queue.offset;
             queue.flushed_records.extend(queue.records.iter().filter(|_| random.u8(..8) > 0));
@@ -165,10 +181,11 @@ impl Broker {
     pub fn crash(&mut self) {
         (self.is_up, self.life) = (false, self.life + 1);
         self.members.clear();
+        self.locks.clear();
+        self.roster = self.flushed_roster.clone();
         for queue in self.queues.values_mut() {
             queue.offset = queue.flushed;
             queue.records = queue.flushed_records.clone();
-            queue.lock = None;
         }
     }
 

@@ -73,7 +73,7 @@ impl World {
             return false;
         }
         let suffix = if self.scenario.is_mixed && index == NODES - 1 { "" } else { READS_NOTES };
-        let id = format!("{:08x}{suffix}", self.random.u32(..));
+        let id = format!("{:09x}{suffix}", self.random.u32(..));
         let config_of_topic = config::Consumer { topics: vec![TOPICS[0].into()], ..config.clone() };
         let subscriptions = Subscriptions::new(vec![config_of_topic], "stock", "");
         let member = Member::new(id.clone(), subscriptions.into(), !node.ids.is_empty(), self.now);
@@ -179,6 +179,17 @@ impl World {
                 if let broker::Event::Fetched(broker::Fetched { ticket, message, .. }) = &event {
                     session.positions.insert((ticket.queue, ticket.offset), message.json().unwrap());
                 }
+                let event = match event {
+                    broker::Event::Opened { queue, .. } if self.bug == Some(Bug::TrustAnyLock) => {
+                        broker::Event::Opened { queue, until: None }
+                    }
+                    broker::Event::Paused(_)
+                        if self.bug == Some(Bug::TrustAnyLock) && !session.is_leaving =>
+                    {
+                        continue;
+                    }
+                    event => event,
+                };
                 node.dispatcher.receive(event, self.now);
             }
         }

@@ -55,6 +55,12 @@ impl World {
             let batch: Vec<i64> = copies.iter().map(|copy| copy.position).collect();
             self.audit.begin(&self.scenario, copy, before.unwrap_or_default(), &batch);
             self.check_company(node, &copy);
+            let mut queues = self.brokers.iter().flat_map(|broker| &broker.queues);
+            let queue =
+                queues.find(|(_, queue)| queue.log.iter().any(|other| other.position == copy.position));
+            if let (Some((id, _)), Some(session)) = (queue, &self.nodes[node].session) {
+                self.check_ownership(&session.id.clone(), &id.clone(), "starts a message");
+            }
             copies.push(copy);
         }
         let config = &self.scenario.config;

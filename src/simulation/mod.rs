@@ -10,6 +10,7 @@ mod handlers;
 mod network;
 mod node;
 mod operator;
+mod roster;
 mod scenario;
 mod script;
 mod world;
@@ -33,11 +34,6 @@ fn every_seed_keeps_the_promises() {
 }
 
 #[test]
-fn an_offset_that_was_read_under_an_earlier_lock_is_not_used() {
-    World::new(7844, None).run().unwrap();
-}
-
-#[test]
 fn a_seed_replays_exactly() {
     let steps = |seed| World::new(seed, None).run().unwrap();
     assert_eq!([1, 2, 3].map(steps), [1, 2, 3].map(steps));
@@ -56,6 +52,10 @@ fn planted_bugs_are_caught() {
         (Bug::BlameNeighbours, Weather::Calm, "was charged a retry"),
         (Bug::LoseNotes, Weather::Calm, "runs twice"),
         (Bug::NoteLacksAnUndone, Weather::Calm, SKIPS),
+        (Bug::MissBeats, Weather::Calm, "runs twice"),
+        (Bug::PauseOnlyWithBeats, Weather::Calm, "under the group's pause"),
+        (Bug::NeverEvict, Weather::Deaths, "stalled"),
+        (Bug::TrustAnyLock, Weather::Deaths, "has lost"),
         (Bug::BelieveAnyOffset, Weather::Rewinds, SKIPS),
         (Bug::NeverErase, Weather::Rewinds, SKIPS),
         (Bug::BelieveAnyLog, Weather::Storm, SKIPS),

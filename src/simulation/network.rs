@@ -4,8 +4,10 @@ use std::time::Duration;
 
 use super::broker::{Stored, TOPICS};
 use super::node::Input;
+use super::scenario::Weather;
 use super::world::{Bug, Letter, Step, World};
 use crate::broker::rocketmq::member::READS_NOTES;
+use crate::broker::rocketmq::member::beat::lock_id;
 use crate::broker::rocketmq::member::call::{
     Answer, Ask, Call, Entry, Fault, NoteChange, Noted, QueueId, Reply, Request,
 };
@@ -38,11 +40,14 @@ impl World {
             }
         };
         let broker: usize = to.name.parse().unwrap();
+        if let Request::Queue { id, ask: Ask::Commit(..), .. } = request {
+            self.check_ownership(member, id, "commits");
+        }
         if let Request::Queue { id, ask: Ask::Commit(..), .. } = request
             && self.bug == Some(Bug::UnlockBeforeCommit)
             && self.nodes[node].session.as_ref().is_some_and(|session| session.is_leaving)
         {
-            self.brokers[broker].unlock(id, member);
+            self.brokers[broker].unlock(id, &lock_id(member));
         }
         let previous = self.nodes[node].ids.iter().filter(|id| *id != member).cloned().collect();
         let mut letter = Letter { node, member: member.into(), previous, broker, call, is_awaited: true };
@@ -56,6 +61,14 @@ impl World {
             }
         }
         self.plan(delay, Step::Arrive(letter));
+    }
+
+    /// In a storm, a broker's restart takes locks away unnoticed.
+    pub fn check_ownership(&mut self, member: &str, queue: &QueueId, deed: &str) {
+        let is_own = self.brokers.iter().any(|broker| broker.holder(queue) == Some(&lock_id(member)));
+        self.audit.require(is_own || self.scenario.weather != Weather::Deaths, || {
+            format!("a member {deed} on {queue}, which it has lost")
+        });
     }
 
     pub fn time_out(&mut self, letter: Letter) {
@@ -77,7 +90,7 @@ impl World {
     pub fn arrive(&mut self, letter: Letter, was_held: bool) {
         let Call::Broker { to, request, .. } = &letter.call else { return };
         let broker = &self.brokers[letter.broker];
-        if !broker.is_up || broker.address != to.address {
+        if !broker.is_up || broker.address != to.address || self.now < self.nodes[letter.node].cut_until {
             return self.reply(letter, Err(Fault::lost("refused")));
         }
         let session = self.nodes[letter.node].session.as_mut().filter(|session| session.id == letter.member);
@@ -119,22 +132,32 @@ impl World {
     }
 
     fn perform(&mut self, letter: &Letter, request: &Request) -> Answer {
+        if matches!(request, Request::Join { first: true }) && self.obeys_pause(letter) {
+            return Ok(Reply::Paused);
+        }
         let (broker, member, now, bug) =
             (&mut self.brokers[letter.broker], &letter.member, self.now, self.bug);
+        let owner = &lock_id(member);
         match request {
+            Request::Beat { .. }
+            | Request::Vacate(_)
+            | Request::Look { .. }
+            | Request::Holders(_)
+            | Request::Evict { .. } => return Ok(self.ask_roster(letter, request)),
             Request::Join { .. } if broker.members.insert(member.clone()) => self.announce(letter.broker),
             Request::Join { .. } => {}
             Request::Leave => self.disconnect(letter.broker, member),
             Request::Members => return Ok(Reply::Members(broker.members.iter().cloned().collect())),
             Request::Lock(ids) => {
                 let granted =
-                    ids.iter().filter(|id| broker.lock(id, member, now) || bug == Some(Bug::IgnoreLocks));
+                    ids.iter().filter(|id| broker.lock(id, owner, now) || bug == Some(Bug::IgnoreLocks));
                 return Ok(Reply::Locked(granted.cloned().collect()));
             }
-            Request::Unlock(ids) => ids.iter().for_each(|id| broker.unlock(id, member)),
+            Request::Unlock(ids) => ids.iter().for_each(|id| broker.unlock(id, owner)),
             Request::Free(ids) => {
-                ids.iter()
-                    .for_each(|id| letter.previous.iter().for_each(|earlier| broker.unlock(id, earlier)));
+                ids.iter().for_each(|id| {
+                    letter.previous.iter().for_each(|earlier| broker.unlock(id, &lock_id(earlier)))
+                });
             }
             Request::Establish { topic, shares, .. } => {
                 for id in shares.iter().flat_map(|share| share.queues(topic)) {
@@ -142,7 +165,10 @@ impl World {
                 }
             }
             Request::Queue { id, ask, .. } => match ask {
-                Ask::Read => return Ok(Reply::Offset(broker.queue(id).offset, self.read_note(letter, id))),
+                Ask::Read => {
+                    let (offset, note) = (broker.queue(id).offset, self.read_note(letter, id));
+                    return Ok(Reply::Offset(offset, note, self.take_custody(letter, id)));
+                }
                 Ask::Pull { offset, messages, .. } => return Ok(broker.pull(id, *offset, *messages)),
                 Ask::Commit(offset, change) => {
                     self.change_note(letter.broker, id, change.clone())?;

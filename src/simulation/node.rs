@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use super::broker::Stored;
 use crate::broker::rocketmq::member::Member;
 use crate::broker::rocketmq::member::call::{Answer, Call};
+use crate::broker::rocketmq::roster::KnownPause;
 use crate::config;
 use crate::consumer::dispatcher::{Dispatcher, Stats};
 use crate::hold::Unit;
@@ -22,6 +23,9 @@ pub(super) struct Node {
     /// The ids in its state folder.
     pub ids: Vec<String>,
     pub frozen_until: Instant,
+    /// Until then, its connections are refused.
+    pub cut_until: Instant,
+    pub pause: KnownPause,
 }
 
 pub(super) struct Session {
@@ -68,7 +72,16 @@ impl Node {
         machine.apply(Event::Enrol(unit(), Default::default()));
         machine.apply(Event::Started);
         let dispatcher = Dispatcher::new(config.clone(), Stats::quiet());
-        Self { machine, dispatcher, session: None, jobs: BTreeMap::new(), ids, frozen_until: now }
+        Self {
+            machine,
+            dispatcher,
+            session: None,
+            jobs: BTreeMap::new(),
+            ids,
+            frozen_until: now,
+            cut_until: now,
+            pause: KnownPause::default(),
+        }
     }
 
     pub fn is_alive(&self) -> bool {

@@ -4,6 +4,7 @@ use futures_util::FutureExt;
 
 use super::broker::TOPICS;
 use super::world::World;
+use crate::broker::rocketmq::member::beat::lock_id;
 use crate::broker::rocketmq::member::call::{Noted, QueueId};
 
 impl World {
@@ -15,8 +16,9 @@ impl World {
     /// It takes its turn while no member has the queue.
     pub fn stock_client(&mut self, broker: usize) {
         let id = self.any_queue(broker);
+        let is_free = self.brokers[broker].holder(&id).is_none();
         let queue = self.brokers[broker].queue(&id);
-        let Some(offset) = queue.offset.filter(|_| queue.holder().is_none()) else { return };
+        let Some(offset) = queue.offset.filter(|_| is_free) else { return };
         for copy in queue.log.iter().skip(offset as usize).take(self.random.usize(..5)) {
             self.audit.open.remove(&copy.id);
             self.audit.settled.insert(copy.position);
@@ -27,6 +29,7 @@ impl World {
 
     pub fn rewind(&mut self, broker: usize) {
         let (id, now) = (self.any_queue(broker), self.epoch_millis());
+        let holder = self.brokers[broker].holder(&id).map(String::from);
         let queue = self.brokers[broker].queue(&id);
         let Some(stored) = queue.offset else { return };
         let noted = match queue.notes(now, 0).read().now_or_never().unwrap().unwrap() {
@@ -37,7 +40,7 @@ impl World {
         let target = noted
             .filter(|_| self.random.bool())
             .unwrap_or_else(|| self.random.i64((stored - 8).max(0)..=stored));
-        let (copies, holder) = (queue.log[target as usize..].to_vec(), queue.holder().map(String::from));
+        let copies = queue.log[target as usize..].to_vec();
         let is_done = match holder {
             Some(holder) => self.tell_holder(&holder, &id, target),
             None => {
@@ -60,8 +63,9 @@ impl World {
     /// Commits are not fenced, so this picks a moment at which none is on its way.
     fn tell_holder(&mut self, holder: &str, id: &QueueId, target: i64) -> bool {
         let now = self.now;
-        let is_holder =
-            |node: &super::node::Node| node.session.as_ref().is_some_and(|session| session.id == holder);
+        let is_holder = |node: &super::node::Node| {
+            node.session.as_ref().is_some_and(|session| lock_id(&session.id) == holder)
+        };
         let Some(index) = self.nodes.iter().position(is_holder) else { return false };
         let node = &mut self.nodes[index];
         let Some(session) =

@@ -6,10 +6,12 @@ use crate::config::{self, Batch, Breaker, Handler, HumanDuration, KeyForm, Limit
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Weather {
-    /// Only joins, stops, pauses and new queues.
+    /// Only joins, stops, pauses and new queues, and freezes and cuts that are too short to be taken for a death.
     Calm,
     /// Also resets of the offsets.
     Rewinds,
+    /// Members are killed, frozen and cut off, while the brokers work well.
+    Deaths,
     /// Crashes, freezes, lost requests, torn notes and cut logs.
     Storm,
 }
@@ -30,7 +32,8 @@ fn millis(count: u64) -> HumanDuration {
 
 impl Scenario {
     pub fn new(seed: u64, random: &mut fastrand::Rng) -> Self {
-        let weather = [Weather::Calm, Weather::Storm, Weather::Rewinds, Weather::Storm][seed as usize % 4];
+        let weather = [Weather::Calm, Weather::Storm, Weather::Rewinds, Weather::Storm, Weather::Deaths]
+            [seed as usize % 5];
         let concurrency = random.usize(1..=6);
         let command =
             config::Command { words: config::CommandLine(Vec::new()), cwd: None, env: Default::default() };
@@ -56,6 +59,7 @@ impl Scenario {
                 start_timeout: millis(0),
                 stop_timeout: millis(0),
             }),
+            session_timeout: Duration::from_secs(random.u64(5..=15)),
             ..Default::default()
         };
         config.prefetch.messages = random.usize(config.batch_size()..=64);
@@ -66,6 +70,11 @@ impl Scenario {
             is_mixed: weather != Weather::Calm && random.bool(),
             has_poison: random.u8(..3) > 0,
         }
+    }
+
+    /// Whether every member beats, and obeys the group's pause.
+    pub fn is_bound(&self) -> bool {
+        self.keeps_records && !self.is_mixed
     }
 
     /// Whether no message may run again once it is done.

@@ -2,13 +2,18 @@
 
 use std::time::Duration;
 
-use super::broker::{Stored, TOPICS};
+use super::broker::{Broker, Stored, TOPICS};
 use super::node::{GRACE, Node, unit};
 use super::scenario::Weather;
 use super::world::{ACTION_MS, NODES, Step, World};
+use crate::broker::rocketmq::member::beat::lock_id;
 use crate::hold::{Cause, Hold, Scope};
 use crate::lifecycle::Event;
 
+/// Between one member's short faults, which would otherwise add up to a long one.
+const QUIET: Duration = Duration::from_secs(8);
+/// Beyond `session_timeout`: the truce after a lost connection, late replies, and a row of silent members.
+const STALL_SLACK: Duration = Duration::from_secs(12);
 const MESSAGES: u64 = 150;
 /// Enough for the longest freeze and for a dead member's locks, several times over.
 const RECOVERY: Duration = Duration::from_secs(600);
@@ -36,6 +41,7 @@ impl World {
                 println!("{:?} {step:?}", at - self.began);
             }
             self.step(step);
+            self.check_stalls();
             let (age, open) = (self.now - self.began, self.audit.open.len());
             self.audit.require(age < RECOVERY, || format!("{open} messages were never handled"));
             if let Some(broken) = self.audit.broken {
@@ -71,11 +77,22 @@ impl World {
                 }
             }
             Step::Poll(node) => self.advance(node, true),
+            Step::ProveDrain => self.prove_drain(),
             Step::Lift(node, _) if self.now < self.nodes[node].frozen_until => {
                 self.plan(self.nodes[node].frozen_until - self.now, step)
             }
-            Step::Lift(node, cause) => self.signal(node, Event::Lift(Scope::One(unit()), cause)),
+            Step::Lift(node, cause) => {
+                if cause == Cause::Group
+                    && (0..self.brokers.len()).all(|broker| self.sees_pause(node, broker))
+                {
+                    return self.plan(Duration::from_secs(1), step);
+                }
+                self.signal(node, Event::Lift(Scope::One(unit()), cause));
+            }
             Step::Mend => {
+                if self.pause.is_paused() {
+                    self.switch_pause();
+                }
                 self.restart(0);
                 (0..NODES)
                     .for_each(|node| self.signal(node, Event::Lift(Scope::Everything, Cause::Operator)));
@@ -111,7 +128,15 @@ impl World {
         if self.now < self.nodes[node].frozen_until {
             return;
         }
-        match self.random.u8(..if self.scenario.weather == Weather::Storm { 16 } else { 11 }) {
+        let is_steady =
+            self.nodes[node].machine.may_run(&unit()) && self.nodes[node].cut_until + QUIET < self.now;
+        let kinds: &[u8] = match self.scenario.weather {
+            Weather::Calm => &[0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 17, 18, 19],
+            Weather::Rewinds => &[0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10],
+            Weather::Deaths => &[0, 1, 2, 4, 11, 12, 13, 16],
+            Weather::Storm => &[0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16],
+        };
+        match kinds[self.random.usize(..kinds.len())] {
             0..=3 => self.restart(node),
             4..=6 => self.signal(node, Event::Stop),
             7 => self.signal(node, Event::Hold(Hold::new(Scope::Everything, Cause::Operator, ""))),
@@ -119,6 +144,16 @@ impl World {
             10 => self.brokers[broker].add_queue(TOPICS[0]),
             11..=12 => self.kill(node),
             13 => self.nodes[node].frozen_until = self.now + self.millis(90_000),
+            16 => self.cut(node, 40_000),
+            // A lost connection may be a broker's crash, so the retries of the last moments are sent back again.
+            17 if is_steady && self.scenario.config.keeps_order() => self.cut(node, 1000),
+            18 if is_steady => {
+                let longest = (self.scenario.config.session_timeout.as_millis() as u64 - 3000).min(5000);
+                self.nodes[node].frozen_until = self.now + self.millis(longest);
+                self.nodes[node].cut_until = self.now;
+            }
+            19 if self.scenario.is_bound() => self.switch_pause(),
+            17..=19 => {}
             kind => {
                 self.brokers[broker].crash();
                 self.release_pulls();
@@ -129,6 +164,52 @@ impl World {
                 self.plan(downtime, Step::BrokerUp(broker));
             }
         }
+    }
+
+    fn cut(&mut self, node: usize, longest_ms: u64) {
+        self.nodes[node].cut_until = self.now + self.millis(longest_ms);
+        if let Some(id) = self.nodes[node].session.as_ref().map(|session| session.id.clone()) {
+            (0..self.brokers.len()).for_each(|broker| self.disconnect(broker, &id));
+            self.nodes[node]
+                .session
+                .iter_mut()
+                .for_each(|session| session.connected.values_mut().for_each(|life| *life = u64::MAX));
+        }
+    }
+
+    /// While some member has been well for long enough, no queue may stay with one that is not.
+    fn check_stalls(&mut self) {
+        if self.scenario.weather != Weather::Deaths || !self.scenario.is_bound() {
+            return;
+        }
+        let now = self.now;
+        let is_well =
+            |node: &&Node| node.frozen_until <= now && node.cut_until <= now && node.session.is_some();
+        let well: Vec<String> = self
+            .nodes
+            .iter()
+            .filter(is_well)
+            .filter_map(|node| Some(lock_id(&node.session.as_ref()?.id)))
+            .collect();
+        let is_taker =
+            self.nodes.iter().filter(is_well).all(|node| node.machine.may_run(&unit())) && !well.is_empty();
+        let is_stalled = |broker: &Broker| {
+            broker
+                .queues
+                .keys()
+                .any(|id| broker.holder(id).is_some_and(|holder| !well.iter().any(|one| one == holder)))
+        };
+        let faults = self.nodes.iter().map(|node| (node.frozen_until, node.cut_until)).collect();
+        let state = (well.clone(), faults);
+        if !is_taker
+            || !self.brokers.iter().any(is_stalled)
+            || self.stall.as_ref().is_none_or(|(known, _)| *known != state)
+        {
+            self.stall = Some((state, now));
+        }
+        let length = self.stall.as_ref().map_or(Duration::ZERO, |(_, since)| now - *since);
+        let limit = self.scenario.config.session_timeout + STALL_SLACK;
+        self.audit.require(length < limit, || format!("a queue has stalled for {length:?}"));
     }
 
     fn fail_over(&mut self, broker: usize) {

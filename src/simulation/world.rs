@@ -8,6 +8,7 @@ use super::broker::Broker;
 use super::node::{Input, Node};
 use super::scenario::{Scenario, Weather};
 use crate::broker::rocketmq::member::call::{Call, QueueId};
+use crate::broker::rocketmq::roster::KnownPause;
 use crate::hold::Cause;
 
 pub(super) const NODES: usize = 4;
@@ -28,6 +29,10 @@ pub(super) enum Bug {
     BelieveAnyLog,
     NeverErase,
     BlameNeighbours,
+    MissBeats,
+    NeverEvict,
+    TrustAnyLock,
+    PauseOnlyWithBeats,
 }
 
 #[derive(Clone, Debug)]
@@ -50,6 +55,7 @@ pub(super) enum Step {
     /// An operator or a stock client moves an offset.
     Outsider,
     Poll(usize),
+    ProveDrain,
     /// Ends a hold that this node's dispatcher asked for.
     Lift(usize, Cause),
     /// Starts and resumes what it takes to finish the work.
@@ -62,6 +68,9 @@ pub(super) enum Step {
     Input(usize, String, Input),
 }
 
+/// The members that are well, and until when each node is frozen and cut off.
+type Health = (Vec<String>, Vec<(Instant, Instant)>);
+
 pub(super) struct World {
     pub now: Instant,
     pub random: fastrand::Rng,
@@ -72,6 +81,11 @@ pub(super) struct World {
     pub nodes: Vec<Node>,
     /// Pulls that wait at a broker, each until some time.
     pub held: Vec<(Instant, Letter)>,
+    /// The operator's, and the queues whose locks that one has yet to get.
+    pub pause: KnownPause,
+    pub unproven: Vec<QueueId>,
+    /// Since when a queue has been with a member that is not well, with no change in who is.
+    pub stall: Option<(Health, Instant)>,
     pub began: Instant,
     pub steps: BTreeMap<(Instant, u64), Step>,
     pub planned: u64,
@@ -88,6 +102,9 @@ impl World {
                 .collect(),
             nodes: (0..NODES).map(|_| Node::start(&scenario.config, Vec::new(), now)).collect(),
             held: Vec::new(),
+            stall: None,
+            pause: KnownPause::default(),
+            unproven: Vec::new(),
             began: now,
             steps: BTreeMap::new(),
             planned: 0,

@@ -96,7 +96,11 @@ impl Consumers {
         self.prepare(&plan).await?.into_iter().for_each(|prepared| self.install(prepared));
         self.add_memberships(&plan);
         for (name, outbox) in &lock(&self.backends).outboxes {
-            let replay = outbox.clone().replay(plan.file.state_dir.clone(), self.lifecycle.clone());
+            let replay = outbox.clone().replay(
+                plan.file.state_dir.clone(),
+                plan.file.session_timeout.0,
+                self.lifecycle.clone(),
+            );
             self.drains.spawn(replay.instrument(tracing::info_span!("outbox", %name)));
         }
         Ok(())

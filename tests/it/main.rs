@@ -21,6 +21,7 @@ mod docs;
 mod examples;
 mod files;
 mod gateway;
+mod group;
 mod handlers;
 mod hygiene;
 mod library;

@@ -20,8 +20,8 @@ use crate::error::{Error, Result};
 const PAGE: u32 = 64;
 
 pub(super) struct RabbitAdmin {
-    broker: Arc<RabbitMq>,
-    config: config::Consumer,
+    pub broker: Arc<RabbitMq>,
+    pub config: config::Consumer,
     line: Option<(Connection, Channel)>,
     /// The messages that were last fetched and are not acked, by tag, and their queue.
     held: BTreeMap<i64, Held>,
@@ -35,11 +35,19 @@ impl RabbitAdmin {
         Self { broker, config, line: None, held: BTreeMap::new(), held_from: String::new(), dead_left: None }
     }
 
-    async fn channel(&mut self) -> Result<Channel> {
+    pub async fn connection(&mut self) -> Result<&Connection> {
+        self.channel().await?;
+        self.line
+            .as_ref()
+            .map(|(connection, _)| connection)
+            .ok_or_else(|| Error::failed("the connection is gone"))
+    }
+
+    pub async fn channel(&mut self) -> Result<Channel> {
         if let Some((_, channel)) = self.line.as_ref().filter(|(_, channel)| channel.status().connected()) {
             return Ok(channel.clone());
         }
-        let connection = self.broker.dialer.connect("mqrun looking").await?;
+        let connection = self.broker.dialer.connect("mqrun looking", None).await?;
         let channel = bounded(connection.create_channel()).await?;
         Ok(self.line.insert((connection, channel)).1.clone())
     }

@@ -76,7 +76,7 @@ fn parse(server: &SecretUrl) -> Result<(SecretUrl, AMQPUri)> {
     // lapin's own error quotes the URL.
     let invalid = |_| Error::invalid(format!("{server} has options that are not valid"));
     let mut uri: AMQPUri = server.0.as_str().parse().map_err(invalid)?;
-    uri.query.heartbeat.get_or_insert(HEARTBEAT_SECONDS);
+
     if uri.vhost.is_empty() {
         uri.vhost = "/".into();
     }
@@ -124,14 +124,18 @@ impl Dialer {
     }
 
     /// `name` shows in the broker's list of connections.
-    pub async fn connect(&self, name: &str) -> Result<Connection> {
+    /// The broker ends the connection within `session_timeout` of its last sign of life, unless the URL sets a `heartbeat`.
+    pub async fn connect(&self, name: &str, session_timeout: Option<Duration>) -> Result<Connection> {
+        // It looks once in each interval, and gives up when two looks in a row have found nothing.
+        let heartbeat = session_timeout.map_or(HEARTBEAT_SECONDS, |timeout| (timeout.as_secs() / 3) as u16);
         let (first, mut failures) = (self.preferred.load(Relaxed), Vec::new());
         for index in (first..self.servers.len()).chain(0..first) {
-            let (server, uri) = &self.servers[index];
+            let (server, mut uri) = self.servers[index].clone();
+            uri.query.heartbeat.get_or_insert(heartbeat);
             // Moved on before the answer, as a caller may not wait for a server that is silent.
             self.preferred.store((index + 1) % self.servers.len(), Relaxed);
             // Boxed, as the state of a TLS handshake would weigh on every future that may connect.
-            match Box::pin(self.connect_to(uri, name)).await {
+            match Box::pin(self.connect_to(&uri, name)).await {
                 Ok(connection) => {
                     self.preferred.store(index, Relaxed);
                     return Ok(connection);

@@ -2,6 +2,7 @@
 
 mod admin;
 mod envelope;
+mod group;
 mod link;
 mod preflight;
 mod properties;

@@ -39,7 +39,7 @@ impl RabbitMq {
     }
 
     /// Only the management API shows policies.
-    async fn describe(&self, management: &Url, queue: &str) -> Result<Value> {
+    pub(super) async fn describe(&self, management: &Url, queue: &str) -> Result<Value> {
         let ((account, authorities), mut url) = (self.dialer.account(), management.0.clone());
         let not_a_base = |()| Error::invalid("its URL cannot have a path");
         url.path_segments_mut().map_err(not_a_base)?.pop_if_empty().extend([

@@ -60,7 +60,7 @@ impl Publisher {
         let line = match line.as_ref().filter(|open| open.connection.status().connected()) {
             Some(open) => open,
             None => {
-                let connection = self.dialer.connect("mqrun sending").await?;
+                let connection = self.dialer.connect("mqrun sending", None).await?;
                 line.insert(Arc::new(Line { connection, idle: Mutex::default(), proven: Mutex::default() }))
             }
         };

@@ -15,6 +15,7 @@ use tracing::Instrument;
 
 use super::RabbitMq;
 use super::envelope::{Envelope, Held};
+use super::group::OBEYS_PAUSE;
 use super::link::{bounded, fault, find, is_refusal, look};
 use super::side_queue::SideQueue;
 use super::source::{OPENED, RabbitSource};
@@ -81,12 +82,20 @@ impl RabbitSource {
     }
 
     async fn session(&self) -> Result<()> {
-        let dial = self.broker.dialer.connect(&self.subscription.member);
+        let dial = self
+            .broker
+            .dialer
+            .connect(&self.subscription.member, Some(self.subscription.config.session_timeout));
         let Some(connection) = self.closing.run_until_cancelled(dial).await.transpose()? else {
             return Ok(());
         };
         let channel = bounded(connection.create_channel()).await?;
-        self.consume(&connection, &channel).await?;
+        if let Some(attendance) = self.closing.run_until_cancelled(self.attend(&connection)).await {
+            tokio::select! {
+                consumed = Box::pin(self.consume(&connection, &channel)) => consumed?,
+                never = Box::pin(self.keep_attending(&connection, attendance)) => match never {},
+            }
+        }
         bounded(channel.close(200, "left".into())).await?;
         bounded(connection.close(200, "left".into())).await
     }
@@ -117,7 +126,7 @@ impl RabbitSource {
         let prefetch = config.demand().min(config.prefetch.messages).try_into().unwrap_or(u16::MAX);
         bounded(channel.basic_qos(prefetch, Default::default())).await?;
         // On 3.10, using a tag again can crash the channel of a quorum queue.
-        let tag = format!("mqrun-{}", uuid::Uuid::new_v4().simple());
+        let tag = format!("mqrun-{}{OBEYS_PAUSE}", uuid::Uuid::new_v4().simple());
         bounded(channel.basic_consume(
             config.topic().as_str().into(),
             tag.into(),

@@ -1,4 +1,4 @@
-//! The queues that mqrun keeps beside a user's, for retries, dead letters and an ordered queue's first message.
+//! The queues that mqrun keeps beside a user's, for retries, dead letters, an ordered queue's first message and the group.
 
 use std::time::Duration;
 
@@ -19,6 +19,8 @@ pub(super) enum SideQueue {
     Dead(String),
     /// It is consumed before the queue, so that a message can be renewed and keep its place.
     Head(String),
+    Paused(String),
+    Members(String),
 }
 
 impl SideQueue {
@@ -43,6 +45,8 @@ impl SideQueue {
             Self::Wait(queue, delay) => format!("{queue}.wait.{}", delay.as_millis()),
             Self::Dead(queue) => format!("{queue}.dead"),
             Self::Head(queue) => format!("{queue}.head"),
+            Self::Paused(queue) => format!("{queue}.paused"),
+            Self::Members(queue) => format!("{queue}.members"),
         }
     }
 
@@ -59,6 +63,7 @@ impl SideQueue {
                 ("x-dead-letter-strategy", text("at-least-once")),
                 ("x-overflow", text("reject-publish")),
             ]),
+            Self::Paused(_) | Self::Members(_) => table([quorum]),
             // From 4.0 a message that has been looked at 20 times would be dropped.
             Self::Dead(_) | Self::Head(_) => {
                 table([quorum, ("x-delivery-limit", AMQPValue::LongInt(i32::MAX))])

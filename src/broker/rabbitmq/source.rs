@@ -47,6 +47,8 @@ pub(super) struct State {
     pub leaving: bool,
     pub is_standing_by: bool,
     pub has_queue: bool,
+    /// Why it cannot take part in the group's pause and status.
+    pub refusal: Option<String>,
 }
 
 impl State {
@@ -164,12 +166,15 @@ impl Source for RabbitSource {
                 Some(channel) => super::link::look(&channel, &name).await.ok(),
                 None => None,
             };
+            let refusal = lock(&self.state).refusal.clone();
+            let degraded = refusal
+                .map(|why| format!("`pause --group` and `status --group` cannot reach this member: {why}"));
             let lag = lag.map(|queue| u64::from(queue.message_count()) + held as u64);
             SourceStatus {
                 queues: vec![QueueStatus { lag, ..queue }],
                 problems: self.problems.list(),
                 warnings: self.warnings.list(),
-                degraded: Vec::new(),
+                degraded: degraded.into_iter().collect(),
             }
         }
         .boxed()

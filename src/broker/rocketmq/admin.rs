@@ -9,6 +9,7 @@ use super::RocketMq;
 use super::browse::{Placed, found, page, queues};
 use super::dead::DeadLetters;
 use super::group::Group;
+use super::group_admin::Drain;
 use super::member::call::{Entry, Master, Noted, Reply};
 use super::member::{Note, block};
 use super::wire::{Command, code};
@@ -22,40 +23,49 @@ const AT_ONCE: usize = 32;
 /// Where the group would go on from, and the note that a member would believe.
 type Progress = (i64, Option<Note>);
 pub(super) struct RocketAdmin {
-    group: Group,
+    pub group: Group,
     /// The same topic in the tools' group: a pull in the consumer's own could swallow an offset reset.
     reader: Group,
     dead_letters: DeadLetters,
-    locked: Vec<Placed>,
+    pub locked: Vec<Placed>,
+    pub drain: Drain,
 }
 
 impl RocketAdmin {
     pub fn new(broker: Arc<RocketMq>, config: config::Consumer) -> Self {
         let reader = Group::apart(
             broker.clone(),
-            config::Consumer { group: super::TOOLS_GROUP.into(), ..config.clone() },
+            config::Consumer { group: super::TOOLS_GROUP.into(), broadcast: None, ..config.clone() },
         );
         Self {
             group: Group::apart(broker, config),
             reader,
             dead_letters: DeadLetters::default(),
             locked: Vec::new(),
+            drain: Drain::default(),
         }
     }
 
     /// The queues of the topics, and those of the retry topic.
-    async fn queues(&self) -> Result<[Vec<Placed>; 2]> {
+    pub async fn queues(&self) -> Result<[Vec<Placed>; 2]> {
         let (subscriptions, mut own) = (&self.group.subscriptions, Vec::new());
         for topic in subscriptions.topics.iter().map(|topic| &topic.name) {
             let missing =
                 || Error::failed(format!("topic {topic} does not exist, or none of its brokers is up"));
             own.extend(queues(&self.group, topic).await?.ok_or_else(missing)?);
         }
-        Ok([own, queues(&self.group, &subscriptions.retry_topic).await?.unwrap_or_default()])
+        let retries = match self.group.own_offsets {
+            Some(_) => None,
+            None => queues(&self.group, &subscriptions.retry_topic).await?,
+        };
+        Ok([own, retries.unwrap_or_default()])
     }
 
-    async fn members(&self, queues: &[Placed]) -> Result<Vec<String>> {
-        let Some((to, _)) = queues.first() else { return Ok(Vec::new()) };
+    /// Those that share these queues out. With `broadcast`, none do.
+    async fn sharers(&self, queues: &[Placed]) -> Result<Vec<String>> {
+        let Some((to, _)) = queues.first().filter(|_| self.group.own_offsets.is_none()) else {
+            return Ok(Vec::new());
+        };
         let mut members = self.group.members(to).await?;
         members.sort();
         members.dedup();
@@ -134,7 +144,7 @@ impl RocketAdmin {
     }
 
     async fn refuse_if_consumed(&self, queues: &[Placed], advice: &str) -> Result<()> {
-        match self.members(queues).await?.first() {
+        match self.sharers(queues).await?.first() {
             Some(member) => {
                 Err(Error::failed(format!("the group is being consumed, by {member} for one; {advice}")))
             }
@@ -145,11 +155,14 @@ impl RocketAdmin {
     async fn lock(&mut self, placed: &Placed) -> Result<()> {
         self.locked.push(placed.clone());
         match self.group.lock(&placed.0, std::slice::from_ref(&placed.1)).await?.is_empty() {
+            true if self.group.own_offsets.is_some() => {
+                Err(Error::failed("this instance is consuming; pause or stop it first"))
+            }
             true => Err(Error::failed(format!(
                 "{} is locked by a member; if that one has crashed, wait a minute",
                 placed.1
             ))),
-            false => Ok(()),
+            false => Ok(self.group.mark_taken(&placed.0, &placed.1).await?),
         }
     }
 }
@@ -158,7 +171,7 @@ impl Admin for RocketAdmin {
     fn survey(&mut self) -> Task<'_, Vec<QueueStatus>> {
         async {
             let topics = self.queues().await?;
-            let members = self.members(&topics[0]).await?;
+            let members = self.sharers(&topics[0]).await?;
             let (all, mut statuses) = (topics.concat(), Vec::new());
             for queues in all.chunk_by(|(_, one), (_, other)| one.topic == other.topic) {
                 for (index, placed) in queues.iter().enumerate() {
@@ -217,7 +230,11 @@ impl Admin for RocketAdmin {
         async move {
             let ([queues, _], mut moves) = (self.queues().await?, Vec::new());
             if !is_dry {
-                self.refuse_if_consumed(&queues, "pause or stop every member first").await?;
+                self.refuse_if_consumed(
+                    &queues,
+                    "run `mqrun pause CONSUMER --group`, or pause or stop every member first",
+                )
+                .await?;
             }
             for placed @ (to, queue) in &queues {
                 if !is_dry {
@@ -239,6 +256,10 @@ impl Admin for RocketAdmin {
     }
 
     fn dead(&mut self, will_replay: bool) -> Task<'_, Vec<Found>> {
+        if will_replay && self.group.own_offsets.is_some() {
+            let why = "with `broadcast`, a dead letter cannot be given back to one instance; `seek` that instance to before it";
+            return std::future::ready(Err(Error::invalid(why))).boxed();
+        }
         self.dead_letters.next([&self.group, &self.reader], will_replay.then_some(&mut self.locked)).boxed()
     }
 
@@ -249,7 +270,11 @@ impl Admin for RocketAdmin {
     fn widen<'a>(&'a mut self, topic: &'a str, wanted: u16, is_dry: bool) -> Task<'a, u32> {
         async move {
             let ([old, _], name) = (self.queues().await?, self.group.broker.full_name(topic).into());
-            self.refuse_if_consumed(&old, "pause or stop every member first").await?;
+            self.refuse_if_consumed(
+                &old,
+                "run `mqrun pause CONSUMER --group`, or pause or stop every member first",
+            )
+            .await?;
             let mut masters: Vec<&Master> = old.iter().map(|(to, _)| to).collect();
             masters.dedup();
             let each = usize::from(wanted).div_ceil(masters.len().max(1));
@@ -297,7 +322,7 @@ impl Admin for RocketAdmin {
     fn close(&mut self) -> Task<'_, ()> {
         async {
             for (to, queue) in std::mem::take(&mut self.locked) {
-                self.group.unlock(&to, &self.group.member, &[queue]).await?;
+                self.group.unlock(&to, &[queue]).await?;
             }
             Ok(())
         }

@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use super::group::Group;
-use super::member::call::{Answer, Ask, Call, NoteChange, Noted, QueueId, Reply, Request};
+use super::member::beat::lock_id;
+use super::member::call::{Answer, Ask, Call, Custody, NoteChange, Noted, QueueId, Reply, Request};
 use super::offsets::founding_lock;
-use super::wire::code;
 
 /// How often to ask whether a topic was made again, while messages flow and while none do.
 const BUSY_CHECK: Duration = Duration::from_secs(1);
@@ -17,31 +17,45 @@ impl Group {
             Call::Route(topic) => return self.broker.name_servers.route(topic).await.map(Reply::Route),
             Call::Broker { to, request, .. } => (to, request),
         };
-        let member = &self.member;
         match request {
+            // So that a member that starts under a pause takes no share from a relay.
+            Request::Join { first: true } if self.is_paused(to).await? => return Ok(Reply::Paused),
             Request::Join { first } => self.join(to, *first).await?,
+            Request::Members if self.own_offsets.is_some() => {
+                return Ok(Reply::Members(vec![self.member.clone()]));
+            }
             Request::Members => return self.members(to).await.map(Reply::Members),
-            Request::Leave => {
-                drop(self.insist(to, self.command(code::UNREGISTER).with("clientID", member)).await?)
+            Request::Leave => self.leave(to).await?,
+            Request::Beat { seat, renews, terms } => return self.beat(to, *seat, *renews, *terms).await,
+            Request::Vacate(seat) => self.roster(to).vacate(*seat).await?,
+            Request::Look { token, seat } => {
+                return self.roster(to).look(*token, *seat).await.map(Reply::Seen);
+            }
+            Request::Holders(queues) => return self.holders(to, queues).await.map(Reply::Holders),
+            Request::Evict { last, queues } => {
+                return self.roster(to).evict(*last, queues).await.map(Reply::Evicted);
             }
             Request::Lock(queues) => return self.lock(to, queues).await.map(Reply::Locked),
             Request::Unlock(queues) => {
                 self.history.forget(queues);
-                self.unlock(to, member, queues).await?;
+                self.unlock(to, queues).await?;
             }
             Request::Free(queues) => {
                 let founding = self.subscriptions.names().map(|topic| founding_lock(topic, to));
                 let queues: Vec<QueueId> = queues.iter().cloned().chain(founding).collect();
                 for previous in &self.previous {
-                    self.unlock(to, previous, &queues).await?;
+                    self.unlock_as(to, &lock_id(previous), &queues).await?;
                 }
             }
             Request::Establish { topic, shares, start } => self.establish(topic, shares, *start).await?,
             Request::Queue { id, ask, .. } => match ask {
                 Ask::Read => {
-                    let stored = self.recall(to, id).await?;
-                    let note = if stored.is_some() { self.read_note(to, id).await? } else { Noted::Absent };
-                    return Ok(Reply::Offset(stored, note));
+                    let Some(stored) = self.recall(to, id).await? else {
+                        return Ok(Reply::Offset(None, Noted::Absent, Custody::default()));
+                    };
+                    let note = self.read_note(to, id).await?;
+                    let custody = self.take_custody(to, id, note != Noted::Unsupported).await?;
+                    return Ok(Reply::Offset(Some(stored), note, custody));
                 }
                 Ask::Commit(1.., _) | Ask::Commit(_, NoteChange::Write(_))
                     if self.is_remade(to, id, BUSY_CHECK).await? =>

@@ -9,7 +9,10 @@ use serde_json::{Value, json};
 
 use super::known::{History, RecordSupport};
 use super::member::Subscriptions;
+use super::member::beat::lock_id;
 use super::member::call::{Answer, Entry, Fault, Master, QueueId, Reply};
+use super::own_offsets::OwnOffsets;
+use super::roster::KnownPause;
 use super::wire::{Command, Lane, Listener, code, frames, status};
 use super::{RocketMq, java_hash};
 use crate::broker::Subscription;
@@ -39,6 +42,10 @@ pub(super) struct Group {
     pub said_unchecked: AtomicBool,
     pub history: History,
     pub records: RecordSupport,
+    pub pause: Arc<KnownPause>,
+    pub obeys_pause: bool,
+    /// With `broadcast`.
+    pub own_offsets: Option<OwnOffsets>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -66,7 +73,11 @@ impl Group {
     pub fn new(broker: Arc<RocketMq>, all: Vec<Subscription>, listener: Option<Listener>) -> Self {
         let name = broker.full_name(&all[0].config.group);
         let member = all[0].member.clone();
-        let previous = all.iter().flat_map(|one| one.previous.clone()).collect();
+        let (obeys_pause, own_offsets) =
+            (all[0].obeys_pause, all[0].config.broadcast.clone().map(OwnOffsets::new));
+        let previous =
+            all.iter().filter(|_| own_offsets.is_none()).flat_map(|one| one.previous.clone()).collect();
+        let pause = crate::sync::lock(&broker.pauses).entry(name.clone()).or_default().clone();
         let consumers = all.into_iter().map(|one| one.config).collect();
         Self {
             subscriptions: Subscriptions::new(consumers, &name, &broker.prefix).into(),
@@ -78,6 +89,9 @@ impl Group {
             said_unchecked: AtomicBool::new(false),
             history: History::default(),
             records: Default::default(),
+            pause,
+            obeys_pause,
+            own_offsets,
             broker,
             name,
         }
@@ -85,11 +99,7 @@ impl Group {
 
     /// For looking on, without joining.
     pub fn apart(broker: Arc<RocketMq>, config: config::Consumer) -> Self {
-        Self::new(
-            broker,
-            vec![Subscription { config, member: crate::identity::member_id(), previous: Vec::new() }],
-            None,
-        )
+        Self::new(broker, vec![Subscription::named(config, crate::identity::member_id())], None)
     }
 
     pub fn command(&self, code: i32) -> Command {
@@ -154,13 +164,32 @@ impl Group {
     }
 
     pub async fn lock(&self, to: &Master, queues: &[QueueId]) -> Answer<Vec<QueueId>> {
+        match &self.own_offsets {
+            Some(own) => own.lock(queues),
+            None => self.lock_as(to, &lock_id(&self.member), queues).await,
+        }
+    }
+
+    pub async fn unlock(&self, to: &Master, queues: &[QueueId]) -> Answer<()> {
+        match &self.own_offsets {
+            Some(own) => own.unlock(queues),
+            None => self.unlock_as(to, &lock_id(&self.member), queues).await?,
+        }
+        Ok(())
+    }
+
+    pub async fn leave(&self, to: &Master) -> Answer<()> {
+        self.insist(to, self.command(code::UNREGISTER).with("clientID", &self.member)).await.map(drop)
+    }
+
+    pub async fn lock_as(&self, to: &Master, owner: &str, queues: &[QueueId]) -> Answer<Vec<QueueId>> {
         #[derive(Deserialize)]
         struct Locked {
             #[serde(rename = "lockOKMQSet")]
             queues: Vec<WireQueue>,
         }
 
-        let response = self.control.ask(to, self.claim(code::LOCK, &self.member, queues)).await?.success();
+        let response = self.control.ask(to, self.claim(code::LOCK, owner, queues)).await?.success();
         let why = |fault: Fault| {
             Fault::refused(format_args!(
                 "it gives no queue locks, and mqrun consumes nothing without them: {}",
@@ -170,8 +199,8 @@ impl Group {
         Ok(response.map_err(why)?.json::<Locked>()?.queues.into_iter().map(Into::into).collect())
     }
 
-    pub async fn unlock(&self, to: &Master, member: &str, queues: &[QueueId]) -> Answer<()> {
-        self.insist(to, self.claim(code::UNLOCK, member, queues)).await.map(drop)
+    pub async fn unlock_as(&self, to: &Master, owner: &str, queues: &[QueueId]) -> Answer<()> {
+        self.insist(to, self.claim(code::UNLOCK, owner, queues)).await.map(drop)
     }
 
     pub async fn pull(

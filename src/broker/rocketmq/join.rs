@@ -30,7 +30,7 @@ impl Group {
             StartFrom::Time(_) => "CONSUME_FROM_TIMESTAMP",
         };
         let consumer = json!({
-            "groupName": self.name, "consumeType": "CONSUME_PASSIVELY", "messageModel": "CLUSTERING", "consumeFromWhere": from,
+            "groupName": self.name, "consumeType": "CONSUME_PASSIVELY", "messageModel": if self.own_offsets.is_some() { "BROADCASTING" } else { "CLUSTERING" }, "consumeFromWhere": from,
             "subscriptionDataSet": self.all_subscriptions(), "unitMode": false,
         });
         let body = json!({"clientID": self.member, "consumerDataSet": [consumer], "producerDataSet": []});

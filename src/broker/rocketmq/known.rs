@@ -26,13 +26,24 @@ impl History {
     }
 }
 
-/// For each broker that has been asked, why it keeps no records, if it does not.
 #[derive(Default)]
-pub(super) struct RecordSupport(pub Mutex<BTreeMap<Arc<str>, Option<String>>>);
+pub(super) struct RecordSupport {
+    /// For each broker that has been asked, why it keeps no records, if it does not.
+    pub refusals: Mutex<BTreeMap<Arc<str>, Option<String>>>,
+    /// By broker and by what this member does without there, the reason.
+    pub lacks: Mutex<BTreeMap<(Arc<str>, &'static str), String>>,
+}
 
 impl RecordSupport {
+    pub fn describe_lacks(&self) -> Vec<String> {
+        lock(&self.lacks)
+            .iter()
+            .map(|((broker, what), why)| format!("{what} on broker {broker}: {why}"))
+            .collect()
+    }
+
     pub fn refusal(&self) -> Option<String> {
-        lock(&self.0).iter().find_map(|(broker, why)| {
+        lock(&self.refusals).iter().find_map(|(broker, why)| {
             Some(format!("broker {broker} keeps no group records ({})", why.as_ref()?))
         })
     }

@@ -7,6 +7,7 @@ mod browse;
 mod calls;
 mod dead;
 mod group;
+mod group_admin;
 mod history;
 pub(crate) mod inspect;
 mod join;
@@ -14,13 +15,17 @@ mod known;
 pub(crate) mod member;
 mod offsets;
 mod origin;
+mod own_offsets;
 mod peers;
+mod presence;
 pub(crate) mod records;
+pub(crate) mod roster;
 mod send;
 mod source;
 pub(crate) mod wire;
 
-use std::sync::Arc;
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
@@ -40,6 +45,8 @@ pub(crate) struct RocketMq {
     sender: send::Sender,
     /// `namespace%`, or nothing.
     prefix: String,
+    /// By group. They outlast each stay in a group, so that a pause that a broker loses is written back.
+    pauses: Mutex<BTreeMap<String, Arc<roster::KnownPause>>>,
 }
 
 impl RocketMq {
@@ -50,6 +57,7 @@ impl RocketMq {
             name_servers: wire::NameServers::new(&config),
             sender: send::Sender::new(&config),
             prefix,
+            pauses: Mutex::default(),
             config,
         }
     }

@@ -19,6 +19,9 @@ pub(super) fn founding_lock(topic: &Arc<str>, on: &Master) -> QueueId {
 
 impl Group {
     pub(super) async fn commit(&self, to: &Master, queue: &QueueId, offset: i64) -> Answer<()> {
+        if let Some(own) = &self.own_offsets {
+            return own.commit(queue, offset).await;
+        }
         self.insist(to, self.command(code::COMMIT).about(queue).with("commitOffset", offset)).await.map(drop)
     }
 
@@ -30,6 +33,9 @@ impl Group {
             offset_table: BTreeMap<String, BTreeMap<String, i64>>,
         }
 
+        if let Some(own) = &self.own_offsets {
+            return own.get(queue);
+        }
         let response = self
             .control
             .ask(to, self.command(code::READ_OFFSET).about(queue).with("setZeroIfNotFound", false))
@@ -72,7 +78,7 @@ impl Group {
             .zip(&masters)
             .flat_map(|(share, to)| share.queues(topic).map(move |queue| (to, queue)));
         let written = self.write_missing(queues.collect(), start).await;
-        written.and(self.unlock(first, &self.member, &lock).await)
+        written.and(self.unlock(first, &lock).await)
     }
 
     async fn write_missing(&self, queues: Vec<(&Master, QueueId)>, start: StartFrom) -> Answer<()> {
@@ -93,6 +99,9 @@ impl Group {
 
     /// The proxy passes no heartbeat on, so behind it only a pull makes the broker create the group.
     pub(super) async fn commit_first(&self, to: &Master, queue: &QueueId, offset: i64) -> Answer<()> {
+        if self.own_offsets.is_some() {
+            return self.commit(to, queue, offset).await;
+        }
         let command = self.command(code::COMMIT).about(queue).with("commitOffset", offset);
         let response = self.control.ask(to, command).await?;
         if response.code() != status::NO_GROUP {

@@ -154,38 +154,81 @@ impl Table for BrokerTable<'_> {
     }
 }
 
+/// A queue's notes lie beside its offset.
+pub(super) struct NoteTable<'a> {
+    broker: BrokerTable<'a>,
+    queue: &'a QueueId,
+}
+
+impl Table for NoteTable<'_> {
+    async fn get(&self, number: i32) -> Answer<i64> {
+        match &self.broker.group.own_offsets {
+            Some(own) => Ok(own.get(&QueueId { number, ..self.queue.clone() })?.unwrap_or(0)),
+            None => self.broker.get(number).await,
+        }
+    }
+
+    async fn set(&self, number: i32, value: i64) -> Answer<()> {
+        match &self.broker.group.own_offsets {
+            Some(own) => own.set(&QueueId { number, ..self.queue.clone() }, value),
+            None => self.broker.set(number, value).await,
+        }
+    }
+}
+
 impl Group {
-    pub(super) fn note_place<'a>(&'a self, to: &'a Master, queue: &'a QueueId) -> NotePlace<BrokerTable<'a>> {
+    pub(super) fn broker_table<'a>(&'a self, to: &'a Master, topic: &'a str) -> BrokerTable<'a> {
+        BrokerTable { group: self, to, topic }
+    }
+
+    /// Why the broker keeps no records, if it does not. The first call for a broker writes one under this topic.
+    pub(super) async fn record_refusal(&self, to: &Master, topic: &str) -> Answer<Option<String>> {
+        if !self.broker.config.group_records {
+            return Ok(Some("`group_records` is false".into()));
+        }
+        if let Some(known) = lock(&self.records.refusals).get(&to.name) {
+            return Ok(known.clone());
+        }
+        let refusal = self.broker_table(to, topic).test().await?;
+        lock(&self.records.refusals).insert(to.name.clone(), refusal.clone());
+        Ok(refusal)
+    }
+
+    /// For an operator's command that has the queue's lock.
+    pub(super) async fn mark_taken(&self, to: &Master, queue: &QueueId) -> Answer<()> {
+        let roster = self.roster(to);
+        let is_shared = self.own_offsets.is_none() && self.read(to, queue).await?.is_some();
+        if is_shared && self.record_refusal(to, &queue.topic).await?.is_none() {
+            roster.hold(queue).await?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn note_place<'a>(&'a self, to: &'a Master, queue: &'a QueueId) -> NotePlace<NoteTable<'a>> {
         let (kind, expression) = self.expression(&queue.topic);
         NotePlace {
-            table: BrokerTable { group: self, to, topic: &queue.topic },
+            table: NoteTable { broker: self.broker_table(to, &queue.topic), queue },
             queue: queue.number,
             scope: format!("{}\n{queue}\n{kind}\n{expression}", self.name),
             now: epoch_millis(std::time::SystemTime::now()),
         }
     }
 
-    /// The first call for a broker writes a record, so the queue must have an offset: the broker can erase one
-    /// of a group's first commits when they race.
+    /// It may write a record, so the queue must have an offset: the broker can erase one of a group's first commits when
+    /// they race.
     pub(super) async fn read_note(&self, to: &Master, queue: &QueueId) -> Answer<Noted> {
-        if !self.broker.config.group_records {
+        if self.own_offsets.is_none() && self.record_refusal(to, &queue.topic).await?.is_some() {
             return Ok(Noted::Unsupported);
         }
-        let place = self.note_place(to, queue);
-        let known = lock(&self.records.0).get(&to.name).cloned();
-        let refusal = match known {
-            Some(known) => known,
-            None => place.table.test().await?,
-        };
-        lock(&self.records.0).insert(to.name.clone(), refusal.clone());
-        if refusal.is_some() { Ok(Noted::Unsupported) } else { place.read().await }
+        self.note_place(to, queue).read().await
     }
 
     /// Like `read_note`, for an operator's command. It writes nothing.
     pub(super) async fn look_at_note(&self, to: &Master, queue: &QueueId) -> Answer<Noted> {
         let place = self.note_place(to, queue);
-        if self.broker.config.group_records
-            && place.table.ask_to_get(place.head()).await?.code() == status::SUCCESS
+        if self.own_offsets.is_some()
+            || (self.broker.config.group_records
+                && place.table.broker.ask_to_get(place.head()).await?.code() == status::SUCCESS)
         {
             return place.read().await;
         }

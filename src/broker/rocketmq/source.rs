@@ -16,11 +16,14 @@ use tracing::Instrument;
 
 use super::RocketMq;
 use super::group::{Group, WireQueue};
+use super::group_admin::WORK_PROPERTY;
 use super::member::call::{Answer, Ask, Call, FaultKind, Reply, Request};
 use super::member::{Member, Splitter};
 use super::peers::Listing;
 use super::wire::{Command, code, json, status};
-use crate::broker::{CloseResult, Event, QueueStatus, Source, SourceStatus, Subscription, Update};
+use crate::broker::{
+    CloseResult, Event, QueueStatus, Source, SourceStatus, Subscription, Update, VERSION, Work,
+};
 use crate::config::Order;
 use crate::problems::{Problems, Warnings};
 use crate::sync::lock;
@@ -51,6 +54,8 @@ struct MemberTask {
     foreign_retries: Mutex<BTreeMap<String, u64>>,
     listing: watch::Sender<Listing>,
     done: CancellationToken,
+    /// By consumer.
+    work: Vec<Arc<dyn Fn() -> Work + Send + Sync>>,
 }
 
 pub(super) fn start(broker: Arc<RocketMq>, subscriptions: Vec<Subscription>) -> Vec<Arc<dyn Source>> {
@@ -61,14 +66,15 @@ pub(super) fn start(broker: Arc<RocketMq>, subscriptions: Vec<Subscription>) -> 
             Some(task) => span.in_scope(|| task.listen(request)),
             None => Command::new(status::NOT_SUPPORTED),
         };
-        MemberTask::new(Group::new(broker, subscriptions, Some(Arc::new(listener))))
+        let work = subscriptions.iter().map(|subscription| subscription.work.clone()).collect();
+        MemberTask::new(Group::new(broker, subscriptions, Some(Arc::new(listener))), work)
     });
     tokio::spawn(task.clone().run().in_current_span());
     (0..count).map(|consumer| Arc::new(RocketSource { task: task.clone(), consumer }) as _).collect()
 }
 
 impl MemberTask {
-    fn new(group: Group) -> Self {
+    fn new(group: Group, work: Vec<Arc<dyn Fn() -> Work + Send + Sync>>) -> Self {
         let (subscriptions, has_previous) = (group.subscriptions.clone(), !group.previous.is_empty());
         let count = subscriptions.consumers.len();
         Self {
@@ -83,6 +89,7 @@ impl MemberTask {
             foreign_retries: Mutex::default(),
             listing: watch::Sender::default(),
             done: CancellationToken::new(),
+            work,
         }
     }
 
@@ -94,6 +101,7 @@ impl MemberTask {
         }
         self.group.control.close();
         self.group.pulls.close();
+        self.group.own_offsets.iter().for_each(|own| own.close());
         self.done.cancel();
     }
 
@@ -156,6 +164,10 @@ impl MemberTask {
         let subject = match request {
             Request::Join { .. } | Request::Leave => format!("joining on {to}"),
             Request::Members => format!("listing members on {to}"),
+            Request::Beat { .. } | Request::Vacate(_) => format!("writing this member's beat on {to}"),
+            Request::Look { .. } | Request::Holders(_) | Request::Evict { .. } => {
+                format!("watching other members on {to}")
+            }
             Request::Lock(_) | Request::Unlock(_) | Request::Free(_) => format!("locking on {to}"),
             Request::Establish { topic, .. } => format!("writing the first offsets of {topic}"),
             Request::Queue { id, ask: Ask::Read, .. } => format!("reading offsets of {} on {to}", id.topic),
@@ -215,6 +227,7 @@ impl MemberTask {
     fn lack_of_notes(&self, consumer: usize) -> Option<String> {
         let peer = || Some(format!("member {} reads none", printable(lock(&self.member).older_peer()?)));
         let why = match self.group.broker.config.group_records {
+            _ if self.group.own_offsets.is_some() => return None,
             true => self.group.records.refusal().or_else(peer)?,
             false => "`group_records` is false".into(),
         };
@@ -257,13 +270,16 @@ impl MemberTask {
 
     /// For `mqadmin consumerStatus`. The table's keys are objects, as the Java side writes them.
     fn running_info(&self) -> String {
+        // Before the member is locked, as a dispatcher that is locked may be waiting for that.
+        let work = self.work.iter().map(|work| work()).fold(Work::default(), Work::plus);
         let (member, config) = (lock(&self.member), &self.group.subscriptions.consumers[0]);
         let row = |(id, offset, _)| {
             format!("{}:{}", json!(WireQueue::from(id)), json!({"commitOffset": offset, "locked": true}))
         };
         let table = member.status(Instant::now()).map(row).collect::<Vec<_>>().join(",");
         let properties = json!({
-            "PROP_CLIENT_VERSION": concat!("mqrun ", env!("CARGO_PKG_VERSION")),
+            "PROP_CLIENT_VERSION": VERSION,
+            WORK_PROPERTY: json!(work).to_string(),
             "PROP_CONSUME_TYPE": "CONSUME_PASSIVELY",
             "PROP_CONSUMEORDERLY": config.keeps_order().to_string(),
             "PROP_CONSUMER_START_TIMESTAMP": self.group.began.to_string(),
@@ -330,6 +346,10 @@ impl Source for RocketSource {
     fn status(&self) -> BoxFuture<'_, SourceStatus> {
         let task = &self.task;
         let mut degraded = Vec::from_iter(task.lack_of_notes(self.consumer));
+        degraded.extend(task.group.records.describe_lacks());
+        if !task.group.broker.config.group_records {
+            degraded.push("no quick takeover and no group pause, as `group_records` is false".into());
+        }
         for (topic, count) in lock(&task.foreign_retries).iter() {
             degraded.push(format!(
                 "{count} retries of the topic {topic:.200} were sent back unrun, for lack of a handler"

@@ -16,8 +16,8 @@ use crate::text::from_epoch_millis;
 const PAGE: usize = 64;
 
 pub(super) struct SqlAdmin {
-    database: Arc<Database>,
-    config: config::Consumer,
+    pub database: Arc<Database>,
+    pub config: config::Consumer,
     /// The last dead row that was given.
     cursor: i64,
 }

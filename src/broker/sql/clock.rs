@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::store::LEASE;
+use crate::config::{self, MAX_SESSION_TIMEOUT};
 use crate::database::row::millis;
 use crate::database::{Database, sql};
 use crate::error::Result;
@@ -17,7 +17,7 @@ pub(super) struct ClockWatch(Option<(i64, Instant)>);
 
 impl ClockWatch {
     /// The first look always mends, as the step may have come while nobody was running.
-    pub async fn look(&mut self, database: &Database, topic: &str) -> Result<()> {
+    pub async fn look(&mut self, database: &Database, config: &config::Consumer) -> Result<()> {
         if self.0.is_some_and(|(_, at)| at.elapsed() < LOOK_EVERY) {
             return Ok(());
         }
@@ -25,15 +25,15 @@ impl ClockWatch {
         let rows = database.rows(sql("SELECT CAST({now} AS {integer})")).await?;
         let seen = (rows.first().map_or(Ok(0), |row| row.number(0))?, Instant::now());
         if seen.0 < expected - SLACK_MILLIS {
-            mend(database, topic).await?;
+            mend(database, config.topic(), config.session_timeout).await?;
         }
         self.0 = Some(seen);
         Ok(())
     }
 }
 
-async fn mend(database: &Database, topic: &str) -> Result<()> {
-    let (future, lease) = (format!("{{now}} + {SLACK_MILLIS}"), millis(LEASE));
+async fn mend(database: &Database, topic: &str, lease: Duration) -> Result<()> {
+    let (future, lease) = (format!("{{now}} + {SLACK_MILLIS}"), millis(lease));
     let undelayed = "leased_until = 0 AND failures = 0 AND abs(due_at - sent_at) < 1000";
     let changes = [
         // Its wait was set in what is now the future, and starts again.
@@ -49,7 +49,7 @@ async fn mend(database: &Database, topic: &str) -> Result<()> {
             "due_at = {now}".into(),
         ),
         (
-            format!("leased_by > '' AND leased_until > {future} + {lease}"),
+            format!("leased_by > '' AND leased_until > {future} + {}", millis(MAX_SESSION_TIMEOUT)),
             format!("leased_until = {{now}} + {lease}"),
         ),
     ];

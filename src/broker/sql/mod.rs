@@ -2,6 +2,7 @@
 
 mod admin;
 mod clock;
+mod group;
 mod insert;
 mod source;
 mod store;
@@ -51,6 +52,10 @@ impl Sql {
 impl Broker for Sql {
     fn subscribe(self: Arc<Self>, subscription: Subscription) -> Arc<dyn Source> {
         source::SqlSource::start(self, subscription)
+    }
+
+    fn member_suffix(&self) -> &'static str {
+        group::OBEYS_PAUSE
     }
 
     fn admin(self: Arc<Self>, config: config::Consumer) -> Box<dyn Admin> {

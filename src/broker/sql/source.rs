@@ -13,7 +13,8 @@ use tracing::Instrument;
 
 use super::Sql;
 use super::clock::ClockWatch;
-use super::store::{self, Batch, Change, LEASE, Room};
+use super::group::Attendance;
+use super::store::{self, Batch, Change, Room};
 use crate::broker::{
     CloseResult, Event, Fetched, Load, QueueStatus, Settlement, Source, SourceStatus, Subscription, Update,
 };
@@ -63,6 +64,9 @@ struct State {
     standing: Standing,
     leaving: bool,
     closing: bool,
+    is_group_paused: bool,
+    /// Why it cannot take part in the group's pause and status.
+    refusal: Option<String>,
 }
 
 /// After a lease is lost, the rest are given up too: they may lie behind it in an order.
@@ -104,7 +108,7 @@ impl State {
     }
 
     /// After a round that began at this time.
-    fn accept(&mut self, claimed: Vec<Fetched>, has_renewed: bool, began: Instant) {
+    fn accept(&mut self, claimed: Vec<Fetched>, has_renewed: bool, began: Instant, lease: Duration) {
         let before = self.leased_at;
         self.leased_at = before.filter(|_| !has_renewed && self.holds_any());
         for fetched in claimed {
@@ -122,7 +126,7 @@ impl State {
         }
         if self.leased_at != before && self.leased_at.is_some() && self.standing == Standing::Good {
             // Another member may soon have the rows whose leases could not be renewed.
-            self.events.push(Event::Opened { queue: 0, until: self.leased_at.map(|at| at + LEASE * 2 / 3) });
+            self.events.push(Event::Opened { queue: 0, until: self.leased_at.map(|at| at + lease * 2 / 3) });
         }
     }
 }
@@ -140,17 +144,25 @@ impl SqlSource {
     async fn drive(&self) {
         let (mut previous, mut idle_rounds) = (self.subscription.previous.as_slice(), 0);
         let mut clock = ClockWatch::default();
+        let mut attendance = Attendance::new(&self.broker.database, &self.subscription);
         loop {
             let (sent, closing) = (self.broker.sent.notified(), lock(&self.state).closing);
             let round = async {
-                let claimed = self.round(previous, closing).await?;
                 if !closing {
-                    clock.look(&self.broker.database, self.subscription.config.topic()).await?;
+                    self.look_for_pause(&mut attendance).await?;
+                }
+                let claimed = self.round(previous, closing, &mut attendance).await?;
+                if !closing {
+                    self.report(&mut attendance).await?;
+                    clock.look(&self.broker.database, &self.subscription.config).await?;
                 }
                 Ok::<_, crate::error::Error>(claimed)
             };
             match round.await {
-                Ok(_) if closing => return self.done.cancel(),
+                Ok(_) if closing => {
+                    attendance.leave().await;
+                    return self.done.cancel();
+                }
                 Ok(claimed) => {
                     self.problems.clear(SUBJECT);
                     previous = &[];
@@ -169,9 +181,27 @@ impl SqlSource {
                 () = sleep(backoff(idle_rounds, Duration::from_millis(2), LOOK_EVERY)) => {}
             }
             if idle_rounds >= ROUNDS_BEFORE_REST && !self.has_business() {
-                self.rest().await;
+                self.rest(&mut attendance).await;
             }
         }
+    }
+
+    async fn look_for_pause(&self, attendance: &mut Attendance<'_>) -> Result<()> {
+        let Some(is_paused) = attendance.look().await? else { return Ok(()) };
+        let mut state = lock(&self.state);
+        state.is_group_paused = is_paused;
+        if is_paused {
+            state.events.push(Event::GroupPaused);
+            self.arrivals.notify_one();
+        }
+        Ok(())
+    }
+
+    async fn report(&self, attendance: &mut Attendance<'_>) -> Result<()> {
+        let is_busy = lock(&self.state).holds_any();
+        attendance.report(is_busy).await?;
+        lock(&self.state).refusal = attendance.refusal.as_ref().map(ToString::to_string);
+        Ok(())
     }
 
     fn note_failure(&self, error: &crate::error::Error) {
@@ -194,11 +224,16 @@ impl SqlSource {
     }
 
     /// Waits for as long as the queue is empty, so that many idle consumers cost little more than one.
-    async fn rest(&self) {
+    async fn rest(&self, attendance: &mut Attendance<'_>) {
         loop {
             let sent = self.broker.sent.notified();
+            let is_empty = async {
+                self.look_for_pause(attendance).await?;
+                self.report(attendance).await?;
+                store::is_empty(&self.broker.database, &self.subscription.config).await
+            };
             // The next round meets any error again, and reports it.
-            if !store::is_empty(&self.broker.database, &self.subscription.config).await.unwrap_or(false) {
+            if !is_empty.await.unwrap_or(false) {
                 return;
             }
             tokio::select! {
@@ -211,7 +246,12 @@ impl SqlSource {
     }
 
     /// At most one transaction. Says whether it claimed anything.
-    async fn round(&self, previous: &[String], closing: bool) -> Result<bool> {
+    async fn round(
+        &self,
+        previous: &[String],
+        closing: bool,
+        attendance: &mut Attendance<'_>,
+    ) -> Result<bool> {
         let (database, config, member) =
             (&self.broker.database, &self.subscription.config, &self.subscription.member);
         let failing: Vec<i64> = lock(&self.state).failing.iter().copied().take(ROWS_AT_ONCE).collect();
@@ -222,7 +262,7 @@ impl SqlSource {
             let state = lock(&self.state);
             let is_due = has_lost_any
                 || state.must_renew
-                || state.leased_at.is_some_and(|at| at.elapsed() > LEASE / 3);
+                || state.leased_at.is_some_and(|at| at.elapsed() > config.session_timeout / 3);
             let to_renew: Option<HashSet<i64>> = is_due.then(|| state.open.keys().copied().collect());
             (
                 Instant::now(),
@@ -254,6 +294,10 @@ impl SqlSource {
             None => Vec::new(),
         };
         batch.commit().await?;
+        if !claimed.is_empty() {
+            // A pause that was stored before these leases may not have seen them.
+            self.look_for_pause(attendance).await?;
+        }
 
         let (state, any) = (&mut *lock(&self.state), !claimed.is_empty());
         state.unwritten.drain(..changes.len());
@@ -264,7 +308,7 @@ impl SqlSource {
             state.standing = Standing::Draining;
             state.events.push(Event::Lost(0));
         }
-        state.accept(claimed, to_renew.is_some(), began);
+        state.accept(claimed, to_renew.is_some(), began, config.session_timeout);
         if !state.events.is_empty() {
             self.arrivals.notify_one();
         }
@@ -282,8 +326,11 @@ impl SqlSource {
         let (messages, bytes) =
             (most.saturating_sub(held.messages), config.prefetch.bytes.0.saturating_sub(held.bytes));
         let least = if state.running.messages == 0 { 1 } else { most.div_ceil(2).min(ROWS_AT_ONCE) };
-        let wanted =
-            !state.leaving && state.standing == Standing::Good && messages >= least && bytes >= held.bytes;
+        let wanted = !state.leaving
+            && !state.is_group_paused
+            && state.standing == Standing::Good
+            && messages >= least
+            && bytes >= held.bytes;
         wanted.then(|| Room {
             messages,
             bytes,
@@ -339,7 +386,9 @@ impl Source for SqlSource {
                 .map_err(|error| problems.push(format!("counting: {error}")));
             let (name, state) = (config.topic().clone(), "consuming".into());
             let queue = QueueStatus { name, state, is_ours: true, ..queue.unwrap_or_default() };
-            SourceStatus { queues: vec![queue], problems, ..SourceStatus::default() }
+            let refusal = lock(&self.state).refusal.clone();
+let degraded = refusal.map(|why| format!("`pause --group` and `status --group` may miss this member, as it cannot use mqrun_claims: {why}"));
+SourceStatus { queues: vec![queue], problems, degraded: degraded.into_iter().collect(), ..SourceStatus::default() }
         }
         .boxed()
     }

@@ -12,8 +12,6 @@ use crate::error::Result;
 use crate::message::{Message, Outgoing};
 use crate::pace::fitting;
 
-pub(super) const LEASE: Duration = Duration::from_secs(30);
-
 /// A row that was leased was due, unless it waits for a retry in place.
 const RELEASE: &str = "UPDATE mqrun_messages SET leased_by = NULL, \
     leased_until = CASE WHEN failures > 0 AND due_at > {now} THEN -{now} ELSE -due_at END";
@@ -217,7 +215,9 @@ impl<'a> Batch<'a> {
             return Ok(Vec::new());
         }
         let lease = sql("UPDATE mqrun_messages SET leased_by = ?, leased_until = {now} + ? WHERE seq IN ");
-        self.session.run(lease.bind(self.member).bind(millis(LEASE)).list(&seqs)).await?;
+        self.session
+            .run(lease.bind(self.member).bind(millis(self.config.session_timeout)).list(&seqs))
+            .await?;
         let columns = message_columns(self.session.dialect());
         let read = sql(format!(
             "SELECT {columns}, CAST(due_at - {{now}} AS {{integer}}), last_error FROM mqrun_messages WHERE seq IN "
@@ -244,7 +244,10 @@ impl<'a> Batch<'a> {
                 .bind(self.config.topic())
                 .bind(self.member)
         };
-        let renew = own(&format!("UPDATE mqrun_messages SET leased_until = {{now}} + {}", millis(LEASE)));
+        let renew = own(&format!(
+            "UPDATE mqrun_messages SET leased_until = {{now}} + {}",
+            millis(self.config.session_timeout)
+        ));
         self.session.run(renew).await?;
         let rows = self.session.rows(own("SELECT seq FROM mqrun_messages")).await?;
         let leased = rows.iter().map(|row| row.number(0)).collect::<Result<HashSet<i64>>>()?;

@@ -272,12 +272,13 @@ impl Dispatcher {
         if !self.config.retry.max.allows(attempt) {
             return Some(self.dead(item, error));
         }
-        if let Some(why) = item.message.content.no_retry.filter(|_| item.lane.is_none()) {
+        let is_sent_back = item.lane.is_none() && self.config.broadcast.is_none();
+        if let Some(why) = item.message.content.no_retry.filter(|_| is_sent_back) {
             return Some(self.dead(item, format!("{why}; it failed with: {error}")));
         }
         let delay = delay.unwrap_or_else(|| self.config.backoff(attempt)).min(HumanDuration::LONGEST);
         self.stats.note_retry(&item.message, &error, delay);
-        if item.lane.is_none() {
+        if is_sent_back {
             return Some(Settlement::Retry { delay, error });
         }
         let backoff = Backoff {

@@ -31,6 +31,8 @@ pub(crate) use stats::{Counts, Incident, Stats};
 pub(crate) use view::Activity;
 use workers::{Seat, Workers};
 
+const GROUP_PAUSED: &str = "the whole group is paused, until `mqrun resume CONSUMER --group`";
+
 /// It outlives each stay in the group, and so remembers across a hold what has failed.
 pub(crate) struct Dispatcher {
     config: config::Consumer,
@@ -230,6 +232,11 @@ impl Dispatcher {
             Event::Fetched(fetched) => return self.arrive(fetched, now),
             Event::Opened { queue, until } => self.backlog.open(queue, until),
             Event::Paused(queue) => self.close(queue, now),
+            // Even if it has halted already: the other hold may be lifted first.
+            Event::GroupPaused => {
+                self.is_halted = true;
+                self.actions.push_back(Action::Hold(Cause::Group, GROUP_PAUSED.into()));
+            }
             Event::Lost(queue) => {
                 self.close(queue, now);
                 for item in self.backlog.remove(|item| item.ticket.queue == queue) {

@@ -3,7 +3,7 @@
 use std::io::{Read, Write};
 use std::net::TcpListener;
 
-use crate::support::faults::{self, Damage};
+use crate::support::faults::{self, Damage, USUAL, Victims};
 use crate::support::*;
 
 /// What one member finishes between two commits, which come every 200 ms, with room for a starved machine.
@@ -18,43 +18,44 @@ fn loses_nothing(damage: Damage, most_repeats: usize) -> Damage {
 #[test]
 fn a_killed_member_that_returns_frees_its_own_locks() {
     // Well within the life of those locks.
-    assert!(loses_nothing(faults::member_killed_and_back(), SINCE_COMMIT).stalled_ms < 30_000);
+    assert!(loses_nothing(faults::member_killed_and_back(USUAL), SINCE_COMMIT).stalled_ms < 30_000);
 }
 
 #[test]
-fn a_killed_member_is_replaced_when_its_locks_expire() {
-    loses_nothing(faults::member_killed_for_good(), SINCE_COMMIT);
+fn killed_members_are_replaced_long_before_their_locks_expire() {
+    let damage = faults::all_members_killed(Victims { version: Version::V4, ..USUAL });
+    assert!(loses_nothing(damage, 2 * SINCE_COMMIT).stalled_ms < 30_000);
 }
 
 #[test]
-fn a_member_frozen_past_its_locks_loses_nothing() {
-    loses_nothing(faults::member_frozen(65), SINCE_COMMIT);
+fn a_short_cut_of_one_member_repeats_nothing() {
+    loses_nothing(faults::member_cut_off(Victims { is_ordered: true, ..USUAL }, 1), 0);
 }
 
 #[test]
 fn a_killed_broker_loses_nothing() {
     // Offsets reach its disk every 5 s, and the producer sends its last batch again.
-    loses_nothing(faults::broker_ended(SIGKILL), 6 * faults::RATE);
+    loses_nothing(faults::broker_ended(USUAL, SIGKILL), 6 * faults::RATE);
 }
 
 #[test]
 fn a_lost_name_server_costs_nothing() {
-    loses_nothing(faults::name_server_lost(), 0);
+    loses_nothing(faults::name_server_lost(USUAL), 0);
 }
 
 #[test]
 fn a_cut_connection_loses_nothing() {
-    loses_nothing(faults::network(Flow::Cut, 5), 0);
+    loses_nothing(faults::network(USUAL, Flow::Cut, 5), 0);
 }
 
 #[test]
 fn a_stalled_connection_loses_nothing() {
-    loses_nothing(faults::network(Flow::Stalled, 20), 0);
+    loses_nothing(faults::network(USUAL, Flow::Stalled, 20), 0);
 }
 
 #[test]
 fn a_half_closed_connection_loses_nothing() {
-    loses_nothing(faults::network(Flow::HalfClosed, 5), 0);
+    loses_nothing(faults::network(USUAL, Flow::HalfClosed, 5), 0);
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! A TCP proxy in front of servers, to cut, stall and half-close connections.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::tcp::{ReadHalf, WriteHalf};
@@ -23,6 +24,7 @@ pub enum Flow {
 pub struct Cable {
     pub name_server: String,
     flow: watch::Sender<Flow>,
+    requests: Arc<AtomicUsize>,
     _runtime: tokio::runtime::Runtime,
 }
 
@@ -50,16 +52,23 @@ impl Cable {
         let runtime =
             tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
         let (flow, swap, name_server) = (watch::Sender::new(Flow::Open), Arc::new(swap), ends[0].0.clone());
+        let requests = Arc::<AtomicUsize>::default();
         for (from, to) in ends.iter().cloned() {
+            let requests = requests.clone();
             let (listener, flow, swap) =
                 (runtime.block_on(TcpListener::bind(from)).unwrap(), flow.subscribe(), swap.clone());
             runtime.spawn(async move {
                 while let Ok((client, _)) = listener.accept().await {
-                    tokio::spawn(carry(client, to.clone(), flow.clone(), swap.clone()));
+                    tokio::spawn(carry(client, to.clone(), flow.clone(), swap.clone(), requests.clone()));
                 }
             });
         }
-        Self { name_server, flow, _runtime: runtime }
+        Self { name_server, flow, requests, _runtime: runtime }
+    }
+
+    /// How many RocketMQ frames its clients have sent, as long as those are small.
+    pub fn requests(&self) -> usize {
+        self.requests.load(Relaxed)
     }
 
     pub fn set(&self, flow: Flow) {
@@ -72,6 +81,7 @@ async fn carry(
     to: String,
     flow: watch::Receiver<Flow>,
     swap: Arc<(String, String)>,
+    requests: Arc<AtomicUsize>,
 ) -> std::io::Result<()> {
     let mut server = TcpStream::connect(to).await?;
     client.set_nodelay(true).and(server.set_nodelay(true))?;
@@ -84,7 +94,7 @@ async fn carry(
         tokio::select! {
             biased;
             () = becomes(Flow::HalfClosed) => {}
-            ended = copy(from_server, &mut to_client, flow.clone(), &swap) => return ended,
+            ended = copy(from_server, &mut to_client, flow.clone(), &swap, None) => return ended,
         }
         to_client.shutdown().await?;
         std::future::pending().await
@@ -93,7 +103,7 @@ async fn carry(
         biased;
         () = becomes(Flow::Cut) => Ok(()),
         ended = answers => ended,
-        ended = copy(from_client, &mut to_server, flow.clone(), &swap) => ended,
+        ended = copy(from_client, &mut to_server, flow.clone(), &swap, Some(&requests)) => ended,
     }
 }
 
@@ -102,12 +112,18 @@ async fn copy(
     to: &mut WriteHalf<'_>,
     mut flow: watch::Receiver<Flow>,
     (old, new): &(String, String),
+    frames: Option<&AtomicUsize>,
 ) -> std::io::Result<()> {
     let mut buffer = vec![0; 64 << 10];
     loop {
         let count = from.read(&mut buffer).await?;
         if flow.wait_for(|flow| *flow != Flow::Stalled).await.is_err() || count == 0 {
             return Ok(());
+        }
+        let mut rest = &buffer[..count];
+        while let (Some(frames), Some((size, after))) = (frames, rest.split_first_chunk()) {
+            frames.fetch_add(1, Relaxed);
+            rest = after.get(u32::from_be_bytes(*size) as usize..).unwrap_or_default();
         }
         // One read can hold several routes.
         let mut from = 0;

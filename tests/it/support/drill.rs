@@ -64,8 +64,10 @@ impl Drop for Load {
     }
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub enum Member {
+    /// Apache's client, straight on the file's broker. It has no status, and no exit status to speak of.
+    Java,
     Worker,
     Rust,
     /// The first release, with the file's worker.
@@ -92,6 +94,7 @@ impl<'a> Group<'a> {
 
     pub fn spawn(&self, state_dir: &str) -> Process {
         let (program, argument) = match self.kind {
+            Member::Java => return self.spawn_java(),
             Member::Worker => (program().into(), "run"),
             Member::Released => (super::released_program(), "run"),
             Member::Rust => (example("member"), "mqrun.yaml"),
@@ -101,16 +104,39 @@ impl<'a> Group<'a> {
         Process::spawn(self.site.command(program).arg(argument).envs(env))
     }
 
+    fn spawn_java(&self) -> Process {
+        let is_orderly = self.env.iter().any(|(name, _)| *name == "ORDERLY");
+        let app = super::App::new(
+            self.site,
+            super::Client::Java5,
+            if is_orderly { "quiet,orderly" } else { "quiet" },
+        );
+        let file = self.site.read("mqrun.yaml");
+        let name_server = file.split('\'').nth(1).expect("the file begins with its broker");
+        Process::spawn(
+            app.command(self.site, name_server).env("WORK_MS", "20").envs(self.env.iter().copied()),
+        )
+    }
+
     /// Waits until the new member has a queue.
     pub fn join(&mut self) {
         self.started += 1;
         let state_dir = format!("member{}", self.started);
         self.members.push_back((self.spawn(&state_dir), state_dir.clone()));
+        if self.kind == Member::Java {
+            self.members.back_mut().unwrap().0.logs("the listener has started");
+            return;
+        }
         until("the new member to take a queue", || self.site.queues_of(&state_dir) > 0);
     }
 
     pub fn leave(&mut self) {
-        self.members.pop_front().unwrap().0.stop();
+        let (mut member, _) = self.members.pop_front().unwrap();
+        if self.kind == Member::Java {
+            member.end(super::SIGTERM);
+        } else {
+            member.stop();
+        }
     }
 
     pub fn roll(&mut self, times: usize) {

@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Instant;
 
+use super::beat::{Beat, Seat, Terms, Token};
 use super::note::{Mark, Note};
 use crate::config::StartFrom;
 use crate::message::Message;
@@ -63,6 +64,24 @@ pub(crate) enum Request {
     },
     Members,
     Leave,
+    /// Also reads the group's pause. With no seat, it takes one.
+    Beat {
+        seat: Option<Seat>,
+        renews: bool,
+        terms: Terms,
+    },
+    Vacate(Seat),
+    /// Reads another member's beat.
+    Look {
+        token: Token,
+        seat: Option<Seat>,
+    },
+    Holders(Vec<QueueId>),
+    /// Ends a silent member's locks.
+    Evict {
+        last: Beat,
+        queues: Vec<QueueId>,
+    },
     Lock(Vec<QueueId>),
     Unlock(Vec<QueueId>),
     /// Unlocks in the name of the ids that this member had before.
@@ -116,6 +135,14 @@ pub(crate) enum Noted {
     Found(Note),
 }
 
+/// What a member learns when it has locked a queue.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Custody {
+    /// It rises with each new holder.
+    pub term: i64,
+    pub is_paused: bool,
+}
+
 #[derive(Clone, Debug)]
 pub(crate) struct Entry {
     pub offset: i64,
@@ -145,7 +172,17 @@ pub(crate) enum Reply {
     Route(Option<Vec<Share>>),
     Members(Vec<String>),
     Locked(Vec<QueueId>),
-    Offset(Option<i64>, Noted),
+    /// It has not joined, as the group is paused.
+    Paused,
+    /// With no seat, the broker keeps no beat for it.
+    Beat {
+        seat: Option<Seat>,
+        is_paused: bool,
+    },
+    Seen(Option<Beat>),
+    Holders(Vec<Option<Token>>),
+    Evicted(bool),
+    Offset(Option<i64>, Noted, Custody),
     /// `end` is the offset that the queue's next new message will get.
     Pulled {
         entries: Vec<Entry>,

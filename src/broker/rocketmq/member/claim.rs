@@ -1,5 +1,6 @@
 //! The broker's lock on one queue, as far as this member knows.
 
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use super::call::Clock;
@@ -8,6 +9,8 @@ use super::call::Clock;
 pub(crate) const LOCK_LIFE: Duration = Duration::from_secs(60);
 const TRUSTED_FOR: Duration = Duration::from_secs(30);
 const RENEW_EVERY: Duration = Duration::from_secs(10);
+/// For a while after it could have been taken for dead, as a rival's unlock may still be on its way.
+const WARY_RENEW_EVERY: Duration = Duration::from_secs(1);
 const AFTER_FAULT: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy, PartialEq)]
@@ -26,11 +29,13 @@ pub(super) struct Claim {
     next_at: Instant,
     /// Since when another member has kept it from this one.
     pub denied_since: Option<Instant>,
+    /// As [`super::heart::Heart`] has it. Others may end a lock from outside this time.
+    pub alive: Option<Range<Instant>>,
 }
 
 impl Claim {
     pub fn new(now: Instant) -> Self {
-        Self { state: State::Free, in_flight: false, next_at: now, denied_since: None }
+        Self { state: State::Free, in_flight: false, next_at: now, denied_since: None, alive: None }
     }
 
     pub fn is_free(&self) -> bool {
@@ -38,11 +43,19 @@ impl Claim {
     }
 
     pub fn is_trusted(&self, now: Instant) -> bool {
-        matches!(self.state, State::Held(at) if now < at + TRUSTED_FOR)
+        self.trusted_until().is_some_and(|until| now < until)
     }
 
     pub fn trusted_until(&self) -> Option<Instant> {
-        if let State::Held(at) = self.state { Some(at + TRUSTED_FOR) } else { None }
+        let State::Held(at) = self.state else { return None };
+        match &self.alive {
+            Some(alive) => (alive.start <= at).then(|| alive.end.min(at + TRUSTED_FOR)),
+            None => Some(at + TRUSTED_FOR),
+        }
+    }
+
+    pub fn is_recent(&self, now: Instant) -> bool {
+        matches!(self.state, State::Held(at) if now < at + TRUSTED_FOR)
     }
 
     pub fn has_aged(&self, now: Instant) -> bool {
@@ -59,6 +72,10 @@ impl Claim {
         self.state = State::Free;
     }
 
+    pub fn hurry(&mut self, now: Instant) {
+        self.next_at = now;
+    }
+
     /// Whether to take or renew it now.
     pub fn begin_lock(&mut self, clock: &mut Clock) -> bool {
         let begins = !self.in_flight && clock.is_due(self.next_at);
@@ -72,7 +89,8 @@ impl Claim {
         let wait = match granted {
             Some(true) => {
                 (self.state, self.denied_since) = (State::Held(sent), None);
-                RENEW_EVERY.saturating_sub(now - sent)
+                let is_wary = self.alive.as_ref().is_some_and(|alive| now < alive.start + RENEW_EVERY);
+                if is_wary { WARY_RENEW_EVERY } else { RENEW_EVERY }.saturating_sub(now - sent)
             }
             Some(false) => {
                 self.state = State::Free;

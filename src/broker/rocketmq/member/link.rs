@@ -3,6 +3,8 @@
 use std::time::{Duration, Instant};
 
 use super::call::{Clock, Master, Request};
+use super::heart::Heart;
+use super::watch::Watch;
 use crate::pace::backoff;
 
 /// The broker drops a member after 120 s without one. Lock renewals notice a dead connection sooner.
@@ -16,6 +18,8 @@ pub(super) struct Link {
     pub was_lost: bool,
     pub freeing: bool,
     pub free_at: Instant,
+    pub heart: Heart,
+    pub watch: Watch,
     /// A heartbeat or the leave is in flight.
     speaking: bool,
     next_at: Instant,
@@ -23,7 +27,7 @@ pub(super) struct Link {
 }
 
 impl Link {
-    pub fn new(master: Master, now: Instant) -> Self {
+    pub fn new(master: Master, session_timeout: Duration, now: Instant) -> Self {
         Self {
             master,
             session: 0,
@@ -31,6 +35,8 @@ impl Link {
             was_lost: false,
             freeing: false,
             free_at: now,
+            heart: Heart::new(now),
+            watch: Watch::new(session_timeout, now),
             speaking: false,
             next_at: now,
             failures: 0,
@@ -52,6 +58,14 @@ impl Link {
         self.joined || (!stay && (self.failures == 0 || clock.is_due(self.next_at)))
     }
 
+    pub fn is_reachable(&self) -> bool {
+        self.failures == 0
+    }
+
+    pub fn wait_until(&mut self, at: Instant) {
+        self.next_at = at;
+    }
+
     pub fn spoke(&mut self) {
         self.speaking = false;
     }
@@ -67,6 +81,8 @@ impl Link {
     pub fn lose(&mut self, now: Instant) {
         self.next_at = now + backoff(self.failures, Duration::from_millis(50), Duration::from_secs(1));
         self.was_lost |= self.joined;
+        self.watch.begin_anew();
+        self.heart.doubt_seat(now);
         (self.joined, self.session, self.failures) = (false, self.session + 1, self.failures + 1);
     }
 }

@@ -2,10 +2,13 @@
 //! and no I/O happens here. Each poll compares what is with what should be, and asks for the rest.
 
 mod access;
+pub(crate) mod beat;
 pub(crate) mod call;
 mod checkpoints;
 pub(crate) mod claim;
+mod heart;
 mod link;
+mod liveness;
 mod note;
 mod progress;
 mod queue;
@@ -13,6 +16,7 @@ mod share_out;
 mod splitter;
 mod subscriptions;
 
+mod watch;
 mod window;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -25,7 +29,8 @@ use crate::broker::{Event, QueueStatus, Settlement, Update};
 use crate::config::{self, Prefetch, StartFrom};
 
 use crate::pace::backoff;
-use call::{Answer, Call, Clock, FaultKind, QueueId, Reply, Request, Share};
+use beat::Token;
+use call::{Answer, Call, Clock, Custody, FaultKind, QueueId, Reply, Request, Share};
 
 use link::Link;
 pub(crate) use note::{MOST_NOTE_BYTES, Note};
@@ -33,9 +38,10 @@ use queue::Queue;
 pub(crate) use share_out::block;
 pub(crate) use splitter::Splitter;
 pub(crate) use subscriptions::Subscriptions;
+pub(crate) use watch::Silence;
 pub(crate) use window::delay_level;
 
-/// Ends the id of a member that reads notes.
+/// Ends the id of a member that keeps group records: it reads notes, beats, and obeys a pause.
 pub(crate) const READS_NOTES: &str = "-notes";
 const ROUTE_EVERY: Duration = Duration::from_secs(10);
 /// A restarted broker has forgotten its locks and members. The others get this long to come back.
@@ -46,13 +52,14 @@ pub(crate) struct Member {
     id: String,
     subscriptions: Arc<Subscriptions>,
     has_previous: bool,
-    /// The group's retry topic is the last.
     topics: Vec<Topic>,
     links: BTreeMap<Arc<str>, Link>,
     /// Never shrinks: a ticket names its queue by its place here.
     queues: Vec<Queue>,
     places: BTreeMap<QueueId, usize>,
     members: Vec<String>,
+    /// Those of the others that beat, from the next one in the list on.
+    ring: Vec<Token>,
     /// None while the request is in flight and no notice has come since.
     members_at: Option<Instant>,
     listing: bool,
@@ -97,6 +104,7 @@ impl Member {
             queues: Vec::new(),
             places: BTreeMap::new(),
             members: Vec::new(),
+            ring: Vec::new(),
             members_at: Some(now),
             listing: false,
             gets_notices: false,
@@ -151,7 +159,9 @@ impl Member {
 
     /// A member that would not read a note, if there is one.
     pub fn older_peer(&self) -> Option<&String> {
-        self.members.iter().find(|member| !member.ends_with(READS_NOTES))
+        self.members
+            .iter()
+            .find(|member| !member.ends_with(READS_NOTES) && !self.subscriptions.is_broadcast())
     }
 
     pub fn takeovers(&self, consumer: usize) -> u64 {
@@ -192,7 +202,7 @@ impl Member {
         self.closing
             && !self.establishing
             && self.queues.iter().all(Queue::is_given_up)
-            && self.links.values().all(|link| !link.joined)
+            && self.links.values().all(|link| !link.joined && link.heart.is_at_rest())
     }
 
     /// A queue where handled messages lie above the stored offset.
@@ -253,8 +263,8 @@ impl Member {
     fn poll_broker(&mut self, name: &Arc<str>, clock: &mut Clock) -> Vec<Request> {
         let is_routed = self.topics.iter().flat_map(|topic| &topic.shares).any(|share| share.broker == *name);
         let stay = is_routed && !self.leaving;
-        let Some(link) = self.links.get_mut(name) else { return Vec::new() };
-        let mut requests = Vec::from_iter(link.poll(stay, clock));
+        let mut requests = self.poll_liveness(name, stay, clock);
+        let Some(link) = self.links.get_mut(name) else { return requests };
         // Brokers are polled in order, so every member asks the first that it can reach.
         if stay && link.joined && !self.listing && self.members_at.take_if(|at| clock.is_due(*at)).is_some() {
             self.listing = true;
@@ -263,6 +273,7 @@ impl Member {
         let (may_lock, mut asks) = (link.may_lock(stay, clock), Vec::new());
         let (mut lock, mut unlock, mut free, mut establish) = (Vec::new(), Vec::new(), Vec::new(), None);
         for queue in self.queues.iter_mut().filter(|queue| queue.id.broker == *name) {
+            queue.claim.alive = link.heart.alive();
             queue.poll(clock, &mut asks);
             // Taken, so that the room for a large pull is not kept for each queue.
             self.events.extend(std::mem::take(&mut queue.access.events));
@@ -274,7 +285,10 @@ impl Member {
             if queue.is_owed && link.joined && !link.freeing && clock.is_due(link.free_at) {
                 free.push(queue.id.clone());
             }
-            if may_lock && queue.needs_lock() && queue.claim.begin_lock(clock) {
+            // An eviction may yet give the lock back.
+            let may_take = link.heart.is_alive(clock.now)
+                && !(link.watch.is_evicting && queue.claim.denied_since.is_some());
+            if may_lock && may_take && queue.needs_lock() && queue.claim.begin_lock(clock) {
                 lock.push(queue.id.clone());
             } else if may_lock && queue.may_unlock() && queue.claim.begin_unlock(clock) {
                 unlock.push(queue.id.clone());
@@ -309,15 +323,17 @@ impl Member {
         let Some(index) = self.members.iter().position(|member| *member == self.id) else { return };
         let mut mine = BTreeSet::new();
         for topic in &self.topics {
-            let mut all: Vec<QueueId> =
-                topic.shares.iter().flat_map(|share| share.queues(&topic.name)).collect();
-            mine.extend(all.drain(block(all.len(), self.members.len(), index)));
+            let all: Vec<QueueId> = topic.shares.iter().flat_map(|share| share.queues(&topic.name)).collect();
+            for (place, member) in self.members.iter().enumerate() {
+                let is_mine = |queue: &&QueueId| place == index || self.is_silent(member, &queue.broker);
+                mine.extend(all[block(all.len(), self.members.len(), place)].iter().filter(is_mine).cloned());
+            }
         }
         if self.queues.iter().any(|queue| queue.is_wanted() != mine.contains(&queue.id)) {
-            let (topics, retry_topic) =
-                (&self.topics[..self.topics.len() - 1], &self.subscriptions.retry_topic);
+            let retry_topic = &self.subscriptions.retry_topic;
+            let topics = self.topics.iter().filter(|topic| topic.name != *retry_topic);
             let of_topic = mine.iter().filter(|id| id.topic != *retry_topic).count();
-            let all: i32 = topics.iter().flat_map(|topic| &topic.shares).map(|share| share.readable).sum();
+            let all: i32 = topics.flat_map(|topic| &topic.shares).map(|share| share.readable).sum();
             info!("member {} of {}: its share is {of_topic} of {all} queues", index + 1, self.members.len());
         }
         let may_note = self.older_peer().is_none();
@@ -352,7 +368,26 @@ impl Member {
         let is_lost = answer
             .as_ref()
             .is_err_and(|fault| fault.kind == FaultKind::Lost || matches!(request, Request::Join { .. }));
+        if let Ok(
+            Reply::Paused
+            | Reply::Beat { is_paused: true, .. }
+            | Reply::Offset(_, _, Custody { is_paused: true, .. }),
+        ) = answer
+        {
+            self.events.push(Event::GroupPaused);
+        }
         match request {
+            Request::Join { .. } if matches!(answer, Ok(Reply::Paused)) => {
+                link.spoke();
+                link.wait_until(now + AFTER_FAULT);
+            }
+            Request::Beat { .. }
+            | Request::Vacate(_)
+            | Request::Look { .. }
+            | Request::Holders(_)
+            | Request::Evict { .. } => {
+                self.answer_liveness(&name, request, answer, sent, now);
+            }
             Request::Join { first } => {
                 link.spoke();
                 if is_current && answer.is_ok() {
@@ -424,6 +459,10 @@ impl Member {
                 members.sort();
                 members.dedup();
                 if members != self.members {
+                    let (before, after) =
+                        members.split_at(members.partition_point(|member| *member < self.id));
+                    self.ring =
+                        after[1..].iter().chain(before).filter_map(|member| Token::of(member)).collect();
                     (self.members, self.share_at) = (members, Some(now));
                 }
                 // The proxy sends no notices.
@@ -472,8 +511,11 @@ impl Member {
             });
         }
         for master in shares.iter().filter_map(Share::master) {
-            let link =
-                self.links.entry(master.name.clone()).or_insert_with(|| Link::new(master.clone(), now));
+            let timeout = self.subscriptions.session_timeout();
+            let link = self
+                .links
+                .entry(master.name.clone())
+                .or_insert_with(|| Link::new(master.clone(), timeout, now));
             if link.master != master {
                 info!("broker {} is now at {}", master.name, master.address);
                 link.master = master.clone();

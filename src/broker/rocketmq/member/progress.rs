@@ -10,6 +10,9 @@ const COMMIT_EVERY: Duration = Duration::from_millis(200);
 const NOTE_EVERY: Duration = Duration::from_secs(1);
 /// A message that holds the offset back for this long is worth a note.
 const SLOW: Duration = Duration::from_millis(500);
+/// Commits are not fenced, and the broker keeps a frozen member's connection for two minutes.
+const RIVAL_LASTS: Duration = Duration::from_secs(150);
+const OVERWRITE_EVERY: Duration = Duration::from_secs(30);
 const AFTER_FAULT: Duration = Duration::from_millis(500);
 
 pub(super) struct Progress {
@@ -30,6 +33,8 @@ pub(super) struct Progress {
     /// When the window was last looked at, and how far it was done then.
     watermark: (Instant, i64),
     is_held_back: bool,
+    /// When to commit next though nothing has moved, and until when to go on with that.
+    overwrites: Option<(Instant, Instant)>,
 }
 
 impl Progress {
@@ -47,6 +52,7 @@ impl Progress {
             failed_until: now,
             watermark: (now, 0),
             is_held_back: false,
+            overwrites: None,
         }
     }
 
@@ -56,6 +62,11 @@ impl Progress {
             self.keeps_notes = *note != Noted::Unsupported;
             self.has_note = matches!(note, Noted::Doubtful | Noted::Found(_));
         }
+    }
+
+    /// The queue was taken from a member whose last commit may still arrive.
+    pub fn outlast_rival(&mut self, now: Instant) {
+        self.overwrites = Some((now + OVERWRITE_EVERY, now + RIVAL_LASTS));
     }
 
     pub fn has_note(&self) -> bool {
@@ -76,6 +87,10 @@ impl Progress {
 
     /// `anchor` is None if no note may be written. The last commit of a hand-over waits for no interval.
     pub fn next(&mut self, window: &Window, anchor: Option<Mark>, is_last: bool, clock: &mut Clock) -> Next {
+        if let Some((_, until)) = self.overwrites.take_if(|(at, _)| clock.is_due(*at)) {
+            self.must_commit = true;
+            self.overwrites = (clock.now < until).then(|| (clock.now + OVERWRITE_EVERY, until));
+        }
         let safe = window.safe();
         if safe < window.cursor {
             // Acks do not wake the member.

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use tracing::{debug, warn};
 
 use super::access::Access;
-use super::call::{Answer, Ask, Clock, Entry, FaultKind, Noted, QueueId, Reply};
+use super::call::{Answer, Ask, Clock, Custody, Entry, FaultKind, Noted, QueueId, Reply};
 use super::checkpoints::Checkpoints;
 use super::claim::{Claim, LOCK_LIFE};
 use super::progress::{Next, Progress};
@@ -77,6 +77,12 @@ pub(super) struct Queue {
     /// A reset that came before the queue was taken.
     reset_to: Option<i64>,
     was_deleted: bool,
+    /// That of this member in the record of the queue's holder.
+    term: i64,
+    /// Reads in flight, of any epoch. Each writes that record, and so must end before the unlock.
+    reads: usize,
+    /// It checks the queue only because its own beat was late, and has no reason to doubt the broker.
+    is_only_late: bool,
     end: Option<i64>,
 }
 
@@ -116,6 +122,9 @@ impl Queue {
             drained_since: None,
             reset_to: None,
             was_deleted: false,
+            term: 0,
+            is_only_late: false,
+            reads: 0,
             end: None,
         }
     }
@@ -142,7 +151,7 @@ impl Queue {
     }
 
     pub fn may_unlock(&self) -> bool {
-        !self.needs_lock() && !self.progress.is_committing && self.is_at_rest()
+        !self.needs_lock() && !self.progress.is_committing && self.reads == 0 && self.is_at_rest()
     }
 
     fn is_at_rest(&self) -> bool {
@@ -180,7 +189,16 @@ impl Queue {
         self.read_again(now);
     }
 
+    fn check_age(&mut self, now: Instant) {
+        if self.claim.has_aged(now) {
+            let is_only_late = self.claim.is_recent(now) && (self.step == Step::Flow || self.is_only_late);
+            self.doubt(now);
+            self.is_only_late = is_only_late;
+        }
+    }
+
     pub fn read_again(&mut self, at: Instant) {
+        self.is_only_late = false;
         let was_cut = matches!(self.step, Step::Verify { cut: true, .. });
         if let Some(checkpoints) = self.checkpoints.as_ref().filter(|_| was_cut) {
             // What is held beyond the failed marks must not outlive the knowledge that they failed.
@@ -190,8 +208,9 @@ impl Queue {
     }
 
     pub fn locked(&mut self, granted: Option<bool>, sent: Instant, now: Instant) {
+        self.check_age(now);
         // Behind the proxy, a refusal is all that shows of a broker's restart.
-        if self.claim.has_aged(now) || granted.is_none() {
+        if granted.is_none() {
             self.doubt(now);
         }
         self.claim.end_lock(granted, sent, now);
@@ -199,6 +218,12 @@ impl Queue {
             warn!("{} went to another member while this one was out of touch", self.id);
             self.give_up(now);
         }
+    }
+
+    /// Its last holder's lock has been ended.
+    pub fn evicted(&mut self, now: Instant) {
+        self.claim.hurry(now);
+        self.progress.outlast_rival(now);
     }
 
     pub fn reset(&mut self, offset: i64) {
@@ -243,9 +268,7 @@ impl Queue {
 
     /// Adds to `asks` all that is due.
     pub fn poll(&mut self, clock: &mut Clock, asks: &mut Vec<Ask>) {
-        if self.claim.has_aged(clock.now) {
-            self.doubt(clock.now);
-        }
+        self.check_age(clock.now);
         let flows = self.wanted && self.step == Step::Flow;
         self.access.allow(self.claim.trusted_until().filter(|_| flows));
         if !self.wanted && self.is_at_rest() && !self.is_given_up() {
@@ -263,6 +286,7 @@ impl Queue {
             && clock.is_due(self.ask_at)
         {
             (self.asking, self.probe_at) = (true, clock.now + PROBE_EVERY);
+            self.reads += usize::from(matches!(ask, Ask::Read));
             asks.push(ask);
         }
         if self.step == Step::Flow {
@@ -345,6 +369,7 @@ impl Queue {
     }
 
     pub fn answer(&mut self, ask: Ask, epoch: u64, answer: Answer, now: Instant) {
+        self.reads -= usize::from(matches!(ask, Ask::Read));
         if epoch == self.epoch && self.step == Step::Flow {
             match (&ask, &answer) {
                 (_, Ok(_)) => self.window.trust_copies(now),
@@ -394,7 +419,22 @@ impl Queue {
 
     fn learn(&mut self, reply: Reply, now: Instant) {
         match (self.step, reply) {
-            (Step::Read, Reply::Offset(stored, note)) => self.read(stored, note, now),
+            (Step::Read, Reply::Offset(_, _, Custody { is_paused: true, .. }))
+                if self.checkpoints.is_none() =>
+            {
+                self.read_again(now + AFTER_FAULT)
+            }
+            (Step::Read, Reply::Offset(stored, note, Custody { term, .. })) => {
+                if self.checkpoints.is_some() && term > self.term {
+                    // An operator may have moved the offset back, too.
+                    warn!("{} was another's while this member was out of touch", self.id);
+                    self.give_up(now);
+                } else {
+                    self.read(stored, note, now);
+                }
+                // A broker that has lost its table tells no term.
+                self.term = if stored.is_some() { term } else { self.term };
+            }
             (Step::Verify { stored, cut }, reply) => self.check_mark(stored, cut, &reply),
             (Step::Flow, Reply::Pulled { entries, next, end }) => self.fill(entries, next, end),
             (Step::Flow, Reply::Outside(nearest)) => self.move_inside(nearest, now),

@@ -34,9 +34,18 @@ impl Subscriptions {
         Self { consumers, topics, retry_topic: format!("%RETRY%{group}").into() }
     }
 
-    /// The topics, and then the retry topic.
+    pub fn is_broadcast(&self) -> bool {
+        self.consumers[0].broadcast.is_some()
+    }
+
+    /// The shortest of its consumers'.
+    pub fn session_timeout(&self) -> std::time::Duration {
+        self.consumers.iter().map(|config| config.session_timeout).min().unwrap_or_default()
+    }
+
+    /// The topics, and then the retry topic, unless retries happen in place.
     pub fn names(&self) -> impl Iterator<Item = &Arc<str>> {
-        self.topics.iter().map(|topic| &topic.name).chain([&self.retry_topic])
+        self.topics.iter().map(|topic| &topic.name).chain((!self.is_broadcast()).then_some(&self.retry_topic))
     }
 
     /// None for the retry topic.

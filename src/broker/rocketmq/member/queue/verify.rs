@@ -35,7 +35,7 @@ impl Queue {
             .or(is_from_first.then_some(0))
             .filter(|_| !holds)
             .map_or(checkpoints.end(), |stored| stored.min(checkpoints.end()));
-        let copies = self.window.take_copies();
+        let copies = if self.is_only_late && !cut { Default::default() } else { self.window.take_copies() };
         match stored.filter(|stored| *stored > self.window.safe()) {
             _ if self.was_deleted && !holds => self.start_at(0),
             _ if cut => {

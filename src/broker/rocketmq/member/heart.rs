@@ -1,0 +1,109 @@
+//! This member's beat on one broker, and for how long that keeps others from taking it for dead.
+
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use super::beat::{Seat, Terms};
+use super::call::{Clock, Request};
+
+const BEAT_EVERY: Duration = Duration::from_secs(1);
+const RENEW_SEAT_EVERY: Duration = Duration::from_secs(15);
+const AFTER_FAULT: Duration = Duration::from_millis(200);
+
+pub(super) struct Heart {
+    seat: Option<Seat>,
+    /// The unbroken time in which nobody can have taken it for dead. None where it has no beat, and so nobody does.
+    alive: Option<Range<Instant>>,
+    began: Instant,
+    /// Those of the last beat that was sent.
+    terms: Option<Terms>,
+    in_flight: bool,
+    next_at: Instant,
+    renew_at: Instant,
+}
+
+impl Heart {
+    pub fn new(now: Instant) -> Self {
+        Self {
+            seat: None,
+            alive: Some(now..now),
+            began: now,
+            terms: None,
+            in_flight: false,
+            next_at: now,
+            renew_at: now,
+        }
+    }
+
+    pub fn alive(&self) -> Option<Range<Instant>> {
+        self.alive.clone()
+    }
+
+    pub fn is_alive(&self, now: Instant) -> bool {
+        self.alive.as_ref().is_none_or(|alive| now < alive.end)
+    }
+
+    pub fn is_beating(&self) -> bool {
+        self.seat.is_some()
+    }
+
+    pub fn is_at_rest(&self) -> bool {
+        self.seat.is_none() && !self.in_flight
+    }
+
+    /// Whether it has tried to tell the others of these terms.
+    pub fn has_told(&self, terms: Terms) -> bool {
+        self.seat.is_none() || (self.terms == Some(terms) && !self.in_flight)
+    }
+
+    pub fn poll(&mut self, terms: Terms, clock: &mut Clock) -> Option<Request> {
+        if self.in_flight || (self.has_told(terms) && !clock.is_due(self.next_at)) {
+            return None;
+        }
+        self.in_flight = true;
+        self.terms = Some(terms);
+        self.seat = self.seat.map(Seat::next);
+        // It may arrive even if no answer does.
+        if let Some(alive) = &mut self.alive {
+            alive.end = alive.end.min(clock.now + terms.silence_allowed(false));
+        }
+        Some(Request::Beat { seat: self.seat, renews: self.renew_at <= clock.now, terms })
+    }
+
+    /// With no seat, the broker keeps no beat for it.
+    pub fn confirmed(&mut self, seat: Option<Seat>, terms: Terms, sent: Instant, now: Instant) {
+        self.in_flight = false;
+        self.next_at = sent + BEAT_EVERY;
+        if self.renew_at <= sent {
+            self.renew_at = sent + RENEW_SEAT_EVERY;
+        }
+        let since = match &self.alive {
+            None => self.began,
+            Some(alive) if now < alive.end => alive.start,
+            Some(_) => now,
+        };
+        self.seat = seat;
+        self.alive = seat.map(|_| since..sent + terms.silence_allowed(false));
+    }
+
+    pub fn failed(&mut self, now: Instant) {
+        self.in_flight = false;
+        self.next_at = now + AFTER_FAULT;
+    }
+
+    /// A broker that has restarted has forgotten whose the seat is.
+    pub fn doubt_seat(&mut self, now: Instant) {
+        self.renew_at = now;
+    }
+
+    /// One try is enough, as the seat's lock expires by itself.
+    pub fn stop(&mut self, is_reachable: bool) -> Option<Request> {
+        let seat = self.seat.take_if(|_| !self.in_flight).filter(|_| is_reachable)?;
+        self.in_flight = true;
+        Some(Request::Vacate(seat))
+    }
+
+    pub fn vacated(&mut self) {
+        self.in_flight = false;
+    }
+}

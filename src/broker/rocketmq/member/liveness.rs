@@ -1,0 +1,112 @@
+//! How a member shows on each broker that it is there, and acts on others that are not.
+
+use std::time::{Duration, Instant};
+
+use tracing::{info, warn};
+
+use super::Member;
+use super::beat::{Terms, Token};
+use super::call::{Answer, Clock, QueueId, Reply, Request};
+
+/// A hand-over usually takes less, and needs no look at the holder.
+const DENIED_FOR_LONG: Duration = Duration::from_millis(100);
+
+impl Member {
+    /// The heartbeat or the leave, the beat, and the looks at others.
+    pub(super) fn poll_liveness(&mut self, broker: &str, stay: bool, clock: &mut Clock) -> Vec<Request> {
+        let Some(link) = self.links.get_mut(broker) else { return Vec::new() };
+        let queues = || self.queues.iter().filter(|queue| *queue.id.broker == *broker);
+        let holds_any = queues().any(|queue| !queue.is_given_up());
+        let keeps_order = self.subscriptions.consumers.iter().any(|config| config.keeps_order());
+        let terms =
+            Terms { session_timeout: self.subscriptions.session_timeout(), is_quick: stay && !keeps_order };
+
+        let mut requests = Vec::new();
+        if self.closing && !holds_any {
+            requests.extend(link.heart.stop(link.is_reachable()));
+        } else if (stay || holds_any) && link.may_lock(stay, clock) {
+            requests.extend(link.heart.poll(terms, clock));
+        }
+        // Others must know that it is draining before they miss it in the list. With no locks on the broker, the list
+        // is all that shows a drain.
+        let may_leave = !holds_any || (link.heart.has_told(terms) && !self.subscriptions.is_broadcast());
+        if stay || may_leave {
+            requests.extend(link.poll(stay, clock));
+        }
+
+        if stay && link.joined && link.heart.is_beating() {
+            let wanted = queues().filter(|queue| queue.is_wanted());
+            let denied = wanted.filter(|queue| {
+                queue.claim.denied_since.is_some_and(|at| clock.is_due(at + DENIED_FOR_LONG))
+            });
+            let (denied, before): (Vec<QueueId>, _) =
+                (denied.map(|queue| queue.id.clone()).collect(), link.watch.silent.clone());
+            link.watch.poll(&self.ring, &denied, clock, &mut requests);
+            for member in self.members.iter().filter(|_| before != link.watch.silent) {
+                match Token::of(member)
+                    .map(|token| (before.contains(&token), link.watch.silent.contains(&token)))
+                {
+                    Some((false, true)) => {
+                        warn!("member {member} has gone silent on {broker}, so this one takes its share")
+                    }
+                    Some((true, false)) => info!("member {member} gets its share on {broker} back"),
+                    _ => continue,
+                }
+                self.share_at = Some(clock.now);
+                clock.wake = clock.now;
+            }
+        }
+        requests
+    }
+
+    pub(super) fn is_silent(&self, member: &str, broker: &str) -> bool {
+        let silent = self.links.get(broker).map(|link| &link.watch.silent);
+        silent.zip(Token::of(member)).is_some_and(|(silent, token)| silent.contains(&token))
+    }
+
+    pub(super) fn answer_liveness(
+        &mut self,
+        broker: &str,
+        request: Request,
+        answer: Answer,
+        sent: Instant,
+        now: Instant,
+    ) {
+        let Some(link) = self.links.get_mut(broker) else { return };
+        match (request, answer) {
+            (Request::Beat { terms, .. }, Ok(Reply::Beat { seat, .. })) => {
+                link.heart.confirmed(seat, terms, sent, now)
+            }
+            (Request::Beat { .. }, _) => {
+                link.heart.failed(now);
+                // Behind the proxy, a refusal is all that shows of a broker's restart.
+                link.heart.doubt_seat(now);
+                self.queues
+                    .iter_mut()
+                    .filter(|queue| *queue.id.broker == *broker)
+                    .for_each(|queue| queue.doubt(now));
+            }
+            (Request::Vacate(_), _) => link.heart.vacated(),
+            (Request::Look { token, .. }, Ok(Reply::Seen(beat))) => {
+                link.watch.looked(token, Some(beat), sent, now)
+            }
+            (Request::Look { token, .. }, _) => link.watch.looked(token, None, sent, now),
+            (Request::Holders(queues), Ok(Reply::Holders(holders))) => {
+                link.watch.learn_holders(queues, holders, now)
+            }
+            (Request::Holders(queues), _) => link.watch.learn_holders(queues, Vec::new(), now),
+            (Request::Evict { last, queues }, answer) => {
+                link.watch.is_evicting = false;
+                if matches!(answer, Ok(Reply::Evicted(true))) {
+                    warn!(
+                        "taking {} queues on {broker} from {}, which has gone silent",
+                        queues.len(),
+                        last.token.lock_id()
+                    );
+                    self.each(&queues, |queue| queue.evicted(now));
+                }
+            }
+            _ => {}
+        }
+    }
+}

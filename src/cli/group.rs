@@ -1,0 +1,130 @@
+//! `mqrun pause --group`, `resume --group` and `status --group`. They ask the broker, and need no instance.
+
+use std::time::{Duration, Instant};
+
+use serde::Serialize;
+
+use super::admin::{Target, stop_signals};
+use super::{block_on, say};
+use crate::backends::Backends;
+use crate::broker::MemberStatus;
+use crate::broker::admin::Admin;
+use crate::config::{self, File, HumanDuration, Loader, MAX_SESSION_TIMEOUT, SETTLE_WAIT};
+use crate::error::{Error, Result};
+
+const LOOK_EVERY: Duration = Duration::from_millis(100);
+
+/// Its JSON is public.
+#[derive(Default, Serialize)]
+pub(super) struct GroupStatus {
+    consumer: String,
+    broker: String,
+    group: String,
+    /// None if the broker did not say.
+    paused: Option<bool>,
+    members: Vec<MemberStatus>,
+    #[serde(rename = "troubles")]
+    problems: Vec<String>,
+}
+
+pub(super) fn pause(loader: &Loader, consumer: String) -> Result<()> {
+    let grace = loader.load_sections(|key| key == "grace")?.grace.0;
+    Target { consumer, json: false }.with_admin(loader, async |opened| {
+        let (admin, stop) = (&mut *opened.admin, stop_signals()?);
+        refuse_stranger(admin).await.map_err(|error| error.within("the group is not paused"))?;
+        admin.set_paused(true).await?;
+        let drained =
+            stop.run_until_cancelled(until_drained(admin, grace + SETTLE_WAIT + MAX_SESSION_TIMEOUT)).await;
+        let drained = drained.unwrap_or_else(|| Err(Error::failed("the wait was interrupted")));
+        drained.map_err(|error| error.within("the pause is stored, but the group may still be running"))
+    })?;
+    say("paused the group; every member has drained")
+}
+
+async fn refuse_stranger(admin: &mut dyn Admin) -> Result<()> {
+    admin.stranger().await?.map_or(Ok(()), |who| {
+        Err(Error::failed(format!(
+            "{who} would go on consuming; stop it, or run it under this release of mqrun"
+        )))
+    })
+}
+
+async fn until_drained(admin: &mut dyn Admin, patience: Duration) -> Result<()> {
+    let began = Instant::now();
+    while let Some(what) = admin.undrained().await? {
+        if began.elapsed() > patience {
+            return Err(Error::failed(format!("{what}, after {} s", patience.as_secs())));
+        }
+        tokio::time::sleep(LOOK_EVERY).await;
+    }
+    refuse_stranger(admin).await?;
+    if admin.is_paused().await? { Ok(()) } else { Err(Error::failed("it was resumed meanwhile")) }
+}
+
+pub(super) fn resume(loader: &Loader, consumer: String) -> Result<()> {
+    Target { consumer, json: false }
+        .with_admin(loader, async |opened| opened.admin.set_paused(false).await)?;
+    say("resumed the group")
+}
+
+/// RabbitMQ and SQL know no group but the consumers of a queue.
+fn name_of(config: &config::Consumer) -> &String {
+    if config.kind == config::Kind::RocketMq { &config.group } else { config.topic() }
+}
+
+/// One for each group of the file.
+pub(super) fn survey(file: &File) -> Result<Vec<GroupStatus>> {
+    let (mut backends, mut all) = (Backends::default(), Vec::<GroupStatus>::new());
+    block_on(async {
+        for name in file.consumers.keys() {
+            let config = file.consumer(name)?;
+            let (broker, group) = (config.broker.clone(), name_of(&config).clone());
+            if all.iter().any(|known| (&known.broker, &known.group) == (&broker, &group)) {
+                continue;
+            }
+            let mut admin = backends.broker(file, &broker).await?.admin(config);
+            let mut problems = Vec::new();
+            let mut note = |error: Error| problems.push(error.to_string());
+            let members = admin.members(true).await.map_err(&mut note).unwrap_or_default();
+            let paused = admin.is_paused().await.map_err(&mut note).ok();
+            admin.close().await?;
+            problems.dedup();
+            all.push(GroupStatus { consumer: name.clone(), broker, group, paused, members, problems });
+        }
+        backends.close().await;
+        Ok(all)
+    })
+}
+
+pub(super) fn count(members: usize, is_paused: bool) -> String {
+    let members = if members == 1 { "1 member".into() } else { format!("{members} members") };
+    if is_paused { format!("{members}, and is paused") } else { members }
+}
+
+pub(super) fn describe(status: &GroupStatus) -> Vec<String> {
+    let GroupStatus { consumer, broker, group, paused, members, problems } = status;
+    let head = format!("group {group} on {broker} (consumer {consumer})");
+    let mut lines = vec![match members.is_empty() && !problems.is_empty() {
+        true => head,
+        false => format!("{head} has {}", count(members.len(), *paused == Some(true))),
+    }];
+    lines.extend(problems.iter().map(|problem| format!("  ! {problem}")));
+    lines.extend(members.iter().flat_map(member));
+    lines
+}
+
+fn member(MemberStatus { id, host, version, queues, work, note }: &MemberStatus) -> Vec<String> {
+    let [id, host, version] = [id, host, version].map(|known| known.as_deref().unwrap_or("?"));
+    let mut lines = vec![format!("  member {id}: host {host}, version {version}")];
+    lines.extend(work.iter().map(|work| match &work.slowest {
+        Some(id) => format!(
+            "    {} running; slowest: {id}, for {}",
+            work.running,
+            HumanDuration::secs(work.slowest_seconds)
+        ),
+        None => format!("    {} running", work.running),
+    }));
+    lines.extend((!queues.is_empty()).then(|| format!("    queues: {}", queues.join(", "))));
+    lines.extend(note.iter().map(|note| format!("    note: {note}")));
+    lines
+}
