@@ -223,11 +223,15 @@ impl Queues {
         Some(reply)
     }
 
-    /// Gives the time of the next call, which is no later than `latest`.
-    pub fn answer_due_pulls(&mut self, now: Instant, latest: Instant) -> Instant {
+    pub fn answer_overdue(&mut self, now: Instant) {
         while let Some((_, offset)) = self.due.first().copied().filter(|(due, _)| *due <= now) {
             self.take_pull(offset).expect("each time has a pull").send(response(status::NOTHING_NEW, offset));
         }
+    }
+
+    /// Gives the time of the next call, which is no later than `latest`.
+    pub fn answer_due_pulls(&mut self, now: Instant, latest: Instant) -> Instant {
+        self.answer_overdue(now);
         *self.planned.insert(self.due.first().map_or(latest, |(due, _)| latest.min(*due)))
     }
 

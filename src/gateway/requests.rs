@@ -201,6 +201,8 @@ impl Gateway {
                     reply,
                 };
                 let pulled = queues.pull(pull, now)?;
+                // Sooner than the timer, which counts in milliseconds.
+                queues.answer_overdue(now);
                 pulled.client.iter().for_each(|id| clients.identify(connection, id));
                 if pulled.is_news {
                     self.note_change();

@@ -3,6 +3,7 @@
 mod admin;
 mod envelope;
 mod group;
+mod group_admin;
 mod link;
 mod preflight;
 mod properties;

@@ -1,5 +1,6 @@
 //! An operator's view of a group. It changes offsets only under the queues' locks, with no member about.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -9,9 +10,9 @@ use super::RocketMq;
 use super::browse::{Placed, found, page, queues};
 use super::dead::DeadLetters;
 use super::group::Group;
-use super::group_admin::Drain;
+use super::member::beat::Token;
 use super::member::call::{Entry, Master, Noted, Reply};
-use super::member::{Note, block};
+use super::member::{Note, Silence, block};
 use super::wire::{Command, code};
 use crate::broker::QueueStatus;
 use crate::broker::admin::{Admin, Found, Move, Task};
@@ -29,6 +30,15 @@ pub(super) struct RocketAdmin {
     dead_letters: DeadLetters,
     pub locked: Vec<Placed>,
     pub drain: Drain,
+}
+
+/// How far the proof of a drain has come.
+#[derive(Default)]
+pub(super) struct Drain {
+    /// Those whose locks it has not yet had. None before the first look.
+    pub left: Option<Vec<Placed>>,
+    /// By broker and holder.
+    pub silences: BTreeMap<(String, Token), Silence>,
 }
 
 impl RocketAdmin {

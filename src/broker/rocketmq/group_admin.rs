@@ -9,9 +9,9 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::admin::RocketAdmin;
-use super::browse::Placed;
+
 use super::group::WireQueue;
-use super::member::Silence;
+
 use super::member::beat::Token;
 use super::member::call::{Answer, FaultKind, Master, QueueId};
 use super::presence::NONSENSE;
@@ -25,14 +25,6 @@ use crate::text::{epoch_millis, printable};
 pub(super) const WORK_PROPERTY: &str = "MQRUN_WORK";
 /// The broker itself waits 10 s for a member that is frozen.
 const ANSWER_WAIT: Duration = Duration::from_secs(3);
-
-/// How far the proof of a drain has come.
-#[derive(Default)]
-pub(super) struct Drain {
-    /// Those whose locks it has not yet had. None before the first look.
-    left: Option<Vec<Placed>>,
-    silences: BTreeMap<(String, Token), Silence>,
-}
 
 impl RocketAdmin {
     async fn masters(&self) -> Result<Vec<Master>> {

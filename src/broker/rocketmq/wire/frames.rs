@@ -121,11 +121,13 @@ fn message(stored: &Stored, frames: &Bytes, position: i64, prefix: &str) -> Answ
         Content::new(String::new(), String::new(), Bytes::new(), from_epoch_millis(stored.sent_at));
     let is_copy = stored.topic.starts_with("%RETRY%") || stored.topic.starts_with("%DLQ%");
     let (mut id, mut origin, mut topic, mut is_trimmed) = (None, None, stored.topic, false);
+    let mut has_keys = false;
     for (name, value) in stored.properties() {
         match name {
             // A message of a Java batch has its own id first, and then the batch's.
             "UNIQ_KEY" => id = id.or(Some(value)),
             ORIGIN => origin = Some(value),
+            "KEYS" => has_keys = true,
             TRIMMED => is_trimmed = is_copy,
             "RETRY_TOPIC" if is_copy => topic = value,
             "TAGS" => content.tag = Some(value.into()),
@@ -135,7 +137,9 @@ fn message(stored: &Stored, frames: &Bytes, position: i64, prefix: &str) -> Answ
         }
     }
     content.stored = Some(frames.slice_ref(stored.frame));
-    content.set_keys(own_keys(stored).unwrap_or_default());
+    if has_keys {
+        content.set_keys(own_keys(stored).unwrap_or_default());
+    }
     let place = || place_id(stored, position);
     content.id = id.or(origin).map_or_else(place, Into::into);
     content.topic = topic.strip_prefix(prefix).unwrap_or(topic).into();

@@ -127,7 +127,14 @@ impl<'a> Stored<'a> {
     }
 
     pub fn properties(&self) -> impl Iterator<Item = (&str, &str)> {
-        let pairs = self.properties.split('\u{2}').filter_map(|pair| pair.split_once('\u{1}'));
+        // `str::split` would take a tenth of a message's processor time.
+        let (text, mut start) = (&*self.properties, 0);
+        let ends = memchr::memchr_iter(2, text.as_bytes()).chain([text.len()]);
+        let pairs = ends.filter_map(move |end| {
+            let pair = &text[std::mem::replace(&mut start, end + 1)..end];
+            let middle = memchr::memchr(1, pair.as_bytes())?;
+            Some((&pair[..middle], &pair[middle + 1..]))
+        });
         pairs.filter(|(name, value)| !name.is_empty() && !value.is_empty())
     }
 }
