@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
+use crate::spread;
 use crate::support::*;
-use crate::{Named, spread};
 
 const RUNS: usize = 21;
 const SLOW_MS: u64 = 200;

@@ -137,7 +137,7 @@ impl Connection {
             let refusal =
                 Command::new(status::NO_PERMISSION).with_remark(format_args!("mqrun refuses it: {why}"));
             let mut bytes = BytesMut::new();
-            refusal.as_from_server().responding_to(request.opaque()).encode(&mut bytes)?;
+            refusal.sent_by_server().responding_to(request.opaque()).encode(&mut bytes)?;
             self.program.get_mut().write_all(&bytes).await.context(why)?;
             return Err(Error::failed(why));
         }

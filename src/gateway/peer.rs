@@ -33,7 +33,7 @@ impl Peer {
 
     pub fn send(&self, command: Command) {
         // A client whose connection has closed asks again.
-        drop(self.outgoing.send(command.as_from_server()));
+        drop(self.outgoing.send(command.sent_by_server()));
     }
 
     pub fn reply_to(&self, request: &Command) -> Reply {

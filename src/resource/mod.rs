@@ -112,9 +112,9 @@ impl Resources {
             let mut place = place.with(&config.cwd, &config.env);
             let gateway = gateways.get(name).cloned();
             if let Some(gateway) = &gateway {
-                place.env.extend(
-                    gateway_link::VARIABLES.map(|variable| (variable.into(), gateway.address().into())),
-                );
+                place
+                    .env
+                    .extend(gateway_link::VARIABLES.map(|variable| (variable.into(), gateway.address())));
             }
             let own_file = config.drain.as_ref().map(|_| plan.file.state_dir.join(format!("run.{name}")));
             let run_file = own_file.map(|path| RunFile::create(&path, &mut place.env)).transpose()?;

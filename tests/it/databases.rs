@@ -170,7 +170,7 @@ fn outcomes_outlast_an_outage_that_is_longer_than_a_lease() {
     });
     site.done(300);
     cables.iter().for_each(|cable| cable.set(Flow::Cut));
-    sleep_ms(33_000);
+    sleep_ms(18_000);
     for cable in &cables {
         cable.set(Flow::Open);
         sleep_ms(2000);
@@ -195,7 +195,7 @@ fn with_fake_clock(site: &Site) -> std::process::Command {
 fn a_clock_that_is_set_back_stalls_nothing() {
     for ordered in [false, true] {
         let handler = "handler: {worker: [env, -u, LD_PRELOAD, python3, worker.py], processes: 1}";
-        let site = Site::local().with("", &format!("ordered: {ordered}, retry: {{backoff: 3s}}, {handler}"));
+        let site = Site::local().with("", &format!("ordered: {ordered}, retry: {{backoff: 8s}}, {handler}"));
         site.write("ahead", "+1h");
         for body in ["n-1", "fail:1"] {
             Output::of(with_fake_clock(&site).args(["send", "orders", body])).ok();

@@ -112,7 +112,7 @@ fn a_copy_waits_for_a_live_claim_and_spends_no_retry(store: Place) {
     let mut second = member(&site, "second", "0");
     until("the copy to wait", || count(&site, "second", "running") == 1);
     // Longer than a lease.
-    sleep_ms(33_000);
+    sleep_ms(18_000);
     site.write("gate", "");
     assert_eq!(first.wait(), 0);
     until("the copy to be skipped", || count(&site, "second", "duplicates") == 1);

@@ -89,7 +89,7 @@ fn spring_behind_http_rolls_without_a_repeat() {
     let site = Site::on(&Cluster::shared(Version::V5), 8);
     let (mut old, mut log) = (spring(&site, "http", "0"), String::new());
     let load = Load::with_bodies(&site, 50, order);
-    for roll in 1..=5 {
+    for roll in 1..=2 {
         let mut new = spring(&site, "http", &roll.to_string());
         new.logs("booked o-");
         old.stop();

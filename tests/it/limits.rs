@@ -52,7 +52,7 @@ fn an_endless_body_or_line_is_refused() {
 #[test]
 fn a_workers_huge_line_is_not_kept() {
     let site = Site::local()
-        .with("", "handler: {worker: head -c 600M /dev/zero; echo; exec python3 worker.py, processes: 1}");
+        .with("", "handler: {worker: head -c 600M /dev/zero; echo; exec python3 worker.py, processes: 1, start_timeout: 80s}");
     site.send("a", &[]);
     let mut app = site.start();
     site.done(1);

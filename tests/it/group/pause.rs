@@ -92,12 +92,12 @@ fn a_stock_client_is_listed_and_named() {
     site.send("a", &[]);
     let _program = App::new(&site, Client::Java5, "").start(&site, &cluster.name_server);
     site.done(1);
-    let member = &members(&site)[0];
-    assert!(
-        member["version"] == "V5_3_3"
-            && member["queues"].to_string().contains(&format!("{}/broker-a/1", site.topic)),
-        "{member}"
-    );
+    let (mut member, queue) = (Value::Null, format!("{}/broker-a/1", site.topic));
+    until("it to take both queues", || {
+        member = members(&site).remove(0);
+        member["queues"].to_string().contains(&queue)
+    });
+    assert_eq!(member["version"], "V5_3_3");
     switch(&site, "pause").exits(1, member["id"].as_str().unwrap());
 }
 

@@ -84,7 +84,7 @@ impl Command {
     }
 
     /// Old clients know no language that was added after them.
-    pub fn as_from_server(self) -> Self {
+    pub fn sent_by_server(self) -> Self {
         Self(self.0.set_language(LanguageCode::JAVA).set_version(SERVER_VERSION))
     }
 
