@@ -1,9 +1,9 @@
 //! The broker's lock on one queue, as far as this member knows.
 
-use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use super::call::Clock;
+use super::heart::Alive;
 
 /// The broker lets a lock go after this long without a renewal.
 pub(crate) const LOCK_LIFE: Duration = Duration::from_secs(60);
@@ -29,8 +29,8 @@ pub(super) struct Claim {
     next_at: Instant,
     /// Since when another member has kept it from this one.
     pub denied_since: Option<Instant>,
-    /// As [`super::heart::Heart`] has it. Others may end a lock from outside this time.
-    pub alive: Option<Range<Instant>>,
+    /// Others may end a lock from outside this time.
+    pub alive: Option<Alive>,
 }
 
 impl Claim {
@@ -49,7 +49,7 @@ impl Claim {
     pub fn trusted_until(&self) -> Option<Instant> {
         let State::Held(at) = self.state else { return None };
         match &self.alive {
-            Some(alive) => (alive.start <= at).then(|| alive.end.min(at + TRUSTED_FOR)),
+            Some(alive) => (alive.since <= at).then(|| alive.sure_until.min(at + TRUSTED_FOR)),
             None => Some(at + TRUSTED_FOR),
         }
     }
@@ -59,7 +59,8 @@ impl Claim {
     }
 
     pub fn has_aged(&self, now: Instant) -> bool {
-        matches!(self.state, State::Held(_)) && !self.is_trusted(now)
+        let State::Held(at) = self.state else { return false };
+        !self.is_recent(now) || self.alive.is_some_and(|alive| !(alive.since <= at && now < alive.until))
     }
 
     pub fn doubt(&mut self, now: Instant) {
@@ -89,7 +90,7 @@ impl Claim {
         let wait = match granted {
             Some(true) => {
                 (self.state, self.denied_since) = (State::Held(sent), None);
-                let is_wary = self.alive.as_ref().is_some_and(|alive| now < alive.start + RENEW_EVERY);
+                let is_wary = self.alive.as_ref().is_some_and(|alive| now < alive.since + RENEW_EVERY);
                 if is_wary { WARY_RENEW_EVERY } else { RENEW_EVERY }.saturating_sub(now - sent)
             }
             Some(false) => {

@@ -1,6 +1,5 @@
 //! This member's beat on one broker, and for how long that keeps others from taking it for dead.
 
-use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use super::beat::{Seat, Terms};
@@ -10,10 +9,20 @@ const BEAT_EVERY: Duration = Duration::from_secs(1);
 const RENEW_SEAT_EVERY: Duration = Duration::from_secs(15);
 const AFTER_FAULT: Duration = Duration::from_millis(200);
 
+/// The unbroken time in which nobody can have taken a member for dead.
+#[derive(Clone, Copy)]
+pub(super) struct Alive {
+    pub since: Instant,
+    pub until: Instant,
+    /// After this, it depends on the member still being listed. A beat that is confirmed over the same connection
+    /// shows that, so a late one costs only a wait.
+    pub sure_until: Instant,
+}
+
 pub(super) struct Heart {
     seat: Option<Seat>,
-    /// The unbroken time in which nobody can have taken it for dead. None where it has no beat, and so nobody does.
-    alive: Option<Range<Instant>>,
+    /// None where it has no beat, and so nobody takes it for dead.
+    alive: Option<Alive>,
     began: Instant,
     /// Those of the last beat that was sent.
     terms: Option<Terms>,
@@ -26,7 +35,7 @@ impl Heart {
     pub fn new(now: Instant) -> Self {
         Self {
             seat: None,
-            alive: Some(now..now),
+            alive: Some(Alive { since: now, until: now, sure_until: now }),
             began: now,
             terms: None,
             in_flight: false,
@@ -35,12 +44,12 @@ impl Heart {
         }
     }
 
-    pub fn alive(&self) -> Option<Range<Instant>> {
-        self.alive.clone()
+    pub fn alive(&self) -> Option<Alive> {
+        self.alive
     }
 
     pub fn is_alive(&self, now: Instant) -> bool {
-        self.alive.as_ref().is_none_or(|alive| now < alive.end)
+        self.alive.is_none_or(|alive| now < alive.sure_until)
     }
 
     pub fn is_beating(&self) -> bool {
@@ -65,7 +74,7 @@ impl Heart {
         self.seat = self.seat.map(Seat::next);
         // It may arrive even if no answer does.
         if let Some(alive) = &mut self.alive {
-            alive.end = alive.end.min(clock.now + terms.silence_allowed(false));
+            alive.sure_until = alive.sure_until.min(clock.now + terms.silence_allowed(false));
         }
         Some(Request::Beat { seat: self.seat, renews: self.renew_at <= clock.now, terms })
     }
@@ -79,11 +88,15 @@ impl Heart {
         }
         let since = match &self.alive {
             None => self.began,
-            Some(alive) if now < alive.end => alive.start,
+            Some(alive) if now < alive.until => alive.since,
             Some(_) => now,
         };
         self.seat = seat;
-        self.alive = seat.map(|_| since..sent + terms.silence_allowed(false));
+        self.alive = seat.map(|_| Alive {
+            since,
+            until: sent + terms.silence_allowed(true),
+            sure_until: sent + terms.silence_allowed(false),
+        });
     }
 
     pub fn failed(&mut self, now: Instant) {
@@ -91,8 +104,9 @@ impl Heart {
         self.next_at = now + AFTER_FAULT;
     }
 
-    /// A broker that has restarted has forgotten whose the seat is.
-    pub fn doubt_seat(&mut self, now: Instant) {
+    /// It may have left the list, and a broker that has restarted has forgotten whose the seat is.
+    pub fn doubt(&mut self, now: Instant) {
+        self.alive.iter_mut().for_each(|alive| alive.until = alive.sure_until);
         self.renew_at = now;
     }
 

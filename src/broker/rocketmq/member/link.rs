@@ -82,7 +82,7 @@ impl Link {
         self.next_at = now + backoff(self.failures, Duration::from_millis(50), Duration::from_secs(1));
         self.was_lost |= self.joined;
         self.watch.begin_anew();
-        self.heart.doubt_seat(now);
+        self.heart.doubt(now);
         (self.joined, self.session, self.failures) = (false, self.session + 1, self.failures + 1);
     }
 }

@@ -80,7 +80,7 @@ impl Member {
             (Request::Beat { .. }, _) => {
                 link.heart.failed(now);
                 // Behind the proxy, a refusal is all that shows of a broker's restart.
-                link.heart.doubt_seat(now);
+                link.heart.doubt(now);
                 self.queues
                     .iter_mut()
                     .filter(|queue| *queue.id.broker == *broker)
