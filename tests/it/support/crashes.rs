@@ -115,7 +115,8 @@ pub fn through_outbox(site: Site, count: usize, mut outage: impl FnMut(bool)) ->
     app.stop();
 
     let mut app = Process::spawn(site.command(example("member")).arg("mqrun.yaml"));
-    site.done(count);
+    // In steps, since one message at a time from a quorum queue is slow on a busy machine.
+    (1..=10).for_each(|part| site.done(part * count / 10));
     app.stop();
     let (ledger, mut seen) = (site.ledger(), std::collections::HashSet::new());
     let firsts = ledger.ends.iter().map(|(body, _)| body).filter(|body| seen.insert(*body));
