@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use crate::spread;
-use crate::spread;
+use crate::support::*;
 
 const RUNS: usize = 21;
 const SLOW_MS: u64 = 200;
