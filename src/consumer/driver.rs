@@ -21,6 +21,13 @@ use crate::hold::{Cause, RunFlag};
 use crate::message::Message;
 use crate::sync::lock;
 
+/// After a job that took less than this, the next one starts in haste: with no word to the source and no second task,
+/// as those would cost more than the job.
+const QUICK: Duration = Duration::from_micros(20);
+/// Haste is made up for after this many jobs, or by a step within this time, even if the next handler blocks.
+const MOST_IN_HASTE: u32 = 16;
+const LONGEST_HASTE: Duration = Duration::from_millis(5);
+
 pub(crate) struct Driver {
     state: Mutex<State>,
     /// Asks for a [`Driver::step`].
@@ -50,6 +57,10 @@ struct State {
     spawned: usize,
     /// When the next step is planned.
     wake_at: Option<Instant>,
+    /// When the last job ended, if it was quick.
+    quick_at: Option<Instant>,
+    /// Jobs since the last exchange.
+    in_haste: u32,
 }
 
 /// What the owner of a session must act on.
@@ -66,6 +77,7 @@ struct Delivery<'a> {
     wiring: Arc<Wiring>,
     interrupt: CancellationToken,
     job: Job,
+    began: Instant,
     is_finished: bool,
 }
 
@@ -86,6 +98,8 @@ impl Driver {
             events: Vec::new(),
             spawned: 0,
             wake_at: None,
+            quick_at: None,
+            in_haste: 0,
         };
         Arc::new(Self { state: state.into(), wake: Notify::new(), flag })
     }
@@ -146,7 +160,8 @@ impl Driver {
             None => state.dispatcher.run(),
         }
         state.exchange(now);
-        state.wake_at = state.dispatcher.wake_at();
+        let of_haste = state.is_quick(now).then(|| now + LONGEST_HASTE);
+        state.wake_at = state.dispatcher.wake_at().into_iter().chain(of_haste).min();
         // Even if another is on its way: a handler may be blocking the thread that that one waits for.
         self.spawn_if_needed(&mut state, now);
         let holds = std::mem::take(&mut state.holds);
@@ -223,22 +238,43 @@ impl Driver {
         first(state, now);
         let start = |state: &mut State| self.flag.is_on().then(|| state.dispatcher.start(now)).flatten();
         let mut job = start(state);
-        while state.exchange(now) && job.is_none() {
-            job = start(state);
+        if job.is_some() && state.is_quick(now) {
+            self.hurry(state, now);
+        } else {
+            while state.exchange(now) && job.is_none() {
+                job = start(state);
+            }
+            self.wake_if_needed(state);
+            if job.is_some() && state.spawned == 0 {
+                self.spawn_if_needed(state, now);
+            }
         }
-        self.wake_if_needed(state);
         let (job, wiring) = job.zip(state.wiring.clone())?;
-        if state.spawned == 0 {
-            self.spawn_if_needed(state, now);
-        }
         let interrupt = state.interrupt(job.slot).clone();
-        Some(Delivery { driver: self, wiring, interrupt, job, is_finished: false })
+        Some(Delivery { driver: self, wiring, interrupt, job, began: now, is_finished: false })
+    }
+
+    fn hurry(&self, state: &mut State, now: Instant) {
+        state.in_haste += 1;
+        if state.in_haste >= MOST_IN_HASTE {
+            state.exchange(now);
+        }
+        let latest = now + LONGEST_HASTE;
+        if state.wake_at.is_none_or(|planned| latest < planned) {
+            state.wake_at = Some(latest);
+            self.wake.notify_one();
+        }
     }
 }
 
 impl State {
+    fn is_quick(&self, now: Instant) -> bool {
+        self.quick_at.is_some_and(|at| now < at + LONGEST_HASTE)
+    }
+
     /// Brings the dispatcher and the source up to date with each other and with the time. True if either had news.
     fn exchange(&mut self, now: Instant) -> bool {
+        self.in_haste = 0;
         let mut has_news = self.dispatcher.advance(now);
         while let Some(wiring) = &self.wiring {
             wiring.source.exchange(self.dispatcher.updates(), &mut self.events);
@@ -348,7 +384,10 @@ impl<'a> Delivery<'a> {
 
     fn finish(mut self, report: Report) -> Option<Delivery<'a>> {
         self.is_finished = true;
-        self.driver.take_job(|state, now| state.finish(self.job.slot, report, now))
+        self.driver.take_job(|state, now| {
+            state.quick_at = (now < self.began + QUICK).then_some(now);
+            state.finish(self.job.slot, report, now);
+        })
     }
 }
 
