@@ -4,7 +4,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::group::Group;
 use super::member::beat::{Seat, Terms, Token};
-use super::member::call::{Answer, Custody, Fault, FaultKind, Master, QueueId, Reply};
+use super::member::call::{Answer, Custody, Fault, Master, QueueId, Reply};
 use super::records::Table;
 use super::roster::{Roster, Server};
 use crate::sync::lock;
@@ -54,14 +54,14 @@ impl Group {
         }
     }
 
-    /// A record that cannot be read or makes no sense changes nothing, and `status` says so.
+    /// A record that is refused for good or makes no sense changes nothing, and `status` says so.
     pub async fn is_paused(&self, to: &Master) -> Answer<bool> {
         if !self.obeys_pause || !self.broker.config.group_records {
             return Ok(false);
         }
         let why = match self.roster(to).sync_pause(&self.pause).await {
             Ok(is_sound) => (!is_sound).then(|| NONSENSE.into()),
-            Err(fault) if fault.kind == FaultKind::Lost => return Err(fault),
+            Err(fault) if fault.is_passing() => return Err(fault),
             Err(fault) => Some(fault.text),
         };
         self.note_lack(to, "no group pause", why);
@@ -83,7 +83,7 @@ impl Group {
         let (seat, why) = match beat.await {
             Ok(seat) => (Some(seat), None),
             // Once it has a beat, others judge it by that, so it cannot do without.
-            Err(fault) if fault.kind == FaultKind::Lost || seat.is_some() => return Err(fault),
+            Err(fault) if fault.is_passing() || seat.is_some() => return Err(fault),
             Err(fault) => (None, Some(fault.text)),
         };
         self.note_lack(to, "no quick takeover", why);

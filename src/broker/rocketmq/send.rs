@@ -295,7 +295,7 @@ fn error(topic: &str, fault: &Fault) -> Error {
     match fault.kind {
         FaultKind::NoTopic => Error::failed(text).of_destination(),
         FaultKind::Unfit => Error::permanent(text),
-        FaultKind::Lost | FaultKind::Refused => Error::failed(text),
+        FaultKind::Lost | FaultKind::Refused | FaultKind::Busy => Error::failed(text),
     }
 }
 

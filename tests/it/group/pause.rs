@@ -183,3 +183,22 @@ fn a_group_needs_a_consumers_name() {
     Site::local().worker("").mqrun(&["pause", "--group"]).exits(2, "CONSUMER");
     Site::local().worker("").mqrun(&["resume", "order", "--group"]).exits(2, "there is no consumer");
 }
+
+#[test]
+fn nothing_starts_while_the_broker_is_too_busy_to_show_the_pause() {
+    let cluster = Cluster::shared(Version::V5);
+    let (mut site, cable) = (Site::on(&cluster, 1), Cable::new(&cluster));
+    site.send("a", &[]);
+    switch(&site, "pause").ok();
+    let (retries, pause) = (format!("%RETRY%{}", site.topic), (1 << 30) + (1 << 26) - 1);
+    let record = json!({"consumerGroup": site.topic, "topic": retries, "queueId": pause});
+    cable.set(Flow::BusyFor(cluster.brokers[0].offset(14, record)));
+    site.broker = Some(format!("rocketmq: '{}'", cable.name_server));
+    let site = site.worker("");
+    let mut instance = site.start();
+    site.status_shows("(code 2)");
+    sleep_ms(2000);
+    cable.set(Flow::Open);
+    instance.logs("holding orders (group)").stop();
+    assert!(site.ledger().begins.is_empty());
+}

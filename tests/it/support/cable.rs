@@ -19,6 +19,8 @@ pub enum Flow {
     Stalled,
     /// Requests arrive, but the client is told that no more answers will.
     HalfClosed,
+    /// A RocketMQ answer that holds this number says that the broker is busy.
+    BusyFor(u64),
 }
 
 pub struct Cable {
@@ -125,6 +127,9 @@ async fn copy(
             frames.fetch_add(1, Relaxed);
             rest = after.get(u32::from_be_bytes(*size) as usize..).unwrap_or_default();
         }
+        if let (None, Flow::BusyFor(number)) = (frames, *flow.borrow()) {
+            mark_busy(&mut buffer[..count], number.to_string().as_bytes());
+        }
         // One read can hold several routes.
         let mut from = 0;
         while let Some(at) = buffer[from..count].windows(old.len()).position(|part| part == old.as_bytes()) {
@@ -132,5 +137,16 @@ async fn copy(
             buffer[from - old.len()..from].copy_from_slice(new.as_bytes());
         }
         to.write_all(&buffer[..count]).await?;
+    }
+}
+
+fn mark_busy(mut frames: &mut [u8], text: &[u8]) {
+    while let Some(size) = frames.first_chunk().map(|size| 4 + u32::from_be_bytes(*size) as usize)
+        && let Some(frame) = frames.split_off_mut(..size)
+    {
+        if frame.windows(text.len()).any(|part| part == text) {
+            // The code leads the binary header.
+            frame[8..10].copy_from_slice(&2_u16.to_be_bytes());
+        }
     }
 }

@@ -79,7 +79,7 @@ impl Broker {
         self.ask(310, fields, body);
     }
 
-    fn offset(&self, code: i32, fields: Value) -> u64 {
+    pub fn offset(&self, code: i32, fields: Value) -> u64 {
         self.ask(code, fields, b"").header["extFields"]["offset"].as_str().unwrap().parse().unwrap()
     }
 

@@ -206,12 +206,19 @@ pub(crate) enum FaultKind {
     /// No answer. The request may have been carried out, and the connection is gone.
     Lost,
     Refused,
+    /// Refused for now.
+    Busy,
     NoTopic,
     /// It will never take this message.
     Unfit,
 }
 
 impl Fault {
+    /// Whether the same request may well work in a moment.
+    pub fn is_passing(&self) -> bool {
+        matches!(self.kind, FaultKind::Lost | FaultKind::Busy)
+    }
+
     pub fn lost(text: impl fmt::Display) -> Self {
         Self { kind: FaultKind::Lost, text: text.to_string() }
     }

@@ -149,7 +149,11 @@ impl Command {
         let remark = remark.split(", org.apache.").next().unwrap_or_default().trim();
         let hint =
             if self.is_forbidden() { "; check `access_key`, `secret_key` and the permissions" } else { "" };
-        let kind = if self.code() == status::NO_TOPIC { FaultKind::NoTopic } else { FaultKind::Refused };
+        let kind = match self.code() {
+            status::NO_TOPIC => FaultKind::NoTopic,
+            status::BUSY | status::UNAVAILABLE => FaultKind::Busy,
+            _ => FaultKind::Refused,
+        };
         Fault { kind, text: format!("{remark:.300} (code {}){hint}", self.code()) }
     }
 }
