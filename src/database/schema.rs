@@ -108,6 +108,20 @@ impl Dialect {
         }
     }
 
+    /// Ends an INSERT so that it writes these columns to a row whose `key` is there already.
+    pub fn or_replace(self, key: &str, columns: &[&str]) -> String {
+        let each = |set: fn(&&str) -> String| columns.iter().map(set).collect::<Vec<_>>().join(", ");
+        match self {
+            Self::MySql => {
+                format!(" ON DUPLICATE KEY UPDATE {}", each(|name| format!("{name} = VALUES({name})")))
+            }
+            _ => format!(
+                " ON CONFLICT ({key}) DO UPDATE SET {}",
+                each(|name| format!("{name} = excluded.{name}"))
+            ),
+        }
+    }
+
     /// The statements that create all that is missing.
     pub fn schema(self) -> Vec<String> {
         let mut statements = Vec::new();

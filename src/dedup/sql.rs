@@ -83,12 +83,9 @@ fn sorted<'a>(keys: impl IntoIterator<Item = &'a Digest>) -> Vec<Digest> {
 async fn finish(session: &mut Session<'_>, round: &Round<'_>) -> Result<()> {
     if !round.finished.is_empty() {
         let bind = |insert: Statement, key: &Digest| insert.bind(&key[..]).bind(millis(round.keep));
-        let or_extend = match session.dialect() {
-            Dialect::MySql => " ON DUPLICATE KEY UPDATE ends_at = VALUES(ends_at)",
-            _ => " ON CONFLICT (digest) DO UPDATE SET ends_at = excluded.ends_at",
-        };
+        let or_extend = session.dialect().or_replace("digest", &["ends_at"]);
         session
-            .run(sql(INSERT_DONE).rows("(?, {now} + ?)", &sorted(&round.finished), bind).push(or_extend))
+            .run(sql(INSERT_DONE).rows("(?, {now} + ?)", &sorted(&round.finished), bind).push(&or_extend))
             .await?;
     }
     release(session, round, &sorted(round.finished.iter().chain(&round.released))).await?;

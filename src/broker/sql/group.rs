@@ -122,16 +122,11 @@ impl<'a> Attendance<'a> {
             return Ok(());
         }
         let (database, key) = (self.database, self.key());
-        let or_replace = match database.dialect {
-            crate::database::Dialect::MySql => {
-                " ON DUPLICATE KEY UPDATE holder = VALUES(holder), ends_at = VALUES(ends_at)"
-            }
-            _ => " ON CONFLICT (digest) DO UPDATE SET holder = excluded.holder, ends_at = excluded.ends_at",
-        };
+        let or_replace = database.dialect.or_replace("digest", &["holder", "ends_at"]);
         let insert = || sql("INSERT INTO mqrun_claims (digest, holder, ends_at) VALUES (?, ?, {now} + ?)");
         let write = || {
             database
-                .run(insert().bind(&key[..]).bind(text.as_str()).bind(millis(life)).push(or_replace))
+                .run(insert().bind(&key[..]).bind(text.as_str()).bind(millis(life)).push(&or_replace))
                 .boxed()
         };
         if self.attempt(write).await?.is_some() {

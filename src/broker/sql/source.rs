@@ -387,8 +387,15 @@ impl Source for SqlSource {
             let (name, state) = (config.topic().clone(), "consuming".into());
             let queue = QueueStatus { name, state, is_ours: true, ..queue.unwrap_or_default() };
             let refusal = lock(&self.state).refusal.clone();
-let degraded = refusal.map(|why| format!("`pause --group` and `status --group` may miss this member, as it cannot use mqrun_claims: {why}"));
-SourceStatus { queues: vec![queue], problems, degraded: degraded.into_iter().collect(), ..SourceStatus::default() }
+            let lack =
+                "`pause --group` and `status --group` may miss this member, as it cannot use mqrun_claims";
+            let degraded = refusal.map(|why| format!("{lack}: {why}"));
+            SourceStatus {
+                queues: vec![queue],
+                problems,
+                degraded: degraded.into_iter().collect(),
+                ..SourceStatus::default()
+            }
         }
         .boxed()
     }

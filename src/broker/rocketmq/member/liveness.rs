@@ -81,10 +81,7 @@ impl Member {
                 link.heart.failed(now);
                 // Behind the proxy, a refusal is all that shows of a broker's restart.
                 link.heart.doubt(now);
-                self.queues
-                    .iter_mut()
-                    .filter(|queue| *queue.id.broker == *broker)
-                    .for_each(|queue| queue.doubt(now));
+                self.doubt_queues(broker, now);
             }
             (Request::Vacate(_), _) => link.heart.vacated(),
             (Request::Look { token, .. }, Ok(Reply::Seen(beat))) => {

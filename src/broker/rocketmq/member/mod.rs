@@ -12,6 +12,7 @@ mod liveness;
 mod note;
 mod progress;
 mod queue;
+mod routes;
 mod share_out;
 mod splitter;
 mod subscriptions;
@@ -23,12 +24,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tracing::info;
-
 use crate::broker::{Event, QueueStatus, Settlement, Update};
-use crate::config::{self, Prefetch, StartFrom};
 
-use crate::pace::backoff;
 use beat::Token;
 use call::{Answer, Call, Clock, Custody, FaultKind, QueueId, Reply, Request, Share};
 
@@ -305,59 +302,6 @@ impl Member {
         requests
     }
 
-    fn place_of(&self, topic: &str) -> usize {
-        self.topics.iter().position(|known| *known.name == *topic).unwrap_or(0)
-    }
-
-    fn establish(&mut self, name: Arc<str>, broker: &str) -> Request {
-        self.establishing = true;
-        let topic = &self.topics[self.place_of(&name)];
-        let start = if topic.was_missing { StartFrom::First } else { self.subscriptions.start_from(&name) };
-        // Only a start that skips messages must know that the group is new on every broker.
-        let shares =
-            topic.shares.iter().filter(|share| start != StartFrom::First || *share.broker == *broker);
-        Request::Establish { topic: name, shares: shares.cloned().collect(), start }
-    }
-
-    fn share_out(&mut self) {
-        let Some(index) = self.members.iter().position(|member| *member == self.id) else { return };
-        let mut mine = BTreeSet::new();
-        for topic in &self.topics {
-            let all: Vec<QueueId> = topic.shares.iter().flat_map(|share| share.queues(&topic.name)).collect();
-            for (place, member) in self.members.iter().enumerate() {
-                let is_mine = |queue: &&QueueId| place == index || self.is_silent(member, &queue.broker);
-                mine.extend(all[block(all.len(), self.members.len(), place)].iter().filter(is_mine).cloned());
-            }
-        }
-        if self.queues.iter().any(|queue| queue.is_wanted() != mine.contains(&queue.id)) {
-            let retry_topic = &self.subscriptions.retry_topic;
-            let topics = self.topics.iter().filter(|topic| topic.name != *retry_topic);
-            let of_topic = mine.iter().filter(|id| id.topic != *retry_topic).count();
-            let all: i32 = topics.flat_map(|topic| &topic.shares).map(|share| share.readable).sum();
-            info!("member {} of {}: its share is {of_topic} of {all} queues", index + 1, self.members.len());
-        }
-        let may_note = self.older_peer().is_none();
-        for queue in &mut self.queues {
-            queue.may_note = may_note;
-            queue.want(mine.contains(&queue.id));
-            queue.left_unsettled = false;
-        }
-        self.share_prefetch();
-    }
-
-    /// Gives each queue its part of its consumer's prefetch.
-    fn share_prefetch(&mut self) {
-        let mut counts = vec![0; self.subscriptions.consumers.len()];
-        for queue in self.queues.iter().filter(|queue| queue.is_wanted()) {
-            self.subscriptions.readers(&queue.id.topic).for_each(|(consumer, _)| counts[consumer] += 1);
-        }
-        for queue in &mut self.queues {
-            let readers = self.subscriptions.readers(&queue.id.topic);
-            let parts = readers.map(|(consumer, config)| part_of_prefetch(config, counts[consumer]));
-            queue.room = parts.max_by_key(|part| part.messages).unwrap_or_default();
-        }
-    }
-
     pub fn answer(&mut self, call: Call, answer: Answer, now: Instant) {
         let (name, request, sent, session) = match call {
             Call::Route(topic) => return self.routed(self.place_of(&topic), answer, now),
@@ -443,94 +387,16 @@ impl Member {
         ids.iter().for_each(|id| self.queue(id).into_iter().for_each(&mut change));
     }
 
+    fn doubt_queues(&mut self, broker: &str, now: Instant) {
+        self.queues.iter_mut().filter(|queue| *queue.id.broker == *broker).for_each(|queue| queue.doubt(now));
+    }
+
     fn lose(&mut self, broker: &str, now: Instant) {
         self.links.get_mut(broker).into_iter().for_each(|link| link.lose(now));
-        self.queues.iter_mut().filter(|queue| *queue.id.broker == *broker).for_each(|queue| queue.doubt(now));
+        self.doubt_queues(broker, now);
         // A replica may have been promoted.
         for at in self.topics.iter_mut().filter_map(|topic| topic.route_at.as_mut()) {
             *at = (*at).min(now + AFTER_FAULT);
         }
     }
-
-    fn listed(&mut self, broker: &str, answer: Answer, now: Instant) {
-        self.listing = false;
-        let wait = match answer {
-            Ok(Reply::Members(mut members)) if members.contains(&self.id) => {
-                members.sort();
-                members.dedup();
-                if members != self.members {
-                    let (before, after) =
-                        members.split_at(members.partition_point(|member| *member < self.id));
-                    self.ring =
-                        after[1..].iter().chain(before).filter_map(|member| Token::of(member)).collect();
-                    (self.members, self.share_at) = (members, Some(now));
-                }
-                // The proxy sends no notices.
-                Duration::from_secs(if self.gets_notices { 20 } else { 1 })
-            }
-            _ => {
-                self.links.get_mut(broker).into_iter().for_each(|link| link.beat_by(now + AFTER_FAULT / 2));
-                AFTER_FAULT
-            }
-        };
-        self.members_at.get_or_insert(now + wait);
-    }
-
-    fn routed(&mut self, index: usize, answer: Answer, now: Instant) {
-        let topic = &mut self.topics[index];
-        let Ok(Reply::Route(Some(shares))) = answer else {
-            // The last route is kept: a name server that has just restarted knows no topic.
-            topic.was_missing |= answer.is_ok() && topic.shares.is_empty();
-            if answer.is_ok() && topic.misses == 0 {
-                // If it was deleted, a pull that the broker holds would go on in its successor's log.
-                let of_topic = self.queues.iter_mut().filter(|queue| queue.id.topic == topic.name);
-                of_topic.for_each(|queue| queue.read_again(now));
-            }
-            topic.route_at =
-                Some(now + backoff(topic.misses, Duration::from_millis(100), Duration::from_secs(2)));
-            topic.misses += 1;
-            return;
-        };
-        // A retry topic all but never changes by itself.
-        let is_settled_retry = topic.name == self.subscriptions.retry_topic && shares == topic.shares;
-        (topic.route_at, topic.misses) = (Some(now + ROUTE_EVERY * if is_settled_retry { 3 } else { 1 }), 0);
-        if shares == topic.shares {
-            return;
-        }
-        (topic.shares, self.share_at) = (shares.clone(), Some(now));
-        for id in shares.iter().flat_map(|share| share.queues(&topic.name)) {
-            self.places.entry(id).or_insert_with_key(|id| {
-                self.queues.push(Queue::new(
-                    id.clone(),
-                    self.queues.len(),
-                    &self.subscriptions,
-                    self.has_previous,
-                    now,
-                ));
-                self.queues.len() - 1
-            });
-        }
-        for master in shares.iter().filter_map(Share::master) {
-            let timeout = self.subscriptions.session_timeout();
-            let link = self
-                .links
-                .entry(master.name.clone())
-                .or_insert_with(|| Link::new(master.clone(), timeout, now));
-            if link.master != master {
-                info!("broker {} is now at {}", master.name, master.address);
-                link.master = master.clone();
-                self.lose(&master.name, now);
-            }
-        }
-    }
-}
-
-fn part_of_prefetch(config: &config::Consumer, queues: usize) -> Prefetch {
-    let part = |whole: usize| (whole / queues.max(1)).max(1);
-    // A queue is refilled only once a pull's worth is free, and must fill a batch before that.
-    let for_batch = config.batch.map_or(1, |batch| batch.size + batch.size.min(32));
-    let mut room = config.prefetch;
-    room.bytes.0 = part(room.bytes.0);
-    room.messages = part(room.messages).max(for_batch);
-    room
 }
