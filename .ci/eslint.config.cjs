@@ -1,1 +1,2 @@
-module.exports = [require("@eslint/js").configs.recommended, { languageOptions: { globals: { console: "readonly" } } }];
+const globals = { AbortController: "readonly", console: "readonly" };
+module.exports = [require("@eslint/js").configs.recommended, { languageOptions: { globals } }];

@@ -1,6 +1,8 @@
 //! The one error type, and the exit status that goes with each kind.
 
 use std::fmt::{self, Display};
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
 
 pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -9,10 +11,18 @@ pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 pub struct Error {
     kind: ErrorKind,
     text: String,
+    /// The setting that is wrong, as in `consumers.stock.topic`.
+    key: Option<Box<str>>,
+    /// It is only ever read, so a panic cannot leave it half changed.
+    source: Option<Arc<AssertUnwindSafe<BoxError>>>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum ErrorKind {
+pub(crate) type BoxError = Box<dyn std::error::Error + Send + Sync>;
+
+/// What a caller can do about an [`Error`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
     /// It may work the next time.
     Failed,
     /// The broker works, but not for this destination, which may be missing, full or forbidden.
@@ -26,7 +36,7 @@ pub(crate) enum ErrorKind {
 }
 
 impl ErrorKind {
-    pub fn exit_code(self) -> u8 {
+    pub(crate) fn exit_code(self) -> u8 {
         match self {
             Self::Failed | Self::Destination | Self::Permanent => 1,
             Self::Invalid => 2,
@@ -34,7 +44,7 @@ impl ErrorKind {
         }
     }
 
-    pub fn of_exit_code(code: u8) -> Self {
+    pub(crate) fn of_exit_code(code: u8) -> Self {
         [Self::Invalid, Self::Unclean]
             .into_iter()
             .find(|kind| kind.exit_code() == code)
@@ -44,7 +54,7 @@ impl ErrorKind {
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, text: impl Display) -> Self {
-        Self { kind, text: text.to_string() }
+        Self { kind, text: text.to_string(), key: None, source: None }
     }
 
     pub(crate) fn unclean(text: impl Display) -> Self {
@@ -55,8 +65,10 @@ impl Error {
         Self::new(ErrorKind::Failed, text)
     }
 
-    pub(crate) fn foreign(error: &dyn std::error::Error) -> Self {
-        Self::failed(causes(error))
+    pub(crate) fn foreign(error: impl Into<BoxError>) -> Self {
+        let error = error.into();
+        let failed = Self::failed(causes(&*error));
+        Self { source: Some(AssertUnwindSafe(error).into()), ..failed }
     }
 
     pub(crate) fn invalid(text: impl Display) -> Self {
@@ -75,6 +87,11 @@ impl Error {
         Self { kind: ErrorKind::Destination, ..self }
     }
 
+    /// What a caller can do about it.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
     /// Whether trying again cannot help, as with a message that its broker could never take.
     pub fn is_permanent(&self) -> bool {
         matches!(self.kind, ErrorKind::Permanent | ErrorKind::Invalid)
@@ -87,6 +104,27 @@ impl Error {
     /// Says what the error happened on, and keeps its kind.
     pub(crate) fn within(self, subject: impl Display) -> Self {
         Self { text: format!("{subject}: {}", self.text), ..self }
+    }
+
+    /// Keeps its kind and its source.
+    pub(crate) fn reworded(self, text: String) -> Self {
+        Self { text, ..self }
+    }
+
+    /// Says which setting is wrong. If it has a key already, this one goes before that.
+    pub(crate) fn at(self, key: impl Display) -> Self {
+        let joint = match self.key.as_deref() {
+            None => ": ",
+            Some("") => "",
+            Some(_) => ".",
+        };
+        let path =
+            format!("{key}{}{}", joint.trim_start_matches(": "), self.key.as_deref().unwrap_or_default());
+        Self { text: format!("{key}{joint}{}", self.text), key: Some(path.into()), ..self }
+    }
+
+    pub(crate) fn key(&self) -> Option<&str> {
+        self.key.as_deref()
     }
 
     /// The status to exit with: 1 for a failure, 2 for bad usage or configuration, and 3 for a stop
@@ -109,16 +147,20 @@ impl fmt::Debug for Error {
     }
 }
 
-impl std::error::Error for Error {}
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.source.as_ref().map(|source| &*source.0 as _)
+    }
+}
 
 pub(crate) trait Context<T> {
     /// Turns a foreign error into a failure that says what was being done.
     fn context(self, doing: impl Display) -> Result<T>;
 }
 
-impl<T, E: std::error::Error> Context<T> for Result<T, E> {
+impl<T, E: std::error::Error + Send + Sync + 'static> Context<T> for Result<T, E> {
     fn context(self, doing: impl Display) -> Result<T> {
-        self.map_err(|error| Error::foreign(&error).within(doing))
+        self.map_err(|error| Error::foreign(error).within(doing))
     }
 }
 

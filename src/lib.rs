@@ -21,7 +21,13 @@
 #![warn(missing_docs)]
 // Parts that only a switched-off broker or the command line uses.
 #![cfg_attr(
-    not(all(feature = "cli", feature = "rocketmq", feature = "rabbitmq", feature = "redis")),
+    not(all(
+        feature = "cli",
+        feature = "rocketmq",
+        feature = "rabbitmq",
+        feature = "redis",
+        feature = "opentelemetry"
+    )),
     allow(dead_code, unused_imports)
 )]
 
@@ -58,9 +64,10 @@ mod state_dir;
 mod supervisor;
 mod sync;
 mod text;
+mod trace;
 
-pub use error::Error;
+pub use error::{Error, ErrorKind};
 pub use hold::{MQ_RUN, RunSwitch};
 pub use message::{BatchResult, DoneRecord, Failure, Message, Outgoing};
 pub use producer::Producer;
-pub use supervisor::{Closing, Needs, Resource, Stopping, Supervisor};
+pub use supervisor::{Closing, Handle, Held, Needs, Resource, Stopping, Supervisor};

@@ -4,7 +4,7 @@ import os
 
 import psycopg2
 import psycopg2.extras
-from mqrun_worker import Message, serve_batches
+from mqrun import Message, serve_batches
 
 database = psycopg2.connect(os.environ["DATABASE_URL"])
 

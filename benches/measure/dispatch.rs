@@ -105,7 +105,7 @@ pub fn batches() {
         fill(&site, count, 1000);
         let mut app = site.start_with(&[
             ("DATABASE_URL", &database.url),
-            ("PYTHONPATH", &format!("{ROOT}/examples/python")),
+            ("PYTHONPATH", &format!("{ROOT}/packages/python/src")),
         ]);
         let began = now_ms();
         until("every ack", || site.status()["consumers"][0]["acked"] == count);

@@ -2,6 +2,7 @@
 
 mod dispatch;
 mod gateway;
+mod handlers;
 mod life;
 mod peers;
 mod soak;
@@ -11,7 +12,10 @@ mod support;
 
 type Named<T> = (&'static str, fn() -> T);
 
-const BENCHMARKS: [Named<()>; 29] = [
+const BENCHMARKS: [Named<()>; 32] = [
+    ("follow-ups", handlers::follow_ups),
+    ("leak", handlers::leak),
+    ("replay", handlers::replay),
     ("group-pause", life::group_pause),
     ("group-idle", life::group_idle),
     ("gateway", gateway::rates),

@@ -6,6 +6,8 @@ RUN cargo install --locked --path . --root /out
 
 FROM python:3.12-slim-bookworm
 COPY --from=build /out/bin/mqrun /usr/local/bin/
+COPY packages/python/ /tmp/mqrun/
+RUN pip install --no-cache-dir /tmp/mqrun
 COPY examples/python/ /app/
 RUN install -d -o 10001 /var/lib/mqrun
 USER 10001

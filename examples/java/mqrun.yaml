@@ -1,4 +1,4 @@
-# Build it first: mvn package
+# Build it first: mvn -f ../../packages/java install && mvn package
 consumers:
   stock:
     topic: orders

@@ -1,25 +1,16 @@
 // @ts-check
-// Books each order in a file.
-import { Dead, serve } from "./mqrun-worker.mjs";
+// Books each order in a file. Run `npm install` here first.
 import { open } from "node:fs/promises";
 import process from "node:process";
-
-/**
- * @param {import("./mqrun-worker.mjs").Message} message
- * @returns {{order: string, item: string, count: number}}
- */
-function parse(message) {
-  try {
-    return JSON.parse(message.body.toString());
-  } catch (error) {
-    throw new Dead(`not an order: ${error}`, { cause: error });
-  }
-}
+import { serve } from "mqrun";
 
 const bookings = await open(process.env.STOCK_DB ?? "stock.db", "a");
-await serve(async (message) => {
-  const order = parse(message);
+
+/** @param {import("mqrun").Message} message */
+async function book(message) {
+  const order = message.json();
   await bookings.write(`${JSON.stringify(order)}\n`);
-  console.log("booked", order.order);
-});
-await bookings.close();
+  message.log(`booked ${order.order}`);
+}
+
+await serve(book, { close: () => bookings.close() });

@@ -1,4 +1,7 @@
 consumers:
   stock:
     topic: orders
-    handler: {worker: [python3, stock.py]}
+    handler:
+      worker: [python3, stock.py]
+      # Not needed after `pip install ../../packages/python`.
+      env: {PYTHONPATH: ../../packages/python/src}

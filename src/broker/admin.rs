@@ -37,6 +37,12 @@ pub(crate) trait Admin: GroupAdmin {
     /// Up to `most` of each queue's next messages.
     fn peek(&mut self, most: usize) -> Task<'_, Vec<Found>>;
 
+    /// Every such message that the broker can show.
+    fn find<'a>(&'a mut self, wanted: &'a Wanted) -> Task<'a, Vec<Located>>;
+
+    /// Fails if a member could not consume. It takes no message.
+    fn rehearse(&mut self) -> Task<'_, ()>;
+
     /// Dead-letters a message that no member has. None if there is no such message.
     fn skip<'a>(&'a mut self, id: &'a str, is_dry: bool) -> Task<'a, Option<Found>>;
 
@@ -82,6 +88,44 @@ impl Found {
     pub fn into_dead(mut self) -> Self {
         self.message.attempt = (self.message.attempt - 1).max(1);
         self
+    }
+}
+
+pub(crate) enum Wanted {
+    Id(String),
+    Key(String),
+}
+
+impl Wanted {
+    pub fn is(&self, message: &Message) -> bool {
+        match self {
+            Self::Id(id) => message.id() == id,
+            Self::Key(key) => message.keys().any(|own| own == key),
+        }
+    }
+}
+
+pub(crate) struct Located {
+    pub standing: Standing,
+    pub found: Found,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Standing {
+    /// Or running.
+    Waiting,
+    /// The group has gone past it.
+    Passed,
+    /// The consumer does not take its tag.
+    Filtered,
+    Retry,
+    Dead,
+}
+
+impl Standing {
+    pub fn of_unfinished(found: &Found) -> Self {
+        if found.message.attempt() > 1 { Self::Retry } else { Self::Waiting }
     }
 }
 

@@ -47,6 +47,9 @@ pub(crate) trait Broker: Sink {
     /// It connects when it is first used.
     fn admin(self: Arc<Self>, config: config::Consumer) -> Box<dyn admin::Admin>;
 
+    /// Fails unless the server answers, and accepts this user.
+    fn reach(&self) -> BoxFuture<'_, crate::error::Result<()>>;
+
     fn close(&self) -> BoxFuture<'_, ()>;
 }
 

@@ -51,44 +51,43 @@ impl Target {
         })
     }
 
-    pub fn show(&self, Found { queue, place, message, died_at, error }: &Found) -> Result<()> {
-        let error = message.content.defect.as_ref().or(error.as_ref());
-        if self.json {
-            let mut fields = serde_json::json!({"queue": queue, "place": place, "died_at": died_at.map(rfc3339), "error": error});
-            if let (Some(all), serde_json::Value::Object(more)) =
-                (fields.as_object_mut(), serde_json::json!(message.fields()))
-            {
-                all.extend(more);
-            }
-            return say(fields);
-        }
-        let when = died_at.map_or_else(
-            || format!("sent {}", rfc3339(message.sent_at())),
-            |at| format!("died {}", rfc3339(at)),
-        );
-        let labels = message
-            .tag()
-            .map(|tag| format!(", tag {tag}"))
-            .into_iter()
-            .chain(message.keys().map(|key| format!(", key {key}")));
-        let head = format!(
-            "{} in {queue}: attempt {}, {when}{}",
-            message.id(),
-            message.attempt(),
-            labels.collect::<String>()
-        );
-        let lines = [
-            Some(head),
-            error.map(|error| format!("  error: {error}")),
-            Some(format!("  body: {}", message.excerpt())),
-        ];
-        lines.iter().flatten().try_for_each(|line| say(printable(line)))
+    pub fn show(&self, found: &Found) -> Result<()> {
+        if self.json { say(fields_of(found)) } else { say(describe(found)) }
     }
 
     /// Ends a command's output with `text`, or with `fields` as JSON.
     pub fn sum_up(&self, text: impl std::fmt::Display, fields: serde_json::Value) -> Result<()> {
         if self.json { say(fields) } else { say(printable(&text.to_string())) }
     }
+}
+
+pub(super) fn error_of(found: &Found) -> Option<&String> {
+    found.message.content.defect.as_ref().or(found.error.as_ref())
+}
+
+pub(super) fn fields_of(found: &Found) -> serde_json::Value {
+    let mut fields = serde_json::json!(found.message.fields());
+    fields["queue"] = found.queue.as_str().into();
+    fields["place"] = found.place.into();
+    fields["died_at"] = found.died_at.map(rfc3339).into();
+    fields["error"] = error_of(found).cloned().into();
+    fields
+}
+
+/// Two or three lines.
+pub(super) fn describe(found @ Found { queue, message, died_at, .. }: &Found) -> String {
+    let when = match died_at {
+        Some(at) => format!("died {}", rfc3339(*at)),
+        None => format!("sent {}", rfc3339(message.sent_at())),
+    };
+    let tag = message.tag().map(|tag| format!(", tag {tag}"));
+    let labels: String = tag.into_iter().chain(message.keys().map(|key| format!(", key {key}"))).collect();
+    let lines = [
+        Some(format!("{} in {queue}: attempt {}, {when}{labels}", message.id(), message.attempt())),
+        error_of(found).map(|error| format!("  error: {error}")),
+        Some(format!("  body: {}", message.excerpt())),
+    ];
+    lines.iter().flatten().map(|line| printable(line)).collect::<Vec<_>>().join("\n")
 }
 
 /// Cancelled by a stop signal, so that a long command can end between two steps.

@@ -1,7 +1,11 @@
 //! `mqrun check`.
 
+mod connect;
+
 use super::{block_on, say};
-use crate::config::{Additions, File, HumanDuration, Loader, Plan};
+use crate::config::{
+    Additions, CommandLine, File, Finding, Handler, HumanDuration, LOCAL, Loader, Place, Plan, Review,
+};
 use crate::error::{Error, Result};
 use crate::observe::alert::Webhook;
 
@@ -13,6 +17,9 @@ pub(super) struct Options {
     /// The file is for a Rust program, which supplies the handlers and resources that it leaves out
     #[arg(long)]
     library: bool,
+    /// Try the brokers, stores, topics and rights, without consuming. A missing command is then an error
+    #[arg(long)]
+    connect: bool,
     /// Send a trial to each of the `alerts`
     #[arg(long)]
     alerts: bool,
@@ -22,9 +29,28 @@ pub(super) struct Options {
 }
 
 pub(super) fn check(loader: &Loader, options: &Options) -> Result<()> {
-    let file = loader.load()?;
-    let additions = if options.library { left_out(&file) } else { Additions::default() };
-    let plan = Plan::new(file, &additions)?;
+    let additions = |file: &File| if options.library { left_out(file) } else { Additions::default() };
+    let mut review = Review::new(loader, additions)?;
+    let plan = review.plan.take();
+    let missing = plan.iter().flat_map(|plan| missing_commands(plan, &review)).collect::<Vec<_>>();
+    let groups = plan.iter().flat_map(|plan| groups_without_broker(plan, &review)).collect::<Vec<_>>();
+    review.warnings.extend(groups);
+    // The file may be checked on another machine than the one that has its programs.
+    if options.connect { &mut review.errors } else { &mut review.warnings }.extend(missing);
+    let shown = |Finding { line, text }: &Finding| {
+        let line = line.map(|line| format!(":{line}")).unwrap_or_default();
+        format!("{}{line}: {text}", loader.path.display())
+    };
+    let warnings: Vec<String> = review.warnings.iter().map(shown).collect();
+    for warning in warnings.iter().filter(|_| !options.json) {
+        say(format_args!("warning: {warning}"))?;
+    }
+    let errors: Vec<String> = review.errors.iter().map(shown).collect();
+    let plan = match (plan, &errors[..]) {
+        (Some(plan), []) => plan,
+        (_, [only]) => return Err(Error::invalid(only)),
+        _ => return Err(Error::invalid(format!("{} errors\n{}", errors.len(), errors.join("\n")))),
+    };
     let (bound, consumers) =
         (plan.stop_bound(), plan.file.consumers.keys().map(String::as_str).collect::<Vec<_>>());
     let mut start = plan.dependencies.stages();
@@ -32,9 +58,10 @@ pub(super) fn check(loader: &Loader, options: &Options) -> Result<()> {
     let stop: Vec<_> = start.iter().rev().cloned().collect();
 
     if options.json {
-        say(
-            serde_json::json!({"start_order": start, "stop_order": stop, "longest_stop_seconds": bound.total().as_secs_f64()}),
-        )?;
+        let seconds = bound.total().as_secs_f64();
+        say(serde_json::json!({
+            "start_order": start, "stop_order": stop, "longest_stop_seconds": seconds, "warnings": warnings,
+        }))?;
     } else {
         let chain = |stages: &[Vec<&str>]| {
             stages.iter().map(|stage| stage.join(", ")).collect::<Vec<_>>().join(" -> ")
@@ -48,6 +75,10 @@ pub(super) fn check(loader: &Loader, options: &Options) -> Result<()> {
             "longest stop: {total} (grace {grace} + settling {settle} + workers {workers} + resources {resources})"
         ))?;
     }
+    if options.connect {
+        super::log::warnings()?;
+        block_on(connect::try_all(&plan, options.json))?;
+    }
     if options.alerts {
         block_on(try_alerts(&plan.file, options.json))?;
     }
@@ -58,6 +89,44 @@ pub(super) fn check(loader: &Loader, options: &Options) -> Result<()> {
         ))),
         _ => Ok(()),
     }
+}
+
+fn missing_commands(plan: &Plan, review: &Review) -> Vec<Finding> {
+    let folder = Place { cwd: plan.file.folder.clone(), env: Default::default() };
+    let mut commands: Vec<(String, &CommandLine, Place)> = Vec::new();
+    for (name, resource) in &plan.file.resources {
+        for (key, words) in
+            [("command", &resource.command), ("start", &resource.start), ("stop", &resource.stop.command)]
+        {
+            let place = folder.with(&resource.cwd, &resource.env);
+            commands.extend(words.as_ref().map(|words| (format!("resources.{name}.{key}"), words, place)));
+        }
+    }
+    for (name, consumer) in &plan.consumers {
+        let (key, command) = match &consumer.handler {
+            Handler::Worker(worker) => ("worker", &worker.command),
+            Handler::Exec(command) => ("exec", command),
+            _ => continue,
+        };
+        commands.push((
+            format!("consumers.{name}.handler.{key}"),
+            &command.words,
+            folder.with(&command.cwd, &command.env),
+        ));
+    }
+    let missing = |(key, words, place): (String, _, _)| {
+        crate::process::find_likely_program(words, &place).err().map(|error| review.finding(&key, error))
+    };
+    commands.into_iter().filter_map(missing).collect()
+}
+
+fn groups_without_broker(plan: &Plan, review: &Review) -> Vec<Finding> {
+    let why = "the file has no `brokers`, so this consumes from the embedded one and not from RocketMQ; add the broker, \
+               or write `broker: local`";
+    let grouped = plan.file.consumers.iter().filter(|(name, section)| {
+        !section.group.is_empty() && section.broker.is_empty() && plan.consumers[*name].broker == LOCAL
+    });
+    grouped.map(|(name, _)| review.finding(&format!("consumers.{name}.group"), why)).collect()
 }
 
 async fn try_alerts(file: &File, is_quiet: bool) -> Result<()> {

@@ -8,7 +8,7 @@ use serde_json::json;
 use tokio::time::{Instant, sleep_until};
 use tracing::warn;
 
-use super::admin::{Opened, Target, moment, stop_signals};
+use super::admin::{Opened, Target, error_of, moment, stop_signals};
 use super::say;
 use crate::broker::admin::Found;
 use crate::config::{Loader, StartFrom};
@@ -30,6 +30,12 @@ pub(super) struct Choice {
     /// Only this message; it may be given several times
     #[arg(long)]
     id: Vec<String>,
+    /// Only messages with this key; it may be given several times
+    #[arg(long)]
+    key: Vec<String>,
+    /// Only those whose last error has this text in it, in any letter case
+    #[arg(long, value_name = "TEXT", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    error: Option<String>,
     /// Only those that died since then: a time with its zone, or how long ago (`2h`)
     #[arg(long, value_name = "TIME", value_parser = moment)]
     since: Option<StartFrom>,
@@ -54,7 +60,13 @@ impl Choice {
             Some(StartFrom::Last | StartFrom::LastUnlessRecent) => false,
             Some(StartFrom::First) | None => true,
         };
-        is_recent && (self.id.is_empty() || self.id.iter().any(|id| id == letter.message.id()))
+        let has_id = self.id.is_empty() || self.id.iter().any(|id| id == letter.message.id());
+        let has_key =
+            self.key.is_empty() || letter.message.keys().any(|own| self.key.iter().any(|key| key == own));
+        let has_error = self.error.as_ref().is_none_or(|text| {
+            error_of(letter).is_some_and(|error| error.to_lowercase().contains(&text.to_lowercase()))
+        });
+        is_recent && has_id && has_key && has_error
     }
 }
 

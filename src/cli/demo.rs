@@ -43,8 +43,7 @@ pub(super) enum Part {
 pub(super) fn show() -> Result<()> {
     let folder =
         tempfile::Builder::new().prefix("mqrun-demo-").tempdir().context("cannot make a temporary folder")?;
-    let loader =
-        Loader { path: folder.path().join("mqrun.yaml"), state_dir: Some(folder.path().join("state")) };
+    let loader = Loader::new(&folder.path().join("mqrun.yaml"), Some(folder.path().join("state")));
     std::fs::write(&loader.path, FILE).context("cannot write the demo's file")?;
 
     say(format_args!(

@@ -5,6 +5,7 @@ mod check;
 mod control;
 mod dead;
 mod demo;
+mod find;
 mod group;
 #[cfg(feature = "rocketmq")]
 mod import;
@@ -56,7 +57,7 @@ enum Command {
     Run(log::Options),
     /// With no set-up, show a stop under load on the local broker
     Demo,
-    /// Validate the file; print the start order, the stop order and the longest possible stop
+    /// Report every error in the file; print the start order, the stop order and the longest possible stop
     Check(check::Options),
     /// Print a file that supervises the listeners of these RocketMQ groups, as they run today
     #[cfg(feature = "rocketmq")]
@@ -85,6 +86,8 @@ enum Command {
     Status(status::Options),
     /// Show what is next in each queue
     Peek(queues::Peek),
+    /// Say where a message is: waiting, passed, in retry or dead
+    Find(find::Options),
     /// Dead-letter one message that is stuck
     Skip(queues::Skip),
     /// Move a RocketMQ group, whose members are all paused or stopped, to a time
@@ -150,6 +153,7 @@ fn execute(cli: Cli) -> Result<()> {
             control::act(&loader, &Request::Resume { name: target.consumer }, "resumed")
         }
         Command::Peek(options) => queues::peek(&loader, &options),
+        Command::Find(options) => find::run(&loader, &options),
         Command::Skip(options) => queues::skip(&loader, &options),
         Command::Seek(options) => queues::seek(&loader, &options),
         Command::Dead(command) => dead::run(&loader, &command),

@@ -12,7 +12,7 @@ use super::admin::{Opened, Target, stop_signals};
 use crate::broker::admin::Admin;
 use crate::broker::{CloseResult, Subscription};
 use crate::config::{self, Batch, HumanDuration, Kind, Loader, Order};
-use crate::consumer::{Driver, Stats, Wiring};
+use crate::consumer::{Driver, Stats};
 use crate::error::{Error, Result};
 use crate::handler::{Destination, Forward, Handler};
 use crate::identity::Identity;
@@ -84,7 +84,7 @@ async fn relay(opened: &mut Opened, options: &Options) -> Result<u64> {
     let style = ProgressStyle::with_template("{wide_bar} {human_pos}/{human_len} {per_sec:0} {eta}");
     let bar = ProgressBar::no_length().with_style(style.map_err(Error::failed)?);
 
-    let work = driver.work(Wiring::new(source.clone(), handler), &stop);
+    let work = driver.work(source.clone(), handler, &stop);
     let watch = until_empty(&mut *opened.admin, &identity.member, &driver, &bar);
     // Each ends the other.
     let (worked, watched) = tokio::join!(

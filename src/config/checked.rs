@@ -160,7 +160,7 @@ impl File {
 
     fn check_consumer(&self, mut section: ConsumerSection) -> Result<Consumer> {
         let given = Some(section.broker.as_str()).filter(|broker| !broker.is_empty());
-        section.broker = self.choose_broker(given).map_err(|error| error.within("broker"))?;
+        section.broker = self.choose_broker(given).map_err(|error| error.at("broker"))?;
         let kind = self.kind_of(&section.broker);
         section.check(kind)?;
         let mut handler = match section.handler.clone() {
@@ -193,7 +193,7 @@ impl File {
         if forward.topic.is_empty() {
             return wrong("handler.forward.topic", "this is needed, as the consumer has several topics");
         }
-        self.choose_broker(Some(&forward.broker)).map_err(|error| error.within("handler.forward.broker"))?;
+        self.choose_broker(Some(&forward.broker)).map_err(|error| error.at("handler.forward.broker"))?;
         let kind = self.kind_of(&forward.broker);
         let is_routed = forward.exchange.is_some() || forward.routing_key.is_some();
         kind.check_topic(&forward.topic).or_else(|why| wrong("handler.forward.topic", why))?;

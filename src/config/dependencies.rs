@@ -31,15 +31,16 @@ impl Dependencies {
             return Ok(());
         }
         if let Some(start) = path.iter().position(|earlier| *earlier == name) {
-            return Err(Error::invalid(format!(
-                "resources.{name}.needs: a cycle: {} -> {name} (a resource without `needs` needs all above it)",
-                path[start..].join(" -> ")
-            )));
+            let cycle = path[start..].join(" -> ");
+            return super::wrong(
+                format_args!("resources.{name}.needs"),
+                format_args!("a cycle: {cycle} -> {name} (a resource without `needs` needs all above it)"),
+            );
         }
         path.push(name);
         for need in &direct[name] {
             if !direct.contains_key(need) {
-                return Err(unknown(need, direct.keys()).within(format_args!("resources.{name}.needs")));
+                return Err(unknown(need, direct.keys()).at(format_args!("resources.{name}.needs")));
             }
             self.visit(need, direct, path)?;
         }

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use reqwest::header::{HeaderMap, HeaderName, HeaderValue};
 use serde::Deserialize;
 
-use super::values::{CommandLine, HumanDuration, Scalar, Url};
+use super::values::{CommandLine, HumanDuration, Scalar, Size, Url};
 use super::{exactly_one, wrong};
 use crate::error::Result;
 
@@ -37,6 +37,8 @@ pub(crate) struct HandlerSection {
     start_timeout: Option<HumanDuration>,
     /// How long a worker may take to exit after the end of its input. Default: `5s`.
     stop_timeout: Option<HumanDuration>,
+    /// When to replace a worker that still works.
+    recycle: Option<Recycle>,
     /// Added to each request.
     headers: BTreeMap<String, String>,
     /// The statuses that dead-letter a message at once.
@@ -59,6 +61,24 @@ pub(crate) struct Forward {
     pub exchange: Option<String>,
     /// On RabbitMQ. Default: the topic.
     pub routing_key: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[cfg_attr(feature = "cli", derive(schemars::JsonSchema))]
+#[serde(default)]
+pub(crate) struct Recycle {
+    /// After it has had this many messages.
+    pub messages: Option<u64>,
+    /// When it and its children take this much resident memory.
+    pub memory: Option<Size>,
+    /// After a resource that it needs has restarted or been down, since its connections are then dead.
+    pub on_restart: bool,
+}
+
+impl Default for Recycle {
+    fn default() -> Self {
+        Self { messages: None, memory: None, on_restart: true }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -92,6 +112,7 @@ pub(crate) struct Worker {
     pub processes: usize,
     pub start_timeout: HumanDuration,
     pub stop_timeout: HumanDuration,
+    pub recycle: Recycle,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -136,6 +157,7 @@ impl HandlerSection {
             ("processes", self.processes.is_some(), worker, "`worker`"),
             ("start_timeout", self.start_timeout.is_some(), worker, "`worker`"),
             ("stop_timeout", self.stop_timeout.is_some(), worker, "`worker`"),
+            ("recycle", self.recycle.is_some(), worker, "`worker`"),
             ("headers", !self.headers.is_empty(), http, "`http`"),
             ("dead_on", !self.dead_on.is_empty(), http, "`http`"),
             ("ack_when", !self.ack_when.is_empty(), http, "`http`"),
@@ -150,6 +172,13 @@ impl HandlerSection {
                 "handler.processes",
                 format_args!("must be from 1 to {most}, and no more than `concurrency`"),
             );
+        }
+        let recycle = self.recycle.clone().unwrap_or_default();
+        if recycle.messages == Some(0) {
+            return wrong("handler.recycle.messages", "must be at least 1");
+        }
+        if recycle.memory.is_some_and(|memory| memory.0 < 1 << 20) {
+            return wrong("handler.recycle.memory", "must be at least 1MiB; give it a unit, as in `512MiB`");
         }
         if self.dead_on.iter().any(|status| !(300..600).contains(status)) {
             return wrong("handler.dead_on", "expected HTTP statuses from 300 to 599");
@@ -168,6 +197,7 @@ impl HandlerSection {
                 processes: self.processes.unwrap_or(concurrency),
                 start_timeout: self.start_timeout.unwrap_or(HumanDuration::secs(30)),
                 stop_timeout: self.stop_timeout.unwrap_or(HumanDuration::secs(5)),
+                recycle,
             }),
             (_, Some(words), _) => Handler::Exec(command(words)),
             (.., Some(url)) => {

@@ -15,9 +15,12 @@ mod plan;
 mod reader;
 mod resource;
 #[cfg(feature = "cli")]
+mod review;
+#[cfg(feature = "cli")]
 pub(crate) mod schema;
 mod secret_url;
 mod signals;
+mod typos;
 mod values;
 mod yaml;
 
@@ -46,6 +49,8 @@ pub(crate) use observe::{Alert, MAX_ALERT_RETRIES, Occasion, Service};
 pub(crate) use plan::{ALERT_WAIT, Additions, KILL_WAIT, LATE_LEAVE_WAIT, Plan, SETTLE_WAIT};
 pub(crate) use reader::suggest;
 pub(crate) use resource::{Ready, Resource, Steps, When};
+#[cfg(feature = "cli")]
+pub(crate) use review::{Finding, Review};
 pub(crate) use secret_url::{RedisUrl, SecretUrl, SqlUrl};
 pub(crate) use signals::Action;
 pub(crate) use values::{CommandLine, HumanDuration, Limit, Place, Scalar, Url};
@@ -129,6 +134,8 @@ pub(crate) struct Loader {
     pub path: PathBuf,
     /// Outranks the file's `state_dir`.
     pub state_dir: Option<PathBuf>,
+    /// Stands in for what the file holds.
+    pub text: Option<String>,
 }
 
 impl Loader {
@@ -137,7 +144,7 @@ impl Loader {
         let from_systemd = || std::env::split_paths(&variable("STATE_DIRECTORY")?).next();
         let state_dir =
             state_dir.or_else(|| variable("MQRUN_STATE_DIR").map(PathBuf::from)).or_else(from_systemd);
-        Self { path: path.into(), state_dir }
+        Self { path: path.into(), state_dir, text: None }
     }
 
     pub fn load(&self) -> Result<File> {
@@ -146,8 +153,7 @@ impl Loader {
 
     /// As if the file held this text.
     pub fn load_text(&self, text: &str) -> Result<File> {
-        let file = self.parse(text, |_| true, &|name| std::env::var(name).ok());
-        file.map_err(|error| error.within(self.path.display()))
+        Self { text: Some(text.into()), ..self.clone() }.load()
     }
 
     /// Reads only what a producer needs, so that the other sections' variables need not be set.
@@ -162,21 +168,37 @@ impl Loader {
 
     /// Reads only the top-level keys, in lower case, that `wanted` accepts.
     pub fn load_sections(&self, wanted: impl Fn(&str) -> bool) -> Result<File> {
-        let load = || self.parse(&read(&self.path)?, wanted, &|name| std::env::var(name).ok());
+        let load = || {
+            let text = self.read()?;
+            let file = yaml::parse(&text).and_then(|mut tree| {
+                if let Node::Map(sections) = &mut tree {
+                    sections.retain(|(key, _)| wanted(&key.to_lowercase()));
+                }
+                self.complete(File::read(&tree)?)
+            });
+            file.map_err(|error| match typos::find(&text).0.first() {
+                Some(typo) => Error::invalid(format_args!("{error}; line {} {}", typo.line, typo.cause)),
+                None => error,
+            })
+        };
         load().map_err(|error| error.within(self.path.display()))
     }
 
-    fn parse(
-        &self,
-        text: &str,
-        wanted: impl Fn(&str) -> bool,
-        environment: expand::Environment,
-    ) -> Result<File> {
-        let mut tree = yaml::parse(text)?;
-        if let Node::Map(sections) = &mut tree {
-            sections.retain(|(key, _)| wanted(&key.to_lowercase()));
+    fn read(&self) -> Result<String> {
+        let mut bytes = self.text.clone().unwrap_or_default().into_bytes();
+        if self.text.is_none() {
+            std::fs::File::open(&self.path)
+                .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
+                .map_err(|error| Error::invalid(format!("cannot read it: {error}")))?;
         }
-        let mut file = File::deserialize(reader::Reader::new(&tree, environment)).map_err(Error::invalid)?;
+        if bytes.len() as u64 > MAX_FILE_BYTES {
+            return Err(Error::invalid("it is larger than the limit of 1 MiB"));
+        }
+        String::from_utf8(bytes).map_err(|_| Error::invalid("it is not UTF-8 text; save it as UTF-8"))
+    }
+
+    /// Anchors its paths, and checks all but the consumers and the resources.
+    fn complete(&self, mut file: File) -> Result<File> {
         let absolute = |path: &Path| std::path::absolute(path).map_err(Error::invalid);
         file.path = self.path.clone();
         file.folder = absolute(&self.path)?.parent().unwrap_or(Path::new("/")).into();
@@ -205,6 +227,10 @@ impl Loader {
 }
 
 impl File {
+    fn read(tree: &Node) -> Result<Self> {
+        Ok(Self::deserialize(reader::Reader::new(tree, &|name| std::env::var(name).ok()))?)
+    }
+
     /// Of a name that [`Self::choose_broker`] has given.
     pub fn broker(&self, name: &str) -> Broker {
         self.brokers.get(name).map_or(Broker::Local, broker::BrokerSection::checked)
@@ -219,7 +245,7 @@ impl File {
         match self.choose_broker(Some(broker)) {
             Ok(_) if self.kind_of(broker) == Kind::Sql => Ok(()),
             Ok(_) => wrong(key, format_args!("`{broker}` is not an `sql` broker")),
-            Err(error) => Err(error.within(key)),
+            Err(error) => Err(error.at(key)),
         }
     }
 
@@ -239,28 +265,14 @@ impl File {
     }
 }
 
-fn read(path: &Path) -> Result<String> {
-    let mut bytes = Vec::new();
-    std::fs::File::open(path)
-        .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
-        .map_err(|error| Error::invalid(format!("cannot read it: {error}")))?;
-    if bytes.len() as u64 > MAX_FILE_BYTES {
-        return Err(Error::invalid("it is larger than the limit of 1 MiB"));
-    }
-    String::from_utf8(bytes).map_err(|_| Error::invalid("it is not UTF-8 text; save it as UTF-8"))
-}
-
 /// An error at `key`, a path relative to the section being checked.
 fn wrong<T>(key: impl Display, why: impl Display) -> Result<T> {
-    Err(Error::invalid(format!("{key}: {why}")))
+    Err(Error::invalid(why).at(key))
 }
 
 /// Completes the path of an error made by [`wrong`].
 fn nested<T>(section: &str, name: &str, result: Result<T>) -> Result<T> {
-    result.map_err(|error| {
-        let dot = if error.to_string().starts_with(':') { "" } else { "." };
-        Error::invalid(format!("{section}.{name}{dot}{error}"))
-    })
+    result.map_err(|error| error.at(format_args!("{section}.{name}")))
 }
 
 fn exactly_one<const N: usize>(key: &str, kinds: [(&str, bool); N]) -> Result<()> {

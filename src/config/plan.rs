@@ -66,7 +66,7 @@ impl Plan {
         Self::check(file, additions).map_err(|error| error.within(path.display()))
     }
 
-    fn check(mut file: File, additions: &Additions) -> Result<Self> {
+    pub(super) fn check(mut file: File, additions: &Additions) -> Result<Self> {
         if !file.uses_brokers() && file.resources.is_empty() {
             return Err(Error::invalid(
                 "there is nothing to run: give `consumers`, `resources` or an `outbox`",
@@ -257,5 +257,5 @@ fn needs_of(
     let function = additions.functions.iter().find(|(consumer, _)| consumer == name);
     direct.extend(function.into_iter().flat_map(|(_, values)| values).cloned());
     direct.extend(consumer.listener().map(|listener| listener.resource.clone()));
-    dependencies.closure(&direct).map_err(|error| error.within(format_args!("consumers.{name}.needs")))
+    dependencies.closure(&direct).map_err(|error| error.at(format_args!("consumers.{name}.needs")))
 }

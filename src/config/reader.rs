@@ -28,6 +28,12 @@ impl Display for Misread {
 
 impl std::error::Error for Misread {}
 
+impl From<Misread> for crate::error::Error {
+    fn from(Misread { path, text }: Misread) -> Self {
+        path.iter().filter(|path| !path.is_empty()).fold(Self::invalid(text), Self::at)
+    }
+}
+
 impl de::Error for Misread {
     fn custom<T: Display>(text: T) -> Self {
         Self { path: None, text: text.to_string() }

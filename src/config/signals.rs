@@ -44,7 +44,9 @@ impl Signals {
         let mut actions: Vec<(Signal, Action)> = Vec::new();
         for (key, action, given, _) in table {
             for &SignalName(signal) in given.iter().flatten() {
-                let refuse = |why: &str| Err(Error::invalid(format!("signals.{key}: {signal} {why}")));
+                let refuse = |why: &str| {
+                    Err(Error::invalid(format!("{signal} {why}")).at(format_args!("signals.{key}")))
+                };
                 match (signal, actions.iter().find(|(taken, _)| *taken == signal)) {
                     (SIGKILL | SIGSTOP, _) => return refuse("cannot be caught"),
                     (SIGSEGV | SIGILL | SIGFPE | SIGBUS | SIGCHLD | SIGPIPE, _) => {
@@ -64,7 +66,7 @@ impl Signals {
             }
         }
         if actions.iter().all(|(_, action)| *action != Action::Stop) {
-            return Err(Error::invalid("signals.stop: at least one signal must stop mqrun"));
+            return super::wrong("signals.stop", "at least one signal must stop mqrun");
         }
         Ok(actions)
     }

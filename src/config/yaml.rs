@@ -26,8 +26,10 @@ pub(super) enum Node {
     Map(Vec<(String, Node)>),
 }
 
-pub(super) fn parse(text: &str) -> Result<Node> {
-    let text = text.trim_start_matches('\u{feff}');
+pub(super) const NEEDS_QUOTES: &str =
+    "has a value that YAML takes for its own syntax; put it in single quotes";
+
+fn check_nesting(text: &str) -> Result<()> {
     let mut depth = 0_usize;
     for byte in text.bytes() {
         depth = match byte {
@@ -39,27 +41,122 @@ pub(super) fn parse(text: &str) -> Result<Node> {
             return Err(Error::invalid(format!("brackets are nested more than {MAX_NESTING} deep")));
         }
     }
-    let invalid = |error| Error::invalid(format!("not valid YAML: {error}{}", unseen_cause(text)));
+    Ok(())
+}
+
+pub(super) fn parse(text: &str) -> Result<Node> {
+    let text = text.trim_start_matches('\u{feff}');
+    check_nesting(text)?;
+    read(text).map_err(|error| match unquoted_line(text) {
+        Some(line) => Error::invalid(format_args!("line {line} {NEEDS_QUOTES}")),
+        None => Error::invalid(format_args!("not valid YAML: {error}")),
+    })
+}
+
+fn read(text: &str) -> serde_yaml::Result<Node> {
     let budget = std::cell::Cell::new(MAX_EXPANDED_BYTES);
-    serde::de::DeserializeSeed::deserialize(Weigh(&budget), serde_yaml::Deserializer::from_str(text))
-        .map_err(invalid)?;
-    let shape: Value = serde_yaml::from_str(text).map_err(invalid)?;
+    Weigh(&budget).deserialize(serde_yaml::Deserializer::from_str(text))?;
+    let shape: Value = serde_yaml::from_str(text)?;
     if shape.is_null() {
         return Ok(Node::Null);
     }
-    Convert(&shape).deserialize(serde_yaml::Deserializer::from_str(text)).map_err(Error::invalid)
+    Convert(&shape).deserialize(serde_yaml::Deserializer::from_str(text))
 }
 
-/// What an editor does not show, and the parser does not name.
-fn unseen_cause(text: &str) -> String {
-    let cause = |(line, number): (&str, usize)| match line.trim_start_matches(' ') {
-        rest if rest.starts_with('\t') => Some(format!("; line {number} is indented with a tab")),
-        rest if rest.contains(['\u{a0}', '\u{3000}']) => {
-            Some(format!("; line {number} has a no-break or wide space"))
+/// The line at which the parser gives up, if it does.
+pub(super) fn error_line(text: &str) -> Option<usize> {
+    Some(check_nesting(text).ok().and_then(|()| read(text).err())?.location()?.line())
+}
+
+/// That line, if quotes around its value get the parser past it.
+pub(super) fn unquoted_line(text: &str) -> Option<usize> {
+    let line = error_line(text)?;
+    let quoted = quote_line(text, line)?;
+    (read(&quoted).is_ok() || error_line(&quoted)? > line + 1).then_some(line)
+}
+
+pub(super) fn quote_line(text: &str, number: usize) -> Option<String> {
+    let mut lines: Vec<&str> = text.lines().collect();
+    let quoted = super::typos::with_quotes(lines.get(number.checked_sub(1)?)?)?;
+    lines[number - 1] = &quoted;
+    Some(lines.join("\n"))
+}
+
+/// A step down from a mapping or a list.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) enum Step {
+    Key(String),
+    Index(usize),
+}
+
+/// The line of the last of these steps that the text spells out, and does not get from a merge.
+pub(super) fn line_of(text: &str, steps: &[Step]) -> Option<usize> {
+    (1..=steps.len()).rev().find_map(|depth| {
+        let found = Locate(&steps[..depth]).deserialize(serde_yaml::Deserializer::from_str(text)).err()?;
+        Some(found.location()?.line())
+    })
+}
+
+/// Fails at the end of its steps, since serde_yaml tells a place only with an error.
+#[derive(Clone, Copy)]
+struct Locate<'a>(&'a [Step]);
+
+/// Says whether a key is this one. With `true`, fails there instead.
+struct IsKey<'a>(&'a str, bool);
+
+impl<'de> DeserializeSeed<'de> for Locate<'_> {
+    type Value = ();
+
+    fn deserialize<D: Deserializer<'de>>(self, from: D) -> Result<(), D::Error> {
+        from.deserialize_any(self)
+    }
+}
+
+impl<'de> Visitor<'de> for Locate<'_> {
+    type Value = ();
+
+    fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("a way further down")
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<(), A::Error> {
+        let [Step::Index(index), rest @ ..] = self.0 else { return Err(A::Error::custom("here")) };
+        (0..*index).try_for_each(|_| items.next_element::<IgnoredAny>().map(drop))?;
+        items.next_element_seed(Locate(rest))?;
+        IgnoredAny.visit_seq(items).map(drop)
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<(), A::Error> {
+        let [Step::Key(key), rest @ ..] = self.0 else { return Err(A::Error::custom("here")) };
+        while let Some(is_it) = entries.next_key_seed(IsKey(key, rest.is_empty()))? {
+            if is_it {
+                entries.next_value_seed(Locate(rest))?
+            } else {
+                entries.next_value::<IgnoredAny>().map(drop)?
+            }
         }
-        _ => None,
-    };
-    text.lines().zip(1..).find_map(cause).unwrap_or_default()
+        Ok(())
+    }
+}
+
+impl<'de> DeserializeSeed<'de> for IsKey<'_> {
+    type Value = bool;
+
+    fn deserialize<D: Deserializer<'de>>(self, from: D) -> Result<bool, D::Error> {
+        from.deserialize_str(self)
+    }
+}
+
+impl Visitor<'_> for IsKey<'_> {
+    type Value = bool;
+
+    fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("a key")
+    }
+
+    fn visit_str<E: serde::de::Error>(self, key: &str) -> Result<bool, E> {
+        if key == self.0 && self.1 { Err(E::custom("here")) } else { Ok(key == self.0) }
+    }
 }
 
 /// Reads a document a second time, led by what the first reading found. serde_yaml gives a value as it is

@@ -3,7 +3,8 @@
 //!
 //! A task that ends a job takes the next under the same lock, so a busy consumer has no hop for each message.
 
-use std::pin::pin;
+mod delivery;
+
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -13,13 +14,15 @@ use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
 use super::claims::KeyClaims;
-use super::dispatcher::{Action, Dispatcher, Job, Report, Stats};
+use super::dispatcher::{Action, Dispatcher, Report, Stats};
+use super::follow_ups::FollowUpSender;
 use crate::broker::{Event, Settlement, Source, Update};
 use crate::config;
 use crate::handler::{Attempt, Handler};
 use crate::hold::{Cause, RunFlag};
-use crate::message::Message;
 use crate::sync::lock;
+use crate::trace::Tracer;
+use delivery::Delivery;
 
 /// After a job that took less than this, the next one starts in haste: with no word to the source and no second task,
 /// as those would cost more than the job.
@@ -38,9 +41,13 @@ pub(crate) struct Driver {
 
 /// What the jobs of a session use.
 pub(crate) struct Wiring {
+    pub config: config::Consumer,
     pub source: Arc<dyn Source>,
     pub handler: Arc<Handler>,
     pub claims: Option<Arc<KeyClaims>>,
+    /// None for a handler that cannot ask for any.
+    pub follow_ups: Option<Arc<FollowUpSender>>,
+    pub tracer: Option<Arc<dyn Tracer>>,
     /// Looks at what the handler needs, and says whether any of it is down.
     pub find_outage: Arc<dyn Fn() -> BoxFuture<'static, bool> + Send + Sync>,
     pub cut: CancellationToken,
@@ -68,24 +75,6 @@ pub(crate) struct Step {
     pub holds: Vec<(Cause, String)>,
     pub is_running: bool,
     pub is_drained: bool,
-}
-
-/// A job that is out with a handler. Dropping it unfinished gives its messages back.
-#[must_use]
-struct Delivery<'a> {
-    driver: &'a Arc<Driver>,
-    wiring: Arc<Wiring>,
-    interrupt: CancellationToken,
-    job: Job,
-    began: Instant,
-    is_finished: bool,
-}
-
-impl Wiring {
-    pub fn new(source: Arc<dyn Source>, handler: Arc<Handler>) -> Self {
-        let find_outage = Arc::new(|| Box::pin(std::future::ready(false)) as BoxFuture<'static, bool>);
-        Self { source, handler, claims: None, find_outage, cut: CancellationToken::new() }
-    }
 }
 
 impl Driver {
@@ -126,9 +115,9 @@ impl Driver {
     }
 
     /// Begins a session, or moves it to a new handler.
-    pub fn attach(&self, config: config::Consumer, wiring: Wiring) {
+    pub fn attach(&self, wiring: Wiring) {
         let mut state = lock(&self.state);
-        state.dispatcher.configure(config);
+        state.dispatcher.configure(wiring.config.clone());
         state.wiring = Some(wiring.into());
         state.look_at_workers();
     }
@@ -159,6 +148,9 @@ impl Driver {
             None if !state.holds.is_empty() => {}
             None => state.dispatcher.run(),
         }
+        if let Some(wiring) = &state.wiring {
+            wiring.handler.set_draining(!state.dispatcher.is_running());
+        }
         state.exchange(now);
         let of_haste = state.is_quick(now).then(|| now + LONGEST_HASTE);
         state.wake_at = state.dispatcher.wake_at().into_iter().chain(of_haste).min();
@@ -185,9 +177,23 @@ impl Driver {
 
     /// A whole session outside the life cycle. It drains once `stop` is cancelled or the handler cannot be
     /// reached, and gives the reason for the latter.
-    pub async fn work(self: &Arc<Self>, wiring: Wiring, stop: &CancellationToken) -> Result<(), String> {
+    pub async fn work(
+        self: &Arc<Self>,
+        source: Arc<dyn Source>,
+        handler: Arc<Handler>,
+        stop: &CancellationToken,
+    ) -> Result<(), String> {
         let config = self.read(|dispatcher| dispatcher.config().clone());
-        self.attach(config.clone(), wiring);
+        self.attach(Wiring {
+            config: config.clone(),
+            source,
+            handler,
+            claims: None,
+            follow_ups: None,
+            tracer: None,
+            find_outage: Arc::new(|| Box::pin(std::future::ready(false))),
+            cut: CancellationToken::new(),
+        });
         let mut outage = None;
         loop {
             let ends = stop.is_cancelled() || outage.is_some();
@@ -333,70 +339,5 @@ impl State {
             *self.interrupt(slot) = CancellationToken::new();
         }
         self.dispatcher.finish(slot, report, now);
-    }
-}
-
-impl<'a> Delivery<'a> {
-    async fn run(&mut self) -> Report {
-        match &self.wiring.claims {
-            None => self.attempt(&self.job.messages).await,
-            // Boxed so that its large future does not weigh on consumers without a store.
-            Some(claims) => Box::pin(self.attempt_claimed(claims)).await,
-        }
-    }
-
-    async fn attempt(&self, messages: &[Message]) -> Report {
-        let attempt =
-            self.wiring.handler.attempt(self.job.worker, messages, pin!(self.interrupt.cancelled())).await;
-        // Asked now: by the resources' next probe, an outage would have cost many retries.
-        let in_outage = attempt.has_failure()
-            && self.wiring.cut.run_until_cancelled((self.wiring.find_outage)()).await.unwrap_or(false);
-        Report { attempt, in_outage }
-    }
-
-    async fn attempt_claimed(&self, claims: &KeyClaims) -> Report {
-        let missed = |in_outage| Report { attempt: Attempt::Missed, in_outage };
-        let claimed = match self.interrupt.run_until_cancelled(claims.claim(&self.job.messages)).await {
-            Some(Ok(claimed)) => claimed,
-            // The claims have asked for the hold.
-            Some(Err(_)) => return missed(true),
-            None => return missed(false),
-        };
-        let admitted = {
-            let mut state = lock(&self.driver.state);
-            if self.interrupt.is_cancelled() || !self.driver.flag.is_on() {
-                return missed(false);
-            }
-            let admitted = state.dispatcher.admit(self.job.slot, &claimed.clearances, Instant::now());
-            self.driver.wake_if_needed(&mut state);
-            admitted
-        };
-        let (messages, running) = claimed.admit(&self.job.messages, &admitted);
-        if messages.is_empty() {
-            return missed(false);
-        }
-        let report = self.attempt(&messages).await;
-        if self.wiring.cut.run_until_cancelled(running.record(&report.attempt)).await.is_none() {
-            tracing::warn!(id = %crate::text::printable(messages[0].id()), "done, but the store has no record of it, so a copy would run");
-        }
-        report
-    }
-
-    fn finish(mut self, report: Report) -> Option<Delivery<'a>> {
-        self.is_finished = true;
-        self.driver.take_job(|state, now| {
-            state.quick_at = (now < self.began + QUICK).then_some(now);
-            state.finish(self.job.slot, report, now);
-        })
-    }
-}
-
-impl Drop for Delivery<'_> {
-    fn drop(&mut self) {
-        if !self.is_finished {
-            let report = Report { attempt: Attempt::Missed, in_outage: false };
-            lock(&self.driver.state).finish(self.job.slot, report, Instant::now());
-            self.driver.wake.notify_one();
-        }
     }
 }

@@ -4,6 +4,7 @@
 mod claims;
 pub(crate) mod dispatcher;
 mod driver;
+mod follow_ups;
 mod holds;
 mod membership;
 mod session;
@@ -28,9 +29,11 @@ use crate::lifecycle::{Lifecycle, Machine};
 use crate::message::{Content, Message};
 use crate::problems::Warnings;
 use crate::sync::lock;
+use crate::trace::Tracer;
 pub(crate) use claims::Stores;
 pub(crate) use dispatcher::{Activity, Counts, Incident, Stats};
-pub(crate) use driver::{Driver, Wiring};
+pub(crate) use driver::Driver;
+pub(crate) use follow_ups::FollowUpSender;
 pub(crate) use membership::Membership;
 
 /// How long a status waits for the broker.
@@ -44,6 +47,8 @@ pub(crate) struct Setup {
 
     pub stores: Stores,
     pub handler: Arc<Handler>,
+    pub follow_ups: Arc<FollowUpSender>,
+    pub tracer: Option<Arc<dyn Tracer>>,
     /// Ends once the resources that the consumer needs have been looked at afresh.
     pub checkup: Box<dyn Fn() -> BoxFuture<'static, ()> + Send + Sync>,
     /// Dropped with the last job that uses this set-up, after which its handler is closed.
@@ -199,6 +204,7 @@ impl Consumer {
             Ok(Err(error)) => status.problems.push(format!("asking for the lag: {error}")),
             Err(_) => status.problems.push("asking for the lag: no answer in time".into()),
         }
+        status.problems.extend(self.setup.borrow().follow_ups.problems.list());
         status.warnings.extend(self.shared.warnings.list());
         status.warnings.extend(self.setup.borrow().handler.warnings());
         status

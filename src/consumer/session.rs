@@ -218,10 +218,16 @@ impl Part {
                 .map(move |()| shared.lifecycle.read(|machine| machine.in_outage(&shared.unit)))
                 .boxed()
         });
-        let (source, handler) = (self.source.clone(), setup.handler.clone());
-        let wiring =
-            Wiring { source, handler, claims: self.claims.clone(), find_outage, cut: self.cut.clone() };
-        self.shared.driver.attach(setup.config.clone(), wiring);
+        self.shared.driver.attach(Wiring {
+            config: setup.config.clone(),
+            source: self.source.clone(),
+            handler: setup.handler.clone(),
+            claims: self.claims.clone(),
+            follow_ups: Some(setup.follow_ups.clone()),
+            tracer: setup.tracer.clone(),
+            find_outage,
+            cut: self.cut.clone(),
+        });
     }
 
     fn step(&self, grace: Option<Duration>) -> Step {

@@ -1,11 +1,10 @@
 //! A command run once for each message or batch.
 
 use std::io::ErrorKind;
-use std::path::PathBuf;
 
 use bytes::Bytes;
 use nix::sys::signal::Signal;
-use nix::unistd::{AccessFlags, access};
+
 use tokio::io::AsyncWriteExt;
 
 use super::{Attempt, Interrupt};
@@ -34,36 +33,10 @@ impl Exec {
         Self { name: name.into(), words: command.words.clone(), place, is_batched }
     }
 
-    /// Fails if the program is plainly named, and is missing or not executable.
     pub(super) fn probe(&self) -> Result<()> {
-        let is_path = |word: &&str| {
-            word.contains('/') && word.chars().all(|c| c.is_alphanumeric() || "/._-".contains(c))
-        };
-        let program = match &self.words.0[..] {
-            // A word without a slash may be the shell's own.
-            [shell, flag, script] if shell == "/bin/sh" && flag == "-c" => {
-                script.split_whitespace().next().filter(is_path)
-            }
-            words => words.first().map(String::as_str),
-        };
-        let Some(program) = program else { return Ok(()) };
-        let folders: Vec<PathBuf> =
-            match self.place.env.get("PATH").map(Into::into).or_else(|| std::env::var_os("PATH")) {
-                _ if program.contains('/') => vec![PathBuf::new()],
-                Some(path) => std::env::split_paths(&path).collect(),
-                None => return Ok(()),
-            };
-        if folders
-            .iter()
-            .any(|folder| access(&self.place.cwd.join(folder).join(program), AccessFlags::X_OK).is_ok())
-        {
-            return Ok(());
-        }
-        Err(Error::failed(format!(
-            "cannot run `{program}` in {}: it is missing or not executable",
-            self.place.cwd.display()
-        )))
+        crate::process::find_program(&self.words, &self.place)
     }
+
     /// The command's environment and its input.
     fn prepare(&self, messages: &[Message]) -> Result<(Place, Bytes)> {
         let (mut place, message) = (self.place.clone(), &messages[0]);
@@ -88,6 +61,9 @@ impl Exec {
             }
             place.env.insert(name.into(), value);
         }
+        place
+            .env
+            .extend(crate::trace::context(message).map(|(name, value)| (name.to_uppercase(), value.into())));
         let properties = serde_json::json!(message.content.properties).to_string();
         place
             .env

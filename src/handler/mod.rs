@@ -30,6 +30,8 @@ pub(crate) enum Attempt {
     Crashed { error: String, is_down: bool },
     /// Given up on request. The work behind it has ended, as far as that can be made so.
     Interrupted,
+    /// A worker gave it up on request, and lives on.
+    Cancelled,
     /// It never reached the handler, and may be tried again at once.
     Missed,
 }
@@ -41,8 +43,26 @@ impl Attempt {
         match self {
             Self::Done(outcome) => is_retry(outcome),
             Self::Each(outcomes) => outcomes.iter().any(is_retry),
-            Self::Crashed { .. } | Self::Interrupted => true,
+            Self::Crashed { .. } | Self::Interrupted | Self::Cancelled => true,
             Self::Missed => false,
+        }
+    }
+
+    /// Unless it acks this one of `count` messages, a word for how it failed, and the error.
+    pub fn failure(&self, index: usize, count: usize) -> Option<(&'static str, String)> {
+        let outcome = match self {
+            Self::Done(outcome) => outcome,
+            Self::Each(outcomes) if outcomes.len() == count => &outcomes[index],
+            Self::Each(_) => return Some(("retry", "the handler miscounted its outcomes".into())),
+            Self::Crashed { error, .. } => return Some(("crash", error.clone())),
+            Self::Interrupted | Self::Cancelled => return Some(("timeout", "it was cut off".into())),
+            Self::Missed => return Some(("unreachable", "it did not reach the handler".into())),
+        };
+        match outcome {
+            Outcome::Ack => None,
+            Outcome::Retry { error, .. } => Some(("retry", error.clone())),
+            Outcome::Dead { error } => Some(("dead", error.clone())),
+            Outcome::Unreachable { error } => Some(("unreachable", error.clone())),
         }
     }
 
@@ -96,6 +116,12 @@ impl Handler {
 
     pub fn warnings(&self) -> Option<String> {
         if let Self::Listener(listener) = self { listener.overdue() } else { None }
+    }
+
+    pub fn set_draining(&self, is_draining: bool) {
+        if let Self::Worker(pool) = self {
+            pool.set_draining(is_draining);
+        }
     }
 
     /// Ends when a worker or a listener has come or gone.

@@ -129,10 +129,7 @@ impl Lifecycle {
 
     pub fn result(&self) -> Result<()> {
         let problems = lock(&self.problems);
-        let Some(status) = problems.iter().map(Error::exit_code).min() else { return Ok(()) };
-        Err(Error::new(
-            crate::error::ErrorKind::of_exit_code(status),
-            problems.iter().map(Error::to_string).collect::<Vec<_>>().join("; "),
-        ))
+        let Some(gravest) = problems.iter().min_by_key(|problem| problem.exit_code()) else { return Ok(()) };
+        Err(gravest.clone().reworded(problems.iter().map(Error::to_string).collect::<Vec<_>>().join("; ")))
     }
 }

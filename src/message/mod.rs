@@ -1,5 +1,6 @@
 //! A message, as a handler gets it.
 
+mod follow_up;
 mod outcome;
 mod outgoing;
 
@@ -12,6 +13,7 @@ use bytes::Bytes;
 use serde::de::DeserializeOwned;
 
 use crate::text::rfc3339;
+pub(crate) use follow_up::FollowUp;
 pub(crate) use outcome::Outcome;
 pub use outcome::{BatchResult, Failure};
 pub use outgoing::Outgoing;
@@ -79,6 +81,10 @@ pub(crate) struct Content {
     pub properties: BTreeMap<String, String>,
     pub body: Bytes,
     pub sent_at: SystemTime,
+    /// Where it was fetched from, if the topic does not say it all.
+    pub queue: Option<Arc<str>>,
+    pub offset: Option<i64>,
+    pub follow_ups: follow_up::FollowUps,
     /// Why the message could not be decoded. It is then dead-lettered without an attempt.
     pub defect: Option<String>,
     /// Set where `id` may be shared with other messages. Dedup and copies then go by this one.
@@ -106,6 +112,9 @@ impl Content {
             properties: BTreeMap::new(),
             body,
             sent_at,
+            queue: None,
+            offset: None,
+            follow_ups: Default::default(),
             defect: None,
             unique_id: None,
             origin: None,
@@ -183,6 +192,17 @@ impl Message {
         &self.content.topic
     }
 
+    /// The queue that it was fetched from, as `mqrun status` names it. On RocketMQ, a retry comes from a queue of the
+    /// group's retry topic.
+    pub fn queue(&self) -> &str {
+        self.content.queue.as_deref().unwrap_or(self.topic())
+    }
+
+    /// Its offset in that queue on RocketMQ, or its row's number on an SQL broker. RabbitMQ has none.
+    pub fn offset(&self) -> Option<i64> {
+        self.content.offset
+    }
+
     /// Its tag, if it has one.
     pub fn tag(&self) -> Option<&str> {
         self.content.tag.as_deref()
@@ -216,6 +236,32 @@ impl Message {
     /// None unless the consumer has `dedup` on an SQL store, and this message has its key.
     pub fn done_record(&self) -> Option<&DoneRecord> {
         self.record.as_deref()
+    }
+
+    /// Has mqrun send this to the consumer's broker, once the handler has succeeded and before the ack. A send that
+    /// fails is repeated, and the handler is not.
+    ///
+    /// Unless it was given an id, it gets one that derives from this message's, so `dedup` downstream knows a repeat.
+    ///
+    /// ```
+    /// use mqrun::{Message, Outgoing};
+    ///
+    /// let order = Message::from(Outgoing::new("orders", "two teas"));
+    /// order.send(Outgoing::new("invoices", "8.00"));
+    /// assert_eq!(Message::from(order.follow_ups().remove(0)).topic(), "invoices");
+    /// ```
+    pub fn send(&self, follow_up: Outgoing) {
+        self.content.follow_ups.push(FollowUp { broker: None, message: follow_up });
+    }
+
+    /// Like [`send`](Self::send), to another of the file's brokers.
+    pub fn send_to(&self, broker: &str, follow_up: Outgoing) {
+        self.content.follow_ups.push(FollowUp { broker: Some(broker.into()), message: follow_up });
+    }
+
+    /// For a test, what the handler has asked to send.
+    pub fn follow_ups(&self) -> Vec<Outgoing> {
+        self.content.follow_ups.messages()
     }
 
     /// The body, decompressed.

@@ -12,6 +12,8 @@ pub struct Outgoing {
     pub(crate) delay: Duration,
     pub(crate) exchange: Option<String>,
     pub(crate) routing_key: Option<String>,
+    /// False while its id is a random one.
+    pub(crate) has_own_id: bool,
 }
 
 /// What an [`Outgoing`] has beside its content.
@@ -22,13 +24,25 @@ pub(crate) struct Route {
     pub routing_key: Option<String>,
 }
 
+fn id_from(bits: u128) -> String {
+    // RocketMQ's tools read these four bytes as a time, and search from then on.
+    format!("{:032X}", bits & !(0xFFFF_FFFF << 16))
+}
+
 impl Outgoing {
     /// A message with a fresh id. Sending a clone again keeps that id.
     pub fn new(topic: impl Into<String>, body: impl Into<Vec<u8>>) -> Self {
-        // RocketMQ's tools read these four bytes as a time, and search from then on.
-        let id = format!("{:032X}", uuid::Uuid::new_v4().as_u128() & !(0xFFFF_FFFF << 16));
+        let id = id_from(uuid::Uuid::new_v4().as_u128());
         let content = Content::new(id, topic.into(), body.into().into(), SystemTime::now());
-        Self { content, delay: Duration::ZERO, exchange: None, routing_key: None }
+        Self { content, delay: Duration::ZERO, exchange: None, routing_key: None, has_own_id: false }
+    }
+
+    /// Replaces a random id by one that is the same whenever the digest is.
+    pub(crate) fn derive_id(&mut self, digest: &[u8; 32]) {
+        if !self.has_own_id {
+            self.content.id =
+                id_from(digest[..16].iter().fold(0, |bits, byte| bits << 8 | u128::from(*byte)));
+        }
     }
 
     /// Keeps all that [`Self::copy_of`] needs to make it again.
@@ -38,16 +52,23 @@ impl Outgoing {
     }
 
     pub(crate) fn copy_of(message: &Message, topic: &str) -> Self {
-        let mut content =
-            Content { topic: topic.into(), origin: None, no_retry: None, ..(*message.content).clone() };
+        let mut content = Content {
+            topic: topic.into(),
+            origin: None,
+            no_retry: None,
+            queue: None,
+            offset: None,
+            ..(*message.content).clone()
+        };
         content.id = content.unique_id.take().unwrap_or(content.id);
         let Route { delay, exchange, routing_key } = *content.route.take().unwrap_or_default();
-        Self { content, delay, exchange, routing_key }
+        Self { content, delay, exchange, routing_key, has_own_id: true }
     }
 
     /// Replaces the fresh id, so that `dedup` knows a resend by another process. Up to 255 bytes.
     pub fn with_id(mut self, id: impl Into<String>) -> Self {
         self.content.id = id.into();
+        self.has_own_id = true;
         self
     }
 

@@ -101,6 +101,14 @@ impl Broker for Outbox {
         self.broker.clone().admin(config)
     }
 
+    fn reach(&self) -> BoxFuture<'_, Result<()>> {
+        async {
+            self.probe(&Outgoing::new("any", [])).await.map_err(|error| error.within("its outbox"))?;
+            self.broker.reach().await
+        }
+        .boxed()
+    }
+
     fn close(&self) -> BoxFuture<'_, ()> {
         self.broker.close()
     }

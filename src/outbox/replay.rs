@@ -12,7 +12,7 @@ use super::Outbox;
 use super::source::{AFTER_FAULT, OutboxSource, SUBJECT};
 use crate::broker::{CloseResult, Source};
 use crate::config::{self, Batch, HumanDuration, SETTLE_WAIT};
-use crate::consumer::{Driver, Stats, Wiring};
+use crate::consumer::{Driver, Stats};
 use crate::database::row::ROWS_AT_ONCE;
 use crate::handler::{Destination, Forward, Handler};
 use crate::identity::Identity;
@@ -64,7 +64,7 @@ impl Outbox {
         let destination = Destination::Own { retry_after: AFTER_FAULT };
         let handler = Arc::new(Handler::Forward(Forward::new(self.broker.clone(), destination)));
         let driver = Driver::standalone(settings(), Stats::quiet());
-        while let Err(outage) = driver.work(Wiring::new(source.clone(), handler.clone()), stop).await {
+        while let Err(outage) = driver.work(source.clone(), handler.clone(), stop).await {
             self.problems.report(SUBJECT, outage);
             stop.run_until_cancelled(sleep(AFTER_FAULT)).await;
         }

@@ -100,6 +100,12 @@ fn outgoing(row: &Row) -> Result<(i64, Outgoing)> {
     let delay = Duration::from_millis(row.number(1)?.max(0).unsigned_abs());
     Ok((
         row.number(0)?,
-        Outgoing { content: row.content(4)?, delay, exchange: row.text(2)?, routing_key: row.text(3)? },
+        Outgoing {
+            has_own_id: true,
+            content: row.content(4)?,
+            delay,
+            exchange: row.text(2)?,
+            routing_key: row.text(3)?,
+        },
     ))
 }

@@ -2,6 +2,7 @@
 
 mod linux;
 mod output;
+mod program;
 mod table;
 
 use std::io;
@@ -21,7 +22,8 @@ use crate::pace::backoff;
 use crate::sync::lock;
 pub(crate) use linux::{raise_file_limit, release_memory, unread_bytes};
 pub(crate) use output::{Lines, Log};
-pub(crate) use table::reap_orphans;
+pub(crate) use program::{find_likely_program, find_program};
+pub(crate) use table::{reap_orphans, resident_bytes};
 
 /// systemd means these for mqrun alone.
 const PRIVATE_VARIABLES: [&str; 7] = [

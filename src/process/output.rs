@@ -3,11 +3,13 @@
 use std::time::{Duration, Instant};
 
 use tokio::io::{AsyncBufReadExt, AsyncRead, BufReader};
-use tracing::{info, warn};
+use tracing::{Level, debug, error, info, warn};
 
 use crate::text::printable;
 
 const LOGGED_LINE_BYTES: usize = 8 << 10;
+/// Room for a Java stack trace with its causes.
+const LOGGED_EVENT_BYTES: usize = 32 << 10;
 const LOGGED_LINES_A_SECOND: u32 = 1000;
 
 pub(crate) struct Line<'a> {
@@ -39,6 +41,7 @@ impl<R: AsyncRead + Unpin> Lines<R> {
     pub async fn next(&mut self) -> std::io::Result<Option<Line<'_>>> {
         if std::mem::take(&mut self.delivered) {
             self.line.clear();
+            self.line.shrink_to(1 << 20);
         }
         // Buffered lines need no I/O, so a flood would otherwise never yield.
         tokio::task::consume_budget().await;
@@ -87,18 +90,45 @@ impl Log {
 
     /// `note` goes before the line. Returns the line, unless it was blank or over the rate.
     pub fn line(&mut self, note: &str, bytes: &[u8]) -> Option<String> {
-        if self.second.elapsed() >= Duration::from_secs(1) {
-            self.report_dropped();
-            (self.second, self.lines) = (Instant::now(), 0);
-        }
-        self.lines = self.lines.saturating_add(1);
-        if self.lines > LOGGED_LINES_A_SECOND || bytes.trim_ascii().is_empty() {
+        if !self.is_within_rate() || bytes.trim_ascii().is_empty() {
             return None;
         }
         let text =
             printable(&String::from_utf8_lossy(&bytes[..bytes.len().min(LOGGED_LINE_BYTES)])).into_owned();
         info!(target: "mqrun::child", child = self.name, "{note}{text}");
         Some(text)
+    }
+
+    /// One event about a message. Its later lines are indented, so that none can pass for an event of its own.
+    pub fn event(&mut self, level: Level, message: Option<&crate::message::Message>, text: &str) {
+        if !self.is_within_rate() {
+            return;
+        }
+        let lines = text[..text.floor_char_boundary(LOGGED_EVENT_BYTES)].trim_end().lines();
+        let cut = if text.len() > LOGGED_EVENT_BYTES { " (cut)" } else { "" };
+        let text = lines.map(printable).collect::<Vec<_>>().join("\n    ");
+        let id = message.map(|message| tracing::field::display(printable(message.id())));
+        let attempt = message.map(|message| message.attempt());
+        macro_rules! log {
+        ($level:ident) => {
+            $level!(target: "mqrun::child", child = self.name, id, attempt, "{text}{cut}")
+        };
+    }
+        match level {
+            Level::ERROR => log!(error),
+            Level::WARN => log!(warn),
+            Level::INFO => log!(info),
+            _ => log!(debug),
+        }
+    }
+
+    fn is_within_rate(&mut self) -> bool {
+        if self.second.elapsed() >= Duration::from_secs(1) {
+            self.report_dropped();
+            (self.second, self.lines) = (Instant::now(), 0);
+        }
+        self.lines = self.lines.saturating_add(1);
+        self.lines <= LOGGED_LINES_A_SECOND
     }
 
     fn report_dropped(&self) {

@@ -34,6 +34,18 @@ pub(super) fn processes() -> io::Result<impl Iterator<Item = Entry>> {
     }))
 }
 
+/// The resident bytes of a process and of all that its main thread has started, such as the program behind a shell.
+pub(crate) fn resident_bytes(pid: Pid) -> u64 {
+    // One that has exited meanwhile takes no memory.
+    let read = |file: &str| std::fs::read_to_string(format!("/proc/{pid}/{file}")).unwrap_or_default();
+    let kib = read("status")
+        .split_once("VmRSS:")
+        .and_then(|(_, rest)| rest.split_whitespace().next()?.parse().ok());
+    let children = read(&format!("task/{pid}/children"));
+    let children = children.split_whitespace().filter_map(|child| child.parse().ok().map(Pid::from_raw));
+    kib.unwrap_or(0_u64) * 1024 + children.map(resident_bytes).sum::<u64>()
+}
+
 /// Reaps the orphans that PID 1 inherits. It must run on the thread that spawns children.
 pub(crate) async fn reap_orphans() -> io::Result<()> {
     use nix::sys::wait::{WaitPidFlag, waitpid};

@@ -7,7 +7,7 @@ mod program;
 mod task;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Instant;
 
 use futures_util::future::join_all;
@@ -26,6 +26,7 @@ use crate::hold::Unit;
 use crate::lifecycle::{Event, Lifecycle};
 use crate::problems::Problems;
 use crate::state_dir::RunFile;
+use crate::sync::lock;
 pub(crate) use gateway_link::GatewayLink;
 pub(crate) use instance::Value;
 
@@ -52,6 +53,8 @@ struct Node {
     /// Asks its task to look at it now.
     checkup: Notify,
     problems: Problems,
+    /// The counters of those who must hear when it is back after having been down.
+    recoveries: Mutex<Vec<watch::Sender<u64>>>,
     /// A program with `drain` steps has one of its own, which also follows the holds on it alone.
     run_file: Option<RunFile>,
 }
@@ -136,6 +139,7 @@ impl Resources {
                 view: watch::Sender::new(view),
                 checkup: Notify::new(),
                 problems: Problems::default(),
+                recoveries: Mutex::default(),
                 run_file,
             });
             if config.drain.is_some() {
@@ -179,6 +183,17 @@ impl Resources {
             node.until(move |view| view.checked >= asked || view.state != State::Up)
         }))
         .await;
+    }
+
+    /// Counts how often one of these has come back. It does so before their users may run again.
+    pub fn recoveries(&self, names: &BTreeSet<String>) -> watch::Receiver<u64> {
+        let (counter, count) = watch::channel(0);
+        for name in names {
+            let mut counters = lock(&self.nodes[name].recoveries);
+            counters.retain(|counter| !counter.is_closed());
+            counters.push(counter.clone());
+        }
+        count
     }
 
     /// Whether this program's resume steps are done, or it is not there to be resumed.

@@ -13,6 +13,7 @@ use crate::error::Error;
 use crate::hold::{Cause, Hold, Scope};
 use crate::lifecycle::{Event, Machine};
 use crate::pace::backoff;
+use crate::sync::lock;
 
 /// The least time between probes that failing handlers ask for.
 const CHECKUP_GAP: Duration = Duration::from_millis(20);
@@ -174,6 +175,9 @@ impl ResourceTask {
     }
 
     fn up(&self) {
+        if self.all.lifecycle.read(|machine| machine.has_hold(&self.users(), Cause::Resource)) {
+            lock(&self.node.recoveries).iter().for_each(|counter| counter.send_modify(|count| *count += 1));
+        }
         self.node.view.send_if_modified(|view| std::mem::replace(&mut view.state, State::Up) != State::Up);
         self.all.lifecycle.lift(self.users(), Cause::Resource);
     }

@@ -181,7 +181,7 @@ impl World {
                     self.audit.commit(id, &queue.log, offset);
                 }
                 Ask::SendBack { .. } if bug == Some(Bug::DropSendBacks) => {}
-                Ask::SendBack { entry, level } => {
+                Ask::SendBack { entry, level, .. } => {
                     let copy = broker.queue(id).log.iter().find(|copy| copy.position == entry.position);
                     let Stored { id, position, attempt } =
                         *copy.ok_or_else(|| Fault::refused("not found"))?;

@@ -54,6 +54,7 @@ impl Scenario {
                 backoff: vec![millis(300), millis(1500)],
             },
             handler: Handler::Worker(config::Worker {
+                recycle: Default::default(),
                 command,
                 processes,
                 start_timeout: millis(0),

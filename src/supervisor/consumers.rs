@@ -1,7 +1,7 @@
 //! The running consumers, and how a plan, first or reloaded, becomes them.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use futures_util::FutureExt;
 use futures_util::future::{join_all, try_join_all};
@@ -12,22 +12,30 @@ use tracing::Instrument;
 
 use super::gateways::{self, Gateways};
 use crate::backends::Backends;
+use crate::broker::Sink;
 use crate::config::{self, LATE_LEAVE_WAIT, Place, Plan};
-use crate::consumer::{Consumer, Membership, Setup, Stores};
+use crate::consumer::{Consumer, FollowUpSender, Membership, Setup, Stores};
 use crate::error::{Error, Result};
 use crate::handler::{Destination, Exec, Forward, Function, Handler, Http, Pool};
 use crate::hold::{Cause, Hold, Scope, Unit};
 use crate::lifecycle::{Event, Lifecycle};
 use crate::outbox::Outbox;
+use crate::problems::Problems;
 use crate::resource::Resources;
 use crate::sync::lock;
+use crate::trace::{self, Tracer};
 
 pub(super) struct Consumers {
     plan: Mutex<Arc<Plan>>,
     consumers: Mutex<IndexMap<String, Consumer>>,
     /// By the names of their consumers.
     memberships: Mutex<BTreeMap<Vec<String>, Membership>>,
-    backends: Mutex<Backends>,
+    /// A follow-up can open another broker at any time.
+    backends: Arc<tokio::sync::Mutex<Backends>>,
+    outboxes: OnceLock<Vec<Arc<Outbox>>>,
+    tracer: Option<Arc<dyn Tracer>>,
+    /// Those that are no one consumer's: of the traces, of Nacos and of the alerts.
+    pub problems: Arc<Problems>,
     functions: BTreeMap<String, Function>,
     gateways: Gateways,
     place: Place,
@@ -58,11 +66,15 @@ impl Consumers {
         drains: &TaskTracker,
     ) -> Self {
         enrol(&plan, lifecycle);
+        let problems = Arc::default();
         Self {
             plan: Arc::new(plan).into(),
             consumers: Mutex::default(),
             memberships: Mutex::default(),
-            backends: Mutex::default(),
+            backends: Arc::default(),
+            outboxes: OnceLock::new(),
+            tracer: trace::from_environment(&problems),
+            problems,
             functions,
             gateways,
             place,
@@ -88,14 +100,17 @@ impl Consumers {
     }
 
     pub fn outboxes(&self) -> Vec<Arc<Outbox>> {
-        lock(&self.backends).outboxes.values().cloned().collect()
+        self.outboxes.get().cloned().unwrap_or_default()
     }
 
     pub async fn start(&self) -> Result<()> {
         let plan = self.plan();
-        self.prepare(&plan).await?.into_iter().for_each(|prepared| self.install(prepared));
+        let prepared = self.prepare(&plan).await?;
+        let outboxes = self.backends.lock().await.outboxes.clone();
+        self.outboxes.get_or_init(|| outboxes.values().cloned().collect());
+        prepared.into_iter().for_each(|prepared| self.install(prepared));
         self.add_memberships(&plan);
-        for (name, outbox) in &lock(&self.backends).outboxes {
+        for (name, outbox) in &outboxes {
             let replay = outbox.clone().replay(
                 plan.file.state_dir.clone(),
                 plan.file.session_timeout.0,
@@ -165,7 +180,7 @@ impl Consumers {
             // An old worker that is still busy after the grace period may finish in its own time.
             tokio::select! {
                 _ = join_all(before.iter().map(|(_, closed)| closed.cancelled())) => {}
-                () = self.lifecycle.grace_period() => tracing::warn!("some old workers are still busy, and will exit when done"),
+                () = self.lifecycle.grace_period() => tracing::warn!("some handlers of the old set-up are still busy, and are left to finish"),
             }
         };
         tokio::join!(old_workers, join_all(running.iter().map(Consumer::rejoined)));
@@ -174,7 +189,7 @@ impl Consumers {
 
     /// Safe to cancel: a set-up that is dropped closes its handler.
     async fn prepare(&self, plan: &Plan) -> Result<Vec<Prepared>> {
-        let (mut backends, mut setups) = (lock(&self.backends).clone(), Vec::new());
+        let (mut backends, mut setups) = (self.backends.lock().await, Vec::new());
         backends.open_outboxes(&plan.file).await?;
         let of = |name: &str, error: Error| error.within(format_args!("consumer {name}"));
         for name in plan.file.consumers.keys() {
@@ -183,7 +198,7 @@ impl Consumers {
                 self.set_up(plan, name, &mut backends).await.map_err(|error| of(name, error))?,
             ));
         }
-        *lock(&self.backends) = backends;
+        drop(backends);
         let ready = async |(name, setup): (String, Setup)| {
             setup.handler.ready().await.map_err(|error| of(&name, error))?;
             Ok(Prepared { reachable: setup.handler.probe().await, name, setup })
@@ -204,7 +219,8 @@ impl Consumers {
         let handler = Arc::new(match &config.handler {
             config::Handler::Function => Handler::Function(self.functions[name].clone()),
             config::Handler::Worker(worker) => {
-                Handler::Worker(Pool::start(name, worker, &self.place, is_batched))
+                let recoveries = self.resources.recoveries(&plan.needs[name]);
+                Handler::Worker(Pool::start(name, worker, &self.place, is_batched, recoveries))
             }
             config::Handler::Exec(command) => {
                 Handler::Exec(Exec::new(name, command, &self.place, is_batched))
@@ -232,7 +248,31 @@ impl Consumers {
             async move { resources.checkup(&needs).await }.boxed()
         });
         let admin = Arc::new(broker.clone().admin(config.clone()).into());
-        Ok(Setup { config, broker, admin, stores, handler, checkup, closed, _in_use: unused.drop_guard() })
+        let (follow_ups, tracer) = (self.follow_up_sender(&config, broker.clone()), self.tracer.clone());
+        let _in_use = unused.drop_guard();
+        Ok(Setup { config, broker, admin, stores, handler, follow_ups, tracer, checkup, closed, _in_use })
+    }
+
+    fn follow_up_sender(&self, config: &config::Consumer, own: Arc<dyn Sink>) -> Arc<FollowUpSender> {
+        // A reload cannot change the brokers, so any plan will do.
+        let (plan, backends) = (self.plan(), self.backends.clone());
+        let open = move |name: &str| {
+            let (plan, backends, name) = (plan.clone(), backends.clone(), name.to_owned());
+            async move {
+                plan.file.choose_broker(Some(&name))?;
+                Ok(backends.lock().await.broker(&plan.file, &name).await? as Arc<dyn Sink>)
+            }
+            .boxed()
+        };
+        Arc::new(FollowUpSender::new(config, own, Box::new(open)))
+    }
+
+    pub async fn finish_tracing(&self) {
+        if let Some(tracer) = self.tracer.clone()
+            && let Err(error) = tokio::task::spawn_blocking(move || tracer.finish()).await
+        {
+            tracing::warn!("the last spans were not exported: {error}");
+        }
     }
 
     fn install(&self, Prepared { name, setup, reachable }: Prepared) {
@@ -274,7 +314,7 @@ impl Consumers {
     pub async fn close(&self) -> Option<BTreeSet<String>> {
         self.teardown.cancel();
         self.closers.close();
-        let backends = std::mem::take(&mut *lock(&self.backends));
+        let backends = std::mem::take(&mut *self.backends.lock().await);
         tokio::join!(self.closers.wait(), backends.close());
 
         let (plan, mut used) = (self.plan(), None);

@@ -11,6 +11,7 @@ use tracing::{error, info};
 
 use super::consumers::Consumers;
 use super::gateways::Gateways;
+use super::handle::Link;
 use super::observers::Observers;
 use super::operator::{Operator, Reload};
 use super::systemd::Systemd;
@@ -31,6 +32,7 @@ pub(super) struct Parts {
     pub users_runtime: Option<tokio::runtime::Handle>,
     /// Cancelled to ask for a stop, and when one begins.
     pub stopping: CancellationToken,
+    pub link: watch::Sender<Option<Link>>,
     /// Whether signals, `MQ_RUN` and systemd are this instance's.
     pub owns_process: bool,
     pub reap_orphans: bool,
@@ -73,6 +75,8 @@ pub(super) async fn live(plan: Plan, mut parts: Parts) -> Result<Ended> {
     let (reload, reloads) = mpsc::unbounded_channel();
     let operator = Arc::new(Operator::new(&lifecycle, &consumers, &resources, reload)?);
     let observers = Observers::start(&operator, &drains).await?;
+    let runtime = tokio::runtime::Handle::current();
+    parts.link.send_replace(Some(Link { operator: Arc::downgrade(&operator), runtime }));
     let (result, results) = watch::channel(None);
     let socket = socket.serve(operator.clone(), results);
     let systemd = Systemd::new(parts.owns_process, &lifecycle);
@@ -104,7 +108,7 @@ pub(super) async fn live(plan: Plan, mut parts: Parts) -> Result<Ended> {
     resources.stop(still_used.unwrap_or_default()).await;
 
     consumers.finish_leaving().await;
-    observers.finish().await;
+    tokio::join!(observers.finish(), consumers.finish_tracing());
 
     let ended = lifecycle.result();
     info!(

@@ -3,6 +3,7 @@
 mod consumers;
 pub(crate) mod control;
 mod gateways;
+mod handle;
 mod life;
 mod observers;
 mod operator;
@@ -23,14 +24,13 @@ use tokio::runtime::Builder;
 use tokio_util::sync::CancellationToken;
 
 use crate::config::{Additions, File, Loader, Plan};
-use crate::error::{Context, Error, ErrorKind, Result};
+use crate::error::{BoxError, Context, Error, ErrorKind, Result};
 use crate::handler::{Attempt, Function, FunctionBody};
 use crate::message::{BatchResult, Failure, Message, Outcome};
 use crate::producer::Producer;
 use crate::resource::Value;
+pub use handle::{Handle, Held};
 pub use value::{Closing, Needs, Resource};
-
-type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
 const NOT_OPEN: &str = "it needs a resource of another supervisor, which is not open";
 
@@ -64,6 +64,7 @@ pub struct Supervisor {
     values: BTreeMap<String, Arc<dyn Value>>,
     functions: BTreeMap<String, FunctionBody>,
     stopping: CancellationToken,
+    link: tokio::sync::watch::Sender<Option<handle::Link>>,
     /// Only a process that starts no children of its own can tell which ones are orphans.
     pub(crate) reap_orphans: bool,
 }
@@ -90,6 +91,14 @@ impl Supervisor {
         Self::from_loader(Loader::new(path.as_ref(), None))
     }
 
+    /// Like [`from_file`](Self::from_file), for what a file would hold. Paths start at the current folder.
+    pub fn from_yaml(text: &str) -> Result<Self> {
+        Self::from_loader(Loader {
+            text: Some(text.into()),
+            ..Loader::new(Path::new("the configuration"), None)
+        })
+    }
+
     pub(crate) fn from_loader(loader: Loader) -> Result<Self> {
         Ok(Self {
             file: loader.load()?,
@@ -98,6 +107,7 @@ impl Supervisor {
             values: BTreeMap::new(),
             functions: BTreeMap::new(),
             stopping: CancellationToken::new(),
+            link: Default::default(),
             reap_orphans: false,
         })
     }
@@ -147,9 +157,7 @@ impl Supervisor {
     {
         self.additions.values.push((name.into(), needs.names()));
         let open = move || match needs.values() {
-            Some(values) => {
-                open(values).map(|opened| opened.map_err(|error| Error::foreign(&*error.into()))).boxed()
-            }
+            Some(values) => open(values).map(|opened| opened.map_err(Error::foreign)).boxed(),
             None => std::future::ready(Err(Error::invalid(NOT_OPEN))).boxed(),
         };
         let recipe = value::Recipe {
@@ -237,6 +245,11 @@ impl Supervisor {
         Stopping(self.stopping.clone())
     }
 
+    /// Something to pause, resume, reload, stop and watch it with, from any task or thread.
+    pub fn handle(&self) -> Handle {
+        Handle { link: self.link.subscribe(), stopping: self.stopping.clone() }
+    }
+
     /// Supervises until a stop signal or command, then drains and tears down.
     ///
     /// It installs signal handlers for the rest of the process's life, drives [`MQ_RUN`](crate::MQ_RUN)
@@ -285,6 +298,7 @@ impl Supervisor {
                     .collect(),
                 users_runtime: has_rust.then(handle),
                 stopping: self.stopping,
+                link: self.link,
                 owns_process,
                 reap_orphans: self.reap_orphans,
             };

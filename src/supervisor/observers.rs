@@ -26,11 +26,13 @@ impl Observers {
             tokio::spawn(Server::bind(&metrics.listen).await?.serve(operator.clone()));
         }
         if let Some(nacos) = &plan.file.nacos {
-            let follower = Follower::new(nacos, &operator.lifecycle, &operator.problems)?;
+            let follower = Follower::new(nacos, &operator.lifecycle, &operator.consumers.problems)?;
             drains.spawn(follower.follow().instrument(tracing::info_span!("nacos")));
         }
         for alert in &plan.file.alerts {
-            alerters.spawn(Alerter::new(alert, &operator.problems)?.watch(operator.clone(), ended.clone()));
+            alerters.spawn(
+                Alerter::new(alert, &operator.consumers.problems)?.watch(operator.clone(), ended.clone()),
+            );
         }
         let consumers = operator.consumers.clone();
         tokio::spawn(async move {

@@ -13,7 +13,7 @@ use crate::config::suggest;
 use crate::error::{Error, Result};
 use crate::hold::{Cause, Hold, Scope, Unit};
 use crate::lifecycle::{Lifecycle, Machine};
-use crate::problems::Problems;
+
 use crate::resource::Resources;
 
 /// A request to reload, with where to send its result.
@@ -23,8 +23,7 @@ pub(super) struct Operator {
     pub lifecycle: Lifecycle,
     pub consumers: Arc<Consumers>,
     pub resources: Arc<Resources>,
-    /// Those of Nacos and of the alerts.
-    pub problems: Arc<Problems>,
+
     reload: mpsc::UnboundedSender<Reload>,
     pauses_file: PathBuf,
 }
@@ -42,7 +41,7 @@ impl Operator {
             lifecycle: lifecycle.clone(),
             consumers: consumers.clone(),
             resources: resources.clone(),
-            problems: Arc::default(),
+
             reload,
             pauses_file,
         };
@@ -76,7 +75,7 @@ impl Operator {
         pauses::save(&self.pauses_file, pauses)
     }
 
-    fn scope(&self, name: Option<&str>) -> Result<Scope> {
+    pub fn scope(&self, name: Option<&str>) -> Result<Scope> {
         let Some(name) = name else { return Ok(Scope::Everything) };
         self.lifecycle.read(|machine| match machine.units().find(|unit| unit.name() == name) {
             Some(unit) => Ok(Scope::One(unit.clone())),

@@ -26,7 +26,7 @@ impl Observed for Operator {
                 phase: machine.phase().name().into(),
                 mq_run: self.lifecycle.flag.is_on().into(),
                 holds: machine.holds().map(hold).collect(),
-                problems: self.problems.list(),
+                problems: self.consumers.problems.list(),
                 resources: self.resources.status(),
                 is_forced: machine.is_forced(),
                 consumers,

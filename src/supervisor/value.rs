@@ -56,7 +56,7 @@ impl<E> sealed::Sealed for Result<(), E> {}
 
 impl<E: Into<Box<dyn std::error::Error + Send + Sync>>> Closing for Result<(), E> {
     fn into_result(self) -> Result<()> {
-        self.map_err(|error| Error::foreign(&*error.into()))
+        self.map_err(Error::foreign)
     }
 }
 

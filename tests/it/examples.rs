@@ -4,18 +4,18 @@ use std::process::Command;
 
 use crate::support::*;
 
-fn order(number: usize) -> String {
+pub fn order(number: usize) -> String {
     format!(r#"{{"order":"o-{number}","item":"茶","count":2}}"#)
 }
 
 /// The orders that a log says were booked.
-fn booked(log: &str) -> Vec<usize> {
+pub fn booked(log: &str) -> Vec<usize> {
     let number = |rest: &str| rest.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok();
     log.split("booked o-").skip(1).filter_map(number).collect()
 }
 
 #[track_caller]
-fn assert_each_once(log: &str, sent: usize) {
+pub fn assert_each_once(log: &str, sent: usize) {
     let mut booked = booked(log);
     booked.sort_unstable();
     assert!(booked.iter().copied().eq(0..sent), "{} bookings of {sent} orders", booked.len());
@@ -62,8 +62,43 @@ fn the_python_worker_books_orders_from_rocketmq() {
     site.topic = "orders".into();
     let site = site.worker("");
     site.until_it_can_send();
-    books_orders(&site, run(&site, "python/rocketmq.yaml", "stock").env("NAMESRV", &cluster.name_server));
+    let mut command = run(&site, "python/rocketmq.yaml", "stock");
+    let path = format!("{}:{}", installed("python/venv/bin"), std::env::var("PATH").unwrap());
+    books_orders(&site, command.env("NAMESRV", &cluster.name_server).env("PATH", path));
     assert_eq!(site.sqlite("stock.db", "SELECT sum(count) FROM bookings WHERE item = '茶'"), "100");
+}
+
+#[test]
+fn workers_on_the_first_releases_helper_files_book_orders() {
+    for language in ["python", "node", "java"] {
+        let site = Site::local().worker("");
+        books_orders(
+            &site,
+            &mut run(&site, &format!("../target/released/examples/{language}/mqrun.yaml"), ".mqrun"),
+        );
+        assert_eq!(site.dead_letters(), 1, "{language}");
+    }
+}
+
+#[test]
+fn the_axum_service_consumes_and_can_be_paused_over_http() {
+    let (site, port) = (Site::local(), free_port().to_string());
+    let mut service = Process::spawn(site.command(example("service")).env("PORT", &port));
+    service.logs("listening");
+    let ask = |path: &str, body: Option<&str>| {
+        let script = "import sys, urllib.request as web\nprint(web.urlopen(sys.argv[1], *map(str.encode, sys.argv[2:])).read())";
+        let mut command = site.command("python3");
+        Output::of(command.args(["-c", script, &format!("http://127.0.0.1:{port}/{path}")]).args(body)).ok()
+    };
+    ask("orders", Some("tea"));
+    service.logs("booked tea from orders at Some(1)");
+    ask("pause", Some(""));
+    service.logs("stock is held (operator): asked for over HTTP");
+    ask("orders", Some("tea"));
+    assert!(ask("status", None).contains(r#""state":"held""#) && ask("stock", None).contains(r#"{"tea":1}"#));
+    ask("resume", Some(""));
+    service.logs("stock runs again").logs_times("booked tea", 2);
+    assert_eq!(service.end(SIGTERM), 0);
 }
 
 #[test]

@@ -32,7 +32,7 @@ fn garbage_from_a_worker_is_logged_and_settles_nothing() {
     app.stop();
     assert_in_order(
         &app.log(),
-        &["chatter", "no such delivery", "longer than 1 MiB", "must be ack, retry or dead"],
+        &["chatter", "no such delivery", "longer than 16 MiB", "must be ack, retry or dead"],
     );
     assert_eq!(
         (site.attempts("noise"), site.sqlite(".mqrun/local.db", "SELECT count(*) FROM mqrun_messages")),

@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use mqrun::{Failure, Outgoing, Producer, Supervisor};
+use mqrun::{ErrorKind, Failure, Outgoing, Producer, Supervisor};
 use tokio::sync::mpsc;
 
 use crate::support::*;
@@ -104,4 +104,50 @@ async fn a_value_that_fails_to_close_makes_the_stop_unclean() {
     });
     let error = app.run_until(async { assert_eq!(ids.recv().await.unwrap(), "o-1") }).await.unwrap_err();
     assert!(error.exit_code() == 3 && error.to_string().contains("cannot flush"), "{error}");
+}
+
+#[tokio::test]
+async fn a_handle_reloads_and_stops_and_a_message_knows_its_queue_and_offset() {
+    let site = Site::on(&Cluster::shared(Version::V5), 1).with("", "concurrency: 1");
+    site.send("a b", &[]);
+    let mut app = Supervisor::from_file(site.path("mqrun.yaml")).unwrap();
+    let (handle, (seen, mut places)) = (app.handle(), mpsc::unbounded_channel());
+    app.handler("orders", (), move |(), message| {
+        seen.send((message.queue().to_owned(), message.offset())).unwrap();
+        async { Ok(()) }
+    });
+    let running = tokio::spawn(app.run_until(std::future::pending()));
+    let (first, second) = (places.recv().await.unwrap(), places.recv().await.unwrap());
+    let queue =
+        handle.status().await.unwrap()["consumers"][0]["queues"][0]["name"].as_str().unwrap().to_owned();
+    assert_eq!([first, second], [(queue.clone(), Some(0)), (queue, Some(1))]);
+
+    site.configure("", "concurrency: 0");
+    assert!(handle.reload().await.unwrap_err().to_string().contains("concurrency"));
+    site.configure("", "concurrency: 2");
+    handle.reload().await.unwrap();
+    assert_eq!(handle.pause(Some("ordres"), "").await.unwrap_err().kind(), ErrorKind::Invalid);
+
+    let waiting = tokio::spawn({
+        let handle = handle.clone();
+        async move { handle.until_held("orders").await }
+    });
+    handle.stop();
+    running.await.unwrap().unwrap();
+    assert!(waiting.await.unwrap().is_err() && handle.status().await.is_err());
+    let never_run = Supervisor::from_yaml("{}").unwrap().handle();
+    assert!(never_run.resume(None).await.is_err());
+}
+
+#[tokio::test]
+async fn an_error_has_its_kind_and_its_source() {
+    assert_eq!(Supervisor::from_yaml("grace: soon").unwrap_err().kind(), ErrorKind::Invalid);
+    let (mut app, site) =
+        (Supervisor::from_yaml("consumers: {orders: {topic: orders}}").unwrap(), Site::local());
+    app.state_dir(site.path("state")).unwrap();
+    let file = app.resource("file", async || std::fs::read("/no/such/file"), async |_| ());
+    app.handler("orders", file, async |_, _| Ok(()));
+    let error = app.run_until(std::future::pending()).await.unwrap_err();
+    let source = std::error::Error::source(&error).and_then(|source| source.downcast_ref::<std::io::Error>());
+    assert_eq!((error.kind(), source.unwrap().kind()), (ErrorKind::Failed, std::io::ErrorKind::NotFound));
 }

@@ -56,6 +56,6 @@ fn a_workers_huge_line_is_not_kept() {
     site.send("a", &[]);
     let mut app = site.start();
     site.done(1);
-    assert!(app.logs("longer than 1 MiB").peak_memory_kib() < 200_000);
+    assert!(app.logs("longer than 16 MiB").peak_memory_kib() < 200_000);
     app.stop();
 }

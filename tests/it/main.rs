@@ -12,6 +12,7 @@ macro_rules! on_both_rabbitmqs {
     };
 }
 
+mod check;
 mod conformance;
 mod control;
 mod databases;
@@ -20,6 +21,8 @@ mod dispatch;
 mod docs;
 mod examples;
 mod files;
+mod find;
+mod follow_ups;
 mod gateway;
 mod group;
 mod handlers;
@@ -30,7 +33,9 @@ mod mending;
 mod nacos;
 mod observe;
 mod outbox;
+mod packages;
 mod rabbitmq;
+mod recycle;
 mod released;
 mod resources;
 mod rocketmq;
@@ -38,3 +43,4 @@ mod stop;
 mod strain;
 mod support;
 mod systemd;
+mod traces;

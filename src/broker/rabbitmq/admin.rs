@@ -9,10 +9,10 @@ use lapin::{Channel, Connection};
 
 use super::RabbitMq;
 use super::envelope::{Envelope, Held};
-use super::link::{bounded, find, is_refusal, look};
+use super::link::{bounded, find, is_refusal, look, on_spare_channel, table, text};
 use super::session::LINGER;
 use super::side_queue::SideQueue;
-use crate::broker::admin::{Admin, Found, SKIPPED, Task};
+use crate::broker::admin::{Admin, Found, Located, SKIPPED, Standing, Task, Wanted};
 use crate::broker::{Patience, QueueStatus, Sent};
 use crate::config;
 use crate::error::{Error, Result};
@@ -129,6 +129,39 @@ impl Admin for RabbitAdmin {
 
     fn peek(&mut self, most: usize) -> Task<'_, Vec<Found>> {
         self.next(most).boxed()
+    }
+
+    /// Only the dead letters, as a search of the others would keep them from the consumers.
+    fn find<'a>(&'a mut self, wanted: &'a Wanted) -> Task<'a, Vec<Located>> {
+        async move {
+            let mut all = Vec::new();
+            while let letters @ [_, ..] = &self.dead(false).await?[..] {
+                let own = letters.iter().filter(|letter| wanted.is(&letter.message));
+                all.extend(own.map(|letter| Located { standing: Standing::Dead, found: letter.clone() }));
+            }
+            Ok(all)
+        }
+        .boxed()
+    }
+
+    fn rehearse(&mut self) -> Task<'_, ()> {
+        async {
+            let (broker, config) = (self.broker.clone(), self.config.clone());
+            let connection = self.connection().await?;
+            // The broker checks the right to read, and that the queue is there, before it refuses this argument.
+            let consume = async |channel: &Channel| {
+                let (queue, refused) =
+                    (config.topic().as_str().into(), table([("x-priority", text("none"))]));
+                bounded(channel.basic_consume(queue, "".into(), Default::default(), refused)).await.map(drop)
+            };
+            match on_spare_channel(connection, consume).await {
+                Err(error) if is_refusal(&error, "PRECONDITION_FAILED") => {}
+                answer => answer?,
+            }
+            let warnings = broker.preflight(connection, &config).await;
+            if warnings.is_empty() { Ok(()) } else { Err(Error::failed(warnings.join("; "))) }
+        }
+        .boxed()
     }
 
     fn skip<'a>(&'a mut self, id: &'a str, is_dry: bool) -> Task<'a, Option<Found>> {

@@ -36,7 +36,7 @@ pub(super) struct Dialer {
 pub(super) fn fault(error: lapin::Error) -> Error {
     match error.kind() {
         lapin::ErrorKind::ProtocolError(refusal) => Error::failed(printable(refusal.get_message().as_str())),
-        _ => Error::foreign(&error),
+        _ => Error::foreign(error),
     }
 }
 
@@ -165,7 +165,9 @@ impl Dialer {
             }
             Ok(connection)
         };
-        bounded(connect).await.map_err(|error| failure.get().map_or(error, |cause| Error::foreign(cause)))
+        bounded(connect)
+            .await
+            .map_err(|error| failure.get().map_or(error, |cause| Error::failed(crate::error::causes(cause))))
     }
 
     async fn declare(&self, channel: &Channel) -> lapin::Result<()> {

@@ -55,6 +55,14 @@ impl Broker for RabbitMq {
         Box::new(admin::RabbitAdmin::new(self, config))
     }
 
+    fn reach(&self) -> BoxFuture<'_, Result<()>> {
+        async {
+            let connection = self.dialer.connect("mqrun checking", None).await?;
+            link::bounded(connection.close(200, "done".into())).await
+        }
+        .boxed()
+    }
+
     fn close(&self) -> BoxFuture<'_, ()> {
         self.publisher.close().boxed()
     }

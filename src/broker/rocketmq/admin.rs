@@ -11,11 +11,11 @@ use super::browse::{Placed, found, page, queues};
 use super::dead::DeadLetters;
 use super::group::Group;
 use super::member::beat::Token;
-use super::member::call::{Entry, Master, Noted, Reply};
+use super::member::call::{Entry, Master, Noted, QueueId, Reply};
 use super::member::{Note, Silence, block};
-use super::wire::{Command, code};
+use super::wire::{Command, code, status};
 use crate::broker::QueueStatus;
-use crate::broker::admin::{Admin, Found, Move, Task};
+use crate::broker::admin::{Admin, Found, Located, Move, SKIPPED, Task, Wanted};
 use crate::config::{self, StartFrom};
 use crate::error::{Error, Result};
 
@@ -91,7 +91,7 @@ impl RocketAdmin {
         })
     }
 
-    async fn progress(&self, placed @ (to, queue): &Placed) -> Result<Progress> {
+    pub async fn progress(&self, placed @ (to, queue): &Placed) -> Result<Progress> {
         let offset = self.position(placed).await?;
         let note = match self.group.look_at_note(to, queue).await? {
             Noted::Found(note) if note.offset == offset => note,
@@ -207,6 +207,28 @@ impl Admin for RocketAdmin {
         .boxed()
     }
 
+    fn find<'a>(&'a mut self, wanted: &'a Wanted) -> Task<'a, Vec<Located>> {
+        self.find_copies(wanted).boxed()
+    }
+
+    fn rehearse(&mut self) -> Task<'_, ()> {
+        async {
+            let [mut queues, _] = self.queues().await?;
+            queues.dedup_by_key(|(_, queue)| (queue.topic.clone(), queue.broker.clone()));
+            for (to, queue) in &queues {
+                self.group.read(to, queue).await?;
+                // The broker checks the group, the topic and the rights before it finds that there is no such queue.
+                let pull = self.group.pull_command(&QueueId { number: -1, ..queue.clone() }, 0, 1, false);
+                let response = self.group.pulls.ask(to, pull).await?;
+                if response.is_forbidden() || matches!(response.code(), status::NO_GROUP | status::NO_TOPIC) {
+                    return Err(Error::from(response.refusal()).within(format_args!("broker {}", to.name)));
+                }
+            }
+            Ok(())
+        }
+        .boxed()
+    }
+
     fn skip<'a>(&'a mut self, id: &'a str, is_dry: bool) -> Task<'a, Option<Found>> {
         async move {
             let queues = self.queues().await?.concat();
@@ -226,7 +248,9 @@ impl Admin for RocketAdmin {
                 let progress = self.progress(placed).await?;
                 let Some(entry) = self.blocker(placed, &progress, id).await? else { continue };
                 if !is_dry {
-                    self.group.send_back(to, &entry, -1).await?;
+                    if !self.group.bury_with_error(to, &entry, SKIPPED).await? {
+                        self.group.send_back(to, &entry, -1).await?;
+                    }
                     self.pass(placed, progress, entry.offset).await?;
                 }
                 return Ok(Some(found(queue, &entry)));

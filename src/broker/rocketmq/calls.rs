@@ -85,7 +85,9 @@ impl Group {
                         reply
                     });
                 }
-                Ask::SendBack { entry, level } => self.send_back(to, entry, *level).await?,
+                Ask::SendBack { entry, error: Some(error), .. }
+                    if self.bury_with_error(to, entry, error).await? => {}
+                Ask::SendBack { entry, level, .. } => self.send_back(to, entry, *level).await?,
             },
         }
         Ok(Reply::Done)

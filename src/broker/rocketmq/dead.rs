@@ -5,18 +5,23 @@
 //! back. Markers also record which letters were replayed, and the tools' group's offset on that
 //! topic which markers were sent back. Users keep both across releases.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 
 use futures_util::future::try_join_all;
+use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::browse::{Placed, found, page, queues};
 use super::group::Group;
 use super::member::call::Entry;
 use super::wire::frames::{self, REPLAY_OF};
 use crate::broker::admin::Found;
-use crate::config::StartFrom;
+use crate::config::{Order, StartFrom};
+use crate::dedup::key;
 use crate::error::{Error, Result};
 use crate::text::from_epoch_millis;
+
+/// A broker fails requests that wait for longer than 200 ms.
+const AT_ONCE: usize = 16;
 
 /// The consumer's group, and the tools'.
 type Groups<'a> = [&'a Group; 2];
@@ -65,8 +70,13 @@ impl DeadLetters {
                     && group.subscriptions.origin_of(&entry.message).is_some()
             };
             let letter = |entry: &Entry| {
-                Found { died_at: Some(from_epoch_millis(entry.stored_at)), ..found(&plot.placed.1, entry) }
-                    .into_dead()
+                let error = frames::last_error(&entry.message.content);
+                Found {
+                    died_at: Some(from_epoch_millis(entry.stored_at)),
+                    error,
+                    ..found(&plot.placed.1, entry)
+                }
+                .into_dead()
             };
             let letters: Vec<Found> = entries.iter().filter(is_open).map(letter).collect();
             if !letters.is_empty() {
@@ -78,24 +88,42 @@ impl DeadLetters {
     pub async fn replay(&self, [group, reader]: Groups<'_>, letters: &[Found]) -> Result<()> {
         let Some(Plot { placed: placed @ (to, queue), .. }) = &self.open else { return Ok(()) };
         lock(group, placed).await?;
-        let mut end = 0;
-        for Found { message, place, .. } in letters {
-            let marker = group.copy(message, queue, &[(REPLAY_OF, place.to_string())])?.with("j", -1);
-            let stored = group.insist(to, marker).await?;
-            let position = frames::position(&stored.field::<String>("msgId")?)
-                .ok_or_else(|| Error::failed("the broker did not say where it stored the copy"))?;
-            let entry = Entry {
-                offset: stored.field("queueOffset")?,
-                position,
-                stored_at: 0,
-                replay_of: None,
-                message: message.clone(),
-            };
-            group.send_back(to, &entry, 1).await?;
-            end = entry.offset + 1;
-        }
-        Ok(reader.commit(to, queue, end).await?)
+        let replays: Vec<_> =
+            lanes(group, letters).map(|lane| replay_in_order(group, placed, lane)).collect();
+        let ends: Vec<i64> = stream::iter(replays).buffer_unordered(AT_ONCE).try_collect().await?;
+        Ok(reader.commit(to, queue, ends.into_iter().max().unwrap_or(0)).await?)
     }
+}
+
+/// Letters with one key are replayed in their order, and so are those without one where the consumer keeps an order.
+fn lanes<'a>(group: &Group, letters: &'a [Found]) -> impl Iterator<Item = Vec<&'a Found>> {
+    let mut lanes: BTreeMap<Result<Vec<u8>, i64>, Vec<&Found>> = BTreeMap::new();
+    for letter in letters {
+        let (order, content) = (&group.subscriptions.consumers[0].order, &letter.message.content);
+        let own_key = match order {
+            Order::Key(form) => key::find(form, content).map(Into::into),
+            _ => content.keys.first().map(|key| key.as_bytes().into()),
+        };
+        let keyless = if *order == Order::None { letter.place } else { -1 };
+        lanes.entry(own_key.ok_or(keyless)).or_default().push(letter);
+    }
+    lanes.into_values()
+}
+
+/// Gives the offset after its last marker.
+async fn replay_in_order(group: &Group, (to, queue): &Placed, letters: Vec<&Found>) -> Result<i64> {
+    let mut end = 0;
+    for Found { message, place, .. } in letters {
+        let marker = group.copy(message, queue, &[(REPLAY_OF, place.to_string())])?.with("j", -1);
+        let stored = group.insist(to, marker).await?;
+        let position = frames::position(&stored.field::<String>("msgId")?)
+            .ok_or_else(|| Error::failed("the broker did not say where it stored the copy"))?;
+        let offset = stored.field("queueOffset")?;
+        let entry = Entry { offset, position, stored_at: 0, replay_of: None, message: message.clone() };
+        group.send_back(to, &entry, 1).await?;
+        end = offset + 1;
+    }
+    Ok(end)
 }
 
 async fn lock(group: &Group, (to, queue): &Placed) -> Result<()> {

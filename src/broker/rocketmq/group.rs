@@ -203,6 +203,21 @@ impl Group {
         self.insist(to, self.claim(code::UNLOCK, owner, queues)).await.map(drop)
     }
 
+    pub fn pull_command(&self, queue: &QueueId, offset: i64, messages: usize, wait: bool) -> Command {
+        // Members overwrite each other's subscriptions on the broker, so each pull carries its own.
+        let (kind, expression) = self.expression(&queue.topic);
+        self.command(code::PULL)
+            .about(queue)
+            .with("queueOffset", offset)
+            .with("maxMsgNums", messages)
+            .with("sysFlag", PULL_HAS_SUBSCRIPTION | if wait { PULL_MAY_WAIT } else { 0 })
+            .with("commitOffset", 0)
+            .with("suspendTimeoutMillis", PULL_HOLD.as_millis())
+            .with("subVersion", self.began)
+            .with("expressionType", kind)
+            .with("subscription", expression)
+    }
+
     pub async fn pull(
         &self,
         to: &Master,
@@ -211,22 +226,18 @@ impl Group {
         (messages, bytes): (usize, usize),
         wait: bool,
     ) -> Answer {
-        // Members overwrite each other's subscriptions on the broker, so each pull carries its own.
-        let (kind, expression) = self.expression(&queue.topic);
-        let command =
-            self.command(code::PULL).about(queue).with("queueOffset", offset).with("maxMsgNums", messages);
-        let command = command
-            .with("sysFlag", PULL_HAS_SUBSCRIPTION | if wait { PULL_MAY_WAIT } else { 0 })
-            .with("commitOffset", 0);
-        let command =
-            command.with("suspendTimeoutMillis", PULL_HOLD.as_millis()).with("subVersion", self.began);
-        let response =
-            self.pulls.ask(to, command.with("expressionType", kind).with("subscription", expression)).await?;
+        let response = self.pulls.ask(to, self.pull_command(queue, offset, messages, wait)).await?;
         if response.field::<i64>("offsetDelta").is_ok() {
             return Err(Fault::refused("mqrun cannot read static topics"));
         }
         let (mut entries, is_whole) = match response.code() {
-            status::SUCCESS => frames::decode(response.body(), offset, bytes, &self.broker.prefix)?,
+            status::SUCCESS => frames::decode(
+                response.body(),
+                offset,
+                bytes,
+                &self.broker.prefix,
+                &queue.to_string().into(),
+            )?,
             status::NOTHING_NEW | status::PULL_AGAIN => (Vec::new(), true),
             status::OFFSET_MOVED if response.remark() == "OFFSET_RESET" => {
                 return response.field("nextBeginOffset").map(Reply::Reset);

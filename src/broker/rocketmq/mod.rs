@@ -6,6 +6,7 @@ mod admin;
 mod browse;
 mod calls;
 mod dead;
+mod find;
 mod group;
 mod group_admin;
 mod history;
@@ -92,6 +93,10 @@ impl Broker for RocketMq {
 
     fn admin(self: Arc<Self>, config: config::Consumer) -> Box<dyn Admin> {
         Box::new(admin::RocketAdmin::new(self, config))
+    }
+
+    fn reach(&self) -> BoxFuture<'_, Result<()>> {
+        async { Ok(self.name_servers.route(send::TEMPLATE_TOPIC).await.map(drop)?) }.boxed()
     }
 
     fn close(&self) -> BoxFuture<'_, ()> {

@@ -11,7 +11,7 @@ use super::group::Group;
 use super::member::call::{Answer, Entry, Master, QueueId};
 use super::send;
 use super::wire::frames::{self, INCOMPLETE, LARGEST_PROPERTIES, ORIGIN, TRIMMED};
-use super::wire::{Command, code, status};
+use super::wire::{Command, Stored, code, status};
 use crate::message::{Content, Message};
 use crate::text::printable;
 
@@ -49,6 +49,8 @@ impl Group {
                 topic: copy.topic.clone(),
                 origin: copy.origin.clone(),
                 no_retry: None,
+                queue: copy.queue.clone(),
+                offset: copy.offset,
                 ..original
             };
         } else {
@@ -84,6 +86,41 @@ impl Group {
         Ok(send::addressed(send::single(&copy, &more)?, queue, &copy))
     }
 
+    /// Dead-letters a message with its error, which a send-back has no room for. False if only a send-back will do.
+    pub(super) async fn bury_with_error(&self, to: &Master, entry: &Entry, error: &str) -> Answer<bool> {
+        let (message, content) = (&entry.message, &*entry.message.content);
+        let stored =
+            content.stored.as_ref().filter(|_| content.defect.is_none() && content.no_retry.is_none());
+        let Some((frame, stored)) = stored.and_then(|frame| Some((frame, Stored::read(frame).ok()?))) else {
+            return Ok(false);
+        };
+        let properties = frames::dead_properties(&stored, entry.position, &self.origin_topic(message), error);
+        let Some(properties) = properties.filter(|_| send::fits_in_request(stored.body)) else {
+            return Ok(false);
+        };
+        let copy =
+            Command::new(code::SEND).with("f", stored.compression()).with("i", properties).with("m", false);
+        let copy =
+            send::addressed(copy.with_body(frame.slice_ref(stored.body)), &self.retry_queue(to), content);
+        // Sent to the retry topic with its retries spent, it goes to the dead letters.
+        let copy = copy.with("h", stored.producers_flag()).with("j", message.attempt()).with("l", 0);
+        let response = self.control.ask(to, copy).await?;
+        match response.code() {
+            // With the last three it is stored, and as unconfirmed by a disk or a replica as any send-back.
+            status::SUCCESS | 10..=12 => Ok(true),
+            status::BUSY => Err(response.refusal()),
+            _ => {
+                let why = response.refusal().text;
+                tracing::warn!(id = %printable(message.id()), "its dead letter will lack the error: {}", printable(&why));
+                Ok(false)
+            }
+        }
+    }
+
+    fn retry_queue(&self, to: &Master) -> QueueId {
+        QueueId { topic: self.subscriptions.retry_topic.clone(), broker: to.name.clone(), number: 0 }
+    }
+
     /// Dead-letters a message that the broker cannot copy, for the reason given.
     pub(super) async fn bury(&self, to: &Master, message: &Message, why: &str) -> Answer<()> {
         let id = printable(message.id());
@@ -91,10 +128,8 @@ impl Group {
             tracing::error!(%id, "{why}, and mqrun has no whole copy of it either");
             return Ok(());
         }
-        let queue =
-            QueueId { topic: self.subscriptions.retry_topic.clone(), broker: to.name.clone(), number: 0 };
-        // Sent to the retry topic with its retries spent, it goes to the dead letters.
-        let command = self.copy(message, &queue, &[])?.with("j", message.attempt()).with("l", 0);
+        let command =
+            self.copy(message, &self.retry_queue(to), &[])?.with("j", message.attempt()).with("l", 0);
         self.insist(to, command).await?;
         tracing::error!(%id, "dead: {why}, so it cannot be retried");
         Ok(())

@@ -29,7 +29,7 @@ const BATCH_MESSAGES: usize = 256;
 /// A frame may have 16 MiB with its header.
 const LARGEST_BODY: usize = (16 << 20) - (128 << 10);
 /// A broker that creates topics on demand copies this one, with this many queues.
-const TEMPLATE_TOPIC: &str = "TBW102";
+pub(super) const TEMPLATE_TOPIC: &str = "TBW102";
 const TEMPLATE_QUEUES: i32 = 4;
 
 type Targets = Arc<Vec<(Option<Master>, QueueId)>>;
@@ -306,6 +306,11 @@ fn batch_size(messages: &[Numbered<'_>]) -> usize {
     };
     let sizes = messages.iter().take_while(is_plain).map(|(_, message)| message.content.weight());
     crate::pace::fitting(sizes, BATCH_BYTES).max(1)
+}
+
+/// Whether a body can be sent as it is.
+pub(super) fn fits_in_request(body: &[u8]) -> bool {
+    (1..=LARGEST_BODY).contains(&body.len())
 }
 
 /// The request that sends one message, with `more` of the broker's own properties.

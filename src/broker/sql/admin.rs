@@ -5,7 +5,7 @@ use std::sync::Arc;
 use futures_util::FutureExt;
 
 use super::store::{self, message, message_columns, select};
-use crate::broker::admin::{Admin, Found, SKIPPED, Task};
+use crate::broker::admin::{Admin, Found, Located, SKIPPED, Standing, Task, Wanted};
 use crate::broker::{Head, QueueStatus};
 use crate::config;
 use crate::database::{Database, Row, Statement, sql};
@@ -32,7 +32,7 @@ impl SqlAdmin {
         select(&format!("{columns}, CAST(due_at AS {{integer}}), last_error, dead"), &self.config)
     }
 
-    async fn find(&self, select: Statement) -> Result<Vec<Found>> {
+    async fn fetch(&self, select: Statement) -> Result<Vec<Found>> {
         let found = |row: &Row| {
             let ((place, message), is_dead) = (message(row)?, row.number(11)? != 0);
             let died_at = is_dead.then_some(from_epoch_millis(row.number(9)?));
@@ -70,12 +70,53 @@ impl Admin for SqlAdmin {
 
     fn peek(&mut self, most: usize) -> Task<'_, Vec<Found>> {
         let order = if self.config.keeps_order() { "seq" } else { "due_at, seq" };
-        self.find(self.select().push(&format!(" AND dead = 0 ORDER BY {order} LIMIT {most}"))).boxed()
+        self.fetch(self.select().push(&format!(" AND dead = 0 ORDER BY {order} LIMIT {most}"))).boxed()
+    }
+
+    fn find<'a>(&'a mut self, wanted: &'a Wanted) -> Task<'a, Vec<Located>> {
+        async move {
+            let (mut all, mut after) = (Vec::new(), i64::MIN);
+            loop {
+                // A wildcard in a key, or a collation, only finds too many.
+                let select = match wanted {
+                    Wanted::Id(id) => self.select().push(" AND id = ?").bind(id),
+                    Wanted::Key(key) => self
+                        .select()
+                        .push(" AND message_keys LIKE ?")
+                        .bind(format!("%{}%", key.replace('\\', "_"))),
+                };
+                let page = self
+                    .fetch(select.push(&format!(" AND seq > ? ORDER BY seq LIMIT {PAGE}")).bind(after))
+                    .await?;
+                let Some(last) = page.last() else { return Ok(all) };
+                after = last.place;
+                for found in page.into_iter().filter(|found| wanted.is(&found.message)) {
+                    let standing = if found.died_at.is_some() {
+                        Standing::Dead
+                    } else {
+                        Standing::of_unfinished(&found)
+                    };
+                    all.push(Located { standing, found });
+                }
+            }
+        }
+        .boxed()
+    }
+
+    fn rehearse(&mut self) -> Task<'_, ()> {
+        async {
+            status(&self.database, &self.config).await?;
+            for start in ["UPDATE mqrun_messages SET dead = 0", "DELETE FROM mqrun_messages"] {
+                self.database.rehearse(sql(format!("{start} WHERE seq < 0"))).await?;
+            }
+            Ok(())
+        }
+        .boxed()
     }
 
     fn skip<'a>(&'a mut self, id: &'a str, is_dry: bool) -> Task<'a, Option<Found>> {
         async move {
-            let found = self.find(self.select().push(" AND dead = 0 AND id = ? ORDER BY seq LIMIT 1").bind(id)).await?.pop();
+            let found = self.fetch(self.select().push(" AND dead = 0 AND id = ? ORDER BY seq LIMIT 1").bind(id)).await?.pop();
             if let Some(Found { place, error, .. }) = found.as_ref().filter(|_| !is_dry) {
                 // A member notices that a row which waits for a retry in place has gone.
                 let bury = sql(
@@ -98,7 +139,7 @@ impl Admin for SqlAdmin {
                 .select()
                 .push(&format!(" AND dead = 1 AND seq > ? ORDER BY seq LIMIT {PAGE}"))
                 .bind(self.cursor);
-            let letters = self.find(page).await?;
+            let letters = self.fetch(page).await?;
             self.cursor = letters.last().map_or(self.cursor, |last| last.place);
             Ok(letters)
         }

@@ -62,6 +62,10 @@ impl Broker for Sql {
         Box::new(admin::SqlAdmin::new(self.database.clone(), config))
     }
 
+    fn reach(&self) -> BoxFuture<'_, Result<()>> {
+        store::newest(&self.database).map(|newest| newest.map(drop)).boxed()
+    }
+
     /// Its database may serve others, and is closed by whoever opened it.
     fn close(&self) -> BoxFuture<'_, ()> {
         std::future::ready(()).boxed()

@@ -274,5 +274,7 @@ pub(super) fn message_columns(dialect: crate::database::Dialect) -> String {
 
 pub(super) fn message(row: &Row) -> Result<(i64, Message)> {
     let failures = row.number(1)?.clamp(0, i32::MAX.into());
-    Ok((row.number(0)?, Message::new(row.content(2)?, failures as u32 + 1)))
+    let (seq, mut content) = (row.number(0)?, row.content(2)?);
+    content.offset = Some(seq);
+    Ok((seq, Message::new(content, failures as u32 + 1)))
 }

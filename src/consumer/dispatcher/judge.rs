@@ -101,12 +101,14 @@ impl Dispatcher {
             Attempt::Each(outcomes) if outcomes.len() != count => Attempt::Done(Outcome::retry(
                 format_args!("it gave {} outcomes for {count} messages", outcomes.len()),
             )),
-            Attempt::Interrupted if is_skipped => Attempt::Missed,
-            Attempt::Interrupted => {
+            Attempt::Interrupted | Attempt::Cancelled if is_skipped => Attempt::Missed,
+            Attempt::Interrupted | Attempt::Cancelled => {
                 let error = format!("timed out after {}", self.config.timeout);
                 match self.config.handler {
                     // Its worker was killed, and may have hung for another message.
-                    Handler::Worker(_) => Attempt::Crashed { error, is_down: false },
+                    Handler::Worker(_) if attempt == Attempt::Interrupted => {
+                        Attempt::Crashed { error, is_down: false }
+                    }
                     _ => Attempt::Done(Outcome::retry(error)),
                 }
             }
@@ -128,7 +130,7 @@ impl Dispatcher {
                 Attempt::Crashed { error, is_down } => {
                     self.judge_crash(item, error, in_outage || *is_down, company)
                 }
-                Attempt::Interrupted => unreachable!("it is a failure by now"),
+                Attempt::Interrupted | Attempt::Cancelled => unreachable!("it is a failure by now"),
             };
             match verdict {
                 Verdict::Failed { .. } | Verdict::Wait => failed_lanes.extend(item.lane),
@@ -294,6 +296,10 @@ impl Dispatcher {
     fn dead(&mut self, item: &Item, error: String) -> Settlement {
         self.stats.note_dead(&item.message, &error);
         Settlement::Dead { error }
+    }
+
+    pub fn is_skipped(&self, slot: usize) -> bool {
+        self.jobs[slot].iter().flat_map(|job| &job.items).any(|item| item.is_skipped)
     }
 
     /// Dead-letters a message that is running, or waits for a retry in place. False if none has this id.

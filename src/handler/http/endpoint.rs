@@ -35,8 +35,8 @@ pub(super) enum Fault {
     Broken(Error),
 }
 
-fn broken(error: impl std::error::Error) -> Fault {
-    Fault::Broken(Error::foreign(&error))
+fn broken(error: impl Into<crate::error::BoxError>) -> Fault {
+    Fault::Broken(Error::foreign(error))
 }
 
 impl Endpoint {
@@ -120,7 +120,7 @@ impl Endpoint {
         };
         exchange.await.map_err(reqwest::Error::without_url).map_err(|error| match error.is_connect() {
             true => Fault::Unreachable(
-                Error::foreign(&error).within(format_args!("cannot connect to {}", self.url.address())),
+                Error::foreign(error).within(format_args!("cannot connect to {}", self.url.address())),
             ),
             false => broken(error),
         })

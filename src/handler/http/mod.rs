@@ -10,7 +10,8 @@ use hyper::header::{CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use serde_json::Value;
 
-use super::{Attempt, answer};
+use super::Attempt;
+use super::answer::Reply;
 use crate::config;
 use crate::error::{Context, Error, Result};
 use crate::http::{MAX_ANSWER_BYTES, connect};
@@ -70,7 +71,7 @@ impl Http {
         let answer =
             if self.is_batched { self.post_batch(messages).await } else { self.post_one(&messages[0]).await };
         let error = match answer {
-            Ok(answer) => return self.judge(&answer),
+            Ok(answer) => return self.judge(&answer, messages),
             Err(Fault::Unreachable(error)) => return Attempt::Done(Outcome::unreachable(error)),
             Err(Fault::Broken(error)) => error,
         };
@@ -151,14 +152,17 @@ impl Http {
                 headers.insert(name, value);
             }
         }
+        for (name, value) in crate::trace::context(message) {
+            headers.extend(value.parse::<HeaderValue>().map(|value| (HeaderName::from_static(name), value)));
+        }
         self.headers.iter().for_each(|(name, value)| drop(headers.insert(name, value.clone())));
         headers
     }
 
-    fn judge(&self, Answer { status, retry_after, body }: &Answer) -> Attempt {
+    fn judge(&self, Answer { status, retry_after, body }: &Answer, messages: &[Message]) -> Attempt {
         Attempt::Done(if status.is_success() {
             match self.check_answer(body).and_then(|()| self.outcomes_in(body)) {
-                Ok(Some(outcomes)) => return Attempt::Each(outcomes),
+                Ok(Some(reply)) => return reply.apply(messages, true, body),
                 Ok(None) => Outcome::Ack,
                 Err(error) => Outcome::retry(error),
             }
@@ -170,7 +174,7 @@ impl Http {
     }
 
     /// An answer that may hold failures which cannot be read must not pass for an ack.
-    fn outcomes_in(&self, answer: &[u8]) -> Result<Option<Vec<Outcome>>> {
+    fn outcomes_in(&self, answer: &[u8]) -> Result<Option<Reply>> {
         if !self.is_batched {
             return Ok(None);
         }
@@ -184,11 +188,7 @@ impl Http {
         let whole = serde_json::from_str(&text).context("the answer has `outcomes`, and is not JSON")?;
         let misplaced = || Error::failed("`outcomes` must be at the top level of the answer");
         let outcomes = json::find(whole, &["outcomes".into()]).ok_or_else(misplaced)?;
-        if outcomes.get() == "null" {
-            Ok(None)
-        } else {
-            answer::read_each(outcomes).map(Some).map_err(Error::failed)
-        }
+        Ok((outcomes.get() != "null").then(|| Reply::of_each(outcomes)))
     }
 
     fn check_answer(&self, answer: &[u8]) -> Result<()> {

@@ -1,15 +1,18 @@
 //! The JSON lines that pass between mqrun and a worker.
 
+use std::sync::LazyLock;
+
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
+use tracing::Level;
 
-use crate::handler::Attempt;
-use crate::handler::answer::{Answer, read_each};
+use crate::handler::answer::{Answer, Reply};
 use crate::json;
 use crate::message::{Fields, Message};
 
 pub(super) const READY_LINE: &str = r#"{"ready": true}"#;
-pub(super) const MAX_LINE_BYTES: usize = 1 << 20;
+pub(super) const MAX_LINE_BYTES: usize = 16 << 20;
+const TOO_LONG: &str = "the line is longer than 16 MiB";
 
 #[derive(Serialize)]
 struct Delivery<'a> {
@@ -30,6 +33,15 @@ pub(super) enum Work {
     Batch(Vec<Message>),
 }
 
+impl Work {
+    pub fn messages(&self) -> &[Message] {
+        match self {
+            Self::One(message) => std::slice::from_ref(message),
+            Self::Batch(messages) => messages,
+        }
+    }
+}
+
 pub(super) fn write_delivery(
     out: &mut impl std::io::Write,
     delivery: u64,
@@ -47,25 +59,55 @@ pub(super) fn write_delivery(
     out.write_all(b"\n")
 }
 
-#[derive(Debug, PartialEq)]
+pub(super) fn cancel_line(delivery: u64) -> String {
+    format!("{{\"cancel\":{delivery}}}\n")
+}
+
+pub(super) fn draining_line(is_draining: bool) -> String {
+    format!("{{\"draining\":{is_draining}}}\n")
+}
+
+/// The kinds of line that a worker has asked for, beside deliveries.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(super) struct Accepts {
+    pub cancel: bool,
+    pub drain: bool,
+}
+
+#[derive(Debug)]
 pub(super) enum Said {
-    Ready,
-    Answer(u64, Attempt),
+    Ready(Accepts),
+    Answer(u64, Reply),
+    Log(LogEvent),
     /// Meant as an answer, but wrong in this way.
     Malformed(&'static str),
     /// Anything else is the worker's own output.
     Chatter,
 }
 
+#[derive(Debug)]
+pub(super) struct LogEvent {
+    pub delivery: u64,
+    /// Which message of a batch.
+    pub index: usize,
+    pub level: Level,
+    pub text: String,
+}
+
 #[derive(Deserialize)]
 struct Line<'a> {
     #[serde(borrow)]
     ready: Option<&'a RawValue>,
+    accepts: Option<&'a RawValue>,
     delivery: Option<&'a RawValue>,
     outcome: Option<&'a RawValue>,
     error: Option<&'a RawValue>,
     delay: Option<&'a RawValue>,
+    send: Option<&'a RawValue>,
     outcomes: Option<&'a RawValue>,
+    log: Option<&'a RawValue>,
+    level: Option<&'a RawValue>,
+    index: Option<&'a RawValue>,
 }
 
 pub(super) fn read(line: &[u8]) -> Said {
@@ -75,19 +117,64 @@ pub(super) fn read(line: &[u8]) -> Said {
         return Said::Chatter;
     };
     let Some(delivery) = line.delivery else {
-        return if line.ready.map(RawValue::get) == Some("true") { Said::Ready } else { Said::Chatter };
+        return if line.ready.map(RawValue::get) == Some("true") {
+            Said::Ready(line.accepts())
+        } else {
+            Said::Chatter
+        };
     };
     let Ok(delivery) = delivery.get().parse() else {
         return Said::Malformed("`delivery` must be the number it was given");
     };
-    let attempt = match line.outcomes {
-        // An `outcome` for all must not hide a failure in `outcomes`.
-        Some(outcomes) if line.outcome.is_none() || read_each(outcomes).is_ok_and(|all| !all.is_empty()) => {
-            read_each(outcomes).map(Attempt::Each)
+    let answer = Answer { outcome: line.outcome, error: line.error, delay: line.delay, send: line.send };
+    let is_empty =
+        |list: &RawValue| serde_json::from_str::<Vec<&RawValue>>(list.get()).is_ok_and(|all| all.is_empty());
+    let reply = match (line.outcomes, line.log) {
+        (None, Some(log)) if line.outcome.is_none() => return Said::Log(line.log_event(delivery, log)),
+        (Some(_), _) if line.send.is_some_and(|send| !is_empty(send)) => {
+            Reply::malformed("`send` belongs in each of `outcomes`")
         }
-        _ => Answer { outcome: line.outcome, error: line.error, delay: line.delay }.read().map(Attempt::Done),
+        // An `outcome` for all must not hide a failure in `outcomes`.
+        (Some(outcomes), _) if line.outcome.is_none() || !is_empty(outcomes) => Reply::of_each(outcomes),
+        _ => match answer.read() {
+            Ok(outcome) => Reply::of_one(&answer, outcome),
+            Err(why) => return Said::Malformed(why),
+        },
     };
-    attempt.map_or_else(Said::Malformed, |attempt| Said::Answer(delivery, attempt))
+    Said::Answer(delivery, reply)
+}
+
+/// The start of a line that is too long. It fails its attempt if it shows itself to be an answer.
+pub(super) fn read_cut(start: &[u8]) -> Said {
+    static ANSWER: LazyLock<Option<regex::bytes::Regex>> = LazyLock::new(|| {
+        regex::bytes::Regex::new(r#"^\s*\{\s*"delivery"\s*:\s*([0-9]+)\s*,\s*"(?:outcome|send)"#).ok()
+    });
+    let found = ANSWER.as_ref().and_then(|answer| answer.captures(start));
+    match found.and_then(|found| str::from_utf8(&found[1]).ok()?.parse().ok()) {
+        Some(delivery) => Said::Answer(delivery, Reply::malformed(TOO_LONG)),
+        None => Said::Malformed(TOO_LONG),
+    }
+}
+
+impl Line<'_> {
+    /// A later mqrun may know more kinds, so unknown ones are passed over.
+    fn accepts(&self) -> Accepts {
+        let kinds: Vec<String> =
+            self.accepts.and_then(|all| serde_json::from_str(all.get()).ok()).unwrap_or_default();
+        let has = |wanted: &str| kinds.iter().any(|kind| kind.eq_ignore_ascii_case(wanted));
+        Accepts { cancel: has("cancel"), drain: has("drain") }
+    }
+
+    fn log_event(&self, delivery: u64, log: &RawValue) -> LogEvent {
+        let level = match self.level.map(|level| json::plain(level).to_ascii_lowercase()).as_deref() {
+            Some("error" | "fatal" | "critical") => Level::ERROR,
+            Some("warn" | "warning") => Level::WARN,
+            Some("debug" | "trace") => Level::DEBUG,
+            _ => Level::INFO,
+        };
+        let index = self.index.and_then(|index| index.get().parse().ok()).unwrap_or(0);
+        LogEvent { delivery, index, level, text: crate::text::lossy(&json::plain(log)) }
+    }
 }
 
 #[cfg(test)]
@@ -95,39 +182,64 @@ mod tests {
     use std::time::Duration;
 
     use super::*;
+    use crate::handler::Attempt;
     use crate::message::Outcome;
+
+    fn outcome(line: &str) -> Outcome {
+        match read(line.as_bytes()) {
+            Said::Answer(7, Reply { attempt: Attempt::Done(outcome), .. }) => outcome,
+            other => panic!("{line}: {other:?}"),
+        }
+    }
 
     #[test]
     fn only_a_whole_answer_settles_anything() {
-        assert_eq!(read(b"\xEF\xBB\xBF{\"ready\":true}"), Said::Ready);
+        assert!(matches!(
+            read(b"\xEF\xBB\xBF{\"ready\":true}"),
+            Said::Ready(Accepts { cancel: false, drain: false })
+        ));
         assert_eq!(
-            read(br#"{"delivery": 7, "outcome": "ACK", "error": null}"#),
-            Said::Answer(7, Attempt::Done(Outcome::Ack))
+            outcome(r#"{"delivery": 7, "outcome": "ACK", "error": null, "log": "done"}"#),
+            Outcome::Ack
         );
         let retry = Outcome::Retry { error: "down".into(), delay: Some(Duration::from_secs(30)) };
-        assert_eq!(
-            read(br#"{"delivery":1,"outcome":"retry","error":"down","delay":"30s"}"#),
-            Said::Answer(1, Attempt::Done(retry))
-        );
+        assert_eq!(outcome(r#"{"delivery":7,"outcome":"retry","error":"down","delay":"30s"}"#), retry);
         for line in [
             r#"{"delivery": 7}"#,
-            r#"{"delivery": 7, "outcomes": ["ack"]}"#,
-            r#"{"delivery": 7, "outcomes": [{"outcome": "ack"}, {}]}"#,
             r#"{"delivery": 7, "outcome": "ok"}"#,
             r#"{"delivery": -1, "outcome": "ack"}"#,
         ] {
             assert!(matches!(read(line.as_bytes()), Said::Malformed(_)), "{line}");
         }
         for line in ["", "hello", "[7]", r#"{"ready": false}"#, r#"x{"delivery": 7, "outcome": "ack"}"#] {
-            assert_eq!(read(line.as_bytes()), Said::Chatter, "{line}");
+            assert!(matches!(read(line.as_bytes()), Said::Chatter), "{line}");
         }
     }
 
     #[test]
-    fn a_delay_without_a_unit_still_retries_and_says_why() {
-        let said = read(br#"{"delivery": 1, "outcome": "retry", "delay": 30}"#);
-        assert!(
-            matches!(said, Said::Answer(1, Attempt::Done(Outcome::Retry { error, delay: None })) if error.contains("unit"))
-        );
+    fn malformed_outcomes_and_sends_fail_the_attempt_with_the_reason() {
+        for (fields, reason) in [
+            (r#""outcomes": ["ack"]"#, "a list of objects"),
+            (r#""outcome": "ack", "outcomes": [{"outcome": "ack"}, {}]"#, "must be ack, retry or dead"),
+            (r#""outcomes": [{"outcome": "ack"}], "send": [{}]"#, "in each of `outcomes`"),
+            (r#""outcome": "ack", "send": {"topic": "t", "body": ""}"#, "must be a list"),
+            (r#""outcome": "ack", "send": [{"body": ""}]"#, "missing field `topic`"),
+            (r#""outcome": "ack", "send": [{"topic": "t"}]"#, "exactly one of `body`"),
+            (r#""outcome": "ack", "send": [{"topic": "t", "body": {}}]"#, "expected a string"),
+            (
+                r#""outcome": "ack", "send": [{"topic": "t", "body": "", "tags": "a"}]"#,
+                "unknown field `tags`",
+            ),
+            (r#""outcome": "ack", "send": [{"topic": "t", "body": "", "delay": 5}]"#, "unit"),
+            (r#""outcome": "ack", "send": [{"topic": "t", "body": "", "keys": [null]}]"#, "a key must be"),
+            (r#""outcome": "dead", "send": [{"topic": "t", "body": ""}]"#, "only with an ack"),
+            (r#""outcome": "retry", "delay": 30"#, "unit"),
+        ] {
+            let said = outcome(&format!(r#"{{"delivery": 7, {fields}}}"#));
+            assert!(
+                matches!(&said, Outcome::Retry { error, delay: None } if error.contains(reason)),
+                "{said:?}"
+            );
+        }
     }
 }

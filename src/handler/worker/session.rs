@@ -1,17 +1,18 @@
 //! One worker process, from its start to its end.
 
 use std::collections::HashMap;
+use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use bytes::{Buf, BufMut, BytesMut};
 use nix::sys::signal::Signal;
 use tokio::io::AsyncWriteExt;
 use tokio::process::{ChildStdin, ChildStdout};
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
-use super::protocol::{self, MAX_LINE_BYTES, READY_LINE, Said, Work};
+use super::protocol::{self, Accepts, MAX_LINE_BYTES, READY_LINE, Said, Work};
 use crate::config::{CommandLine, HumanDuration, Place};
 use crate::error::{Context, Error, Result};
 use crate::handler::Attempt;
@@ -25,8 +26,30 @@ const LINGER: Duration = Duration::from_millis(200);
 const WRITE_AHEAD_BYTES: usize = 64 << 10;
 
 pub(super) struct Job {
+    pub delivery: u64,
     pub work: Work,
     pub reply: oneshot::Sender<Attempt>,
+}
+
+/// The way to a worker that is ready.
+pub(super) struct Inbox {
+    pub jobs: mpsc::UnboundedSender<Job>,
+    /// None if it has not asked for them.
+    pub cancels: Option<mpsc::UnboundedSender<u64>>,
+    pub hung: CancellationToken,
+    pub deliveries: AtomicU64,
+    /// How many it has been given. A batch counts as its messages.
+    pub messages: AtomicU64,
+    pub pid: nix::unistd::Pid,
+}
+
+/// The other end of an [`Inbox`].
+pub(super) struct Mail {
+    jobs: mpsc::UnboundedReceiver<Job>,
+    cancels: mpsc::UnboundedReceiver<u64>,
+    hung: CancellationToken,
+    /// None if it has not asked to hear of that.
+    draining: Option<watch::Receiver<bool>>,
 }
 
 pub(super) struct Session {
@@ -39,15 +62,15 @@ struct Input {
     stdin: ChildStdin,
     unwritten: BytesMut,
     written: u64,
-    deliveries: u64,
 }
 
 struct Output {
     lines: Lines<ChildStdout>,
     log: Log,
     /// Each unanswered delivery, with where its line starts in the input.
-    waiting: HashMap<u64, (u64, oneshot::Sender<Attempt>)>,
-    is_ready: bool,
+    waiting: HashMap<u64, (u64, Job)>,
+    /// Some once it is ready.
+    accepts: Option<Accepts>,
     answered: bool,
 }
 
@@ -59,12 +82,12 @@ impl Session {
         let lines = Lines::new(stdout, MAX_LINE_BYTES);
         Ok(Self {
             child,
-            input: Input { stdin, unwritten: BytesMut::new(), written: 0, deliveries: 0 },
+            input: Input { stdin, unwritten: BytesMut::new(), written: 0 },
             output: Output {
                 lines,
                 log: Log::new(name),
                 waiting: HashMap::new(),
-                is_ready: false,
+                accepts: None,
                 answered: false,
             },
         })
@@ -72,8 +95,8 @@ impl Session {
 
     pub async fn ready(&mut self, limit: HumanDuration) -> Result<()> {
         let said_so = async {
-            while !self.output.is_ready && self.output.read().await? {}
-            if self.output.is_ready {
+            while self.output.accepts.is_none() && self.output.read().await? {}
+            if self.output.accepts.is_some() {
                 return Ok(());
             }
             let status = self.child.finish().await?;
@@ -90,21 +113,49 @@ impl Session {
         })
     }
 
-    /// Passes jobs in and answers out, until the worker dies or `hung` is cancelled.
-    pub async fn serve(
-        &mut self,
-        jobs: &mut mpsc::UnboundedReceiver<Job>,
-        hung: &CancellationToken,
-    ) -> Error {
-        let (input, output) = (&mut self.input, &mut self.output);
+    /// For a worker that is ready.
+    pub fn open(&self, mut draining: watch::Receiver<bool>) -> (Inbox, Mail) {
+        let accepts = self.output.accepts.unwrap_or_default();
+        let (jobs, job_queue) = mpsc::unbounded_channel();
+        let (cancels, cancel_queue) = mpsc::unbounded_channel();
+        let hung = CancellationToken::new();
+        if *draining.borrow_and_update() {
+            draining.mark_changed();
+        }
+        let draining = accepts.drain.then_some(draining);
+        let mail = Mail { jobs: job_queue, cancels: cancel_queue, hung: hung.clone(), draining };
+        let cancels = accepts.cancel.then_some(cancels);
+        (Inbox { jobs, cancels, hung, deliveries: 0.into(), messages: 0.into(), pid: self.child.pid() }, mail)
+    }
 
+    /// Passes jobs in and answers out. Fails if the worker dies or hangs, and ends well once `retired` is cancelled
+    /// and all that it was given is answered.
+    pub async fn serve(&mut self, mail: Mail, retired: &CancellationToken) -> Result<()> {
+        let Mail { mut jobs, mut cancels, hung, mut draining } = mail;
+        let (input, output) = (&mut self.input, &mut self.output);
         let mut is_hung = std::pin::pin!(hung.cancelled());
+        let mut is_retired = std::pin::pin!(retired.cancelled());
+        let (mut is_open, mut may_cancel) = (true, true);
         let broken = loop {
+            if !is_open && jobs.is_empty() && output.waiting.is_empty() {
+                return Ok(());
+            }
             tokio::select! {
                 Some(job) = jobs.recv(), if input.has_room() => {
-                    if let Err(error) = input.queue_at_hand(job, jobs, output) {
+                    if let Err(error) = input.queue_at_hand(job, &mut jobs, output) {
                         break error;
                     }
+                }
+                () = &mut is_retired, if is_open => {
+                    is_open = false;
+                    jobs.close();
+                }
+                cancelled = cancels.recv(), if may_cancel => match cancelled {
+                    Some(delivery) => input.say(&protocol::cancel_line(delivery)),
+                    None => may_cancel = false,
+                },
+                Some(is_draining) = next_change(&mut draining), if draining.is_some() => {
+                    input.say(&protocol::draining_line(is_draining));
                 }
                 written = input.stdin.write(&input.unwritten), if !input.unwritten.is_empty() => match written {
                     Ok(bytes) => input.wrote(bytes),
@@ -116,14 +167,15 @@ impl Session {
                     Err(error) => break error,
                 },
                 _ = self.child.wait() => break Error::failed("it exited"),
-                () = &mut is_hung => return Error::failed("it was killed to end an attempt that overran"),
+                () = &mut is_hung => return Err(Error::failed("it was killed to end an attempt that overran")),
             }
         };
-        match timeout(LINGER, self.child.finish()).await {
+        jobs.close();
+        Err(match timeout(LINGER, self.child.finish()).await {
             Ok(Ok(status)) => Error::failed(format!("it died ({})", self.child.describe(status))),
             Ok(Err(error)) => error,
             Err(_) => broken,
-        }
+        })
     }
 
     /// Kills the worker, and only then fails what it left unanswered. Says whether it ever answered.
@@ -133,7 +185,7 @@ impl Session {
         let read = timeout(LINGER, self.output.read_to_end()).await.unwrap_or(Ok(()));
         let unread = unread_bytes(&self.input.stdin).context("cannot ask what it had read");
         let consumed = self.input.written.saturating_sub(*unread.as_ref().unwrap_or(&0));
-        for (start, reply) in self.output.waiting.into_values() {
+        for (start, Job { reply, .. }) in self.output.waiting.into_values() {
             let crashed = || Attempt::Crashed { error: format!("its worker is gone: {why}"), is_down: false };
             // The job is gone only if it was dropped, and then nothing is settled.
             drop(reply.send(if start >= consumed { Attempt::Missed } else { crashed() }));
@@ -170,7 +222,17 @@ impl Session {
     }
 }
 
+async fn next_change(flag: &mut Option<watch::Receiver<bool>>) -> Option<bool> {
+    let flag = flag.as_mut()?;
+    flag.changed().await.ok()?;
+    Some(*flag.borrow_and_update())
+}
+
 impl Input {
+    fn say(&mut self, line: &str) {
+        self.unwritten.extend_from_slice(line.as_bytes());
+    }
+
     fn has_room(&self) -> bool {
         self.unwritten.len() < WRITE_AHEAD_BYTES
     }
@@ -198,10 +260,10 @@ impl Input {
         Ok(())
     }
     fn queue(&mut self, job: Job, output: &mut Output) -> Result<()> {
-        self.deliveries += 1;
-        output.waiting.insert(self.deliveries, (self.written + self.unwritten.len() as u64, job.reply));
-        let mut out = (&mut self.unwritten).writer();
-        protocol::write_delivery(&mut out, self.deliveries, &job.work).context("cannot encode a message")
+        let start = self.written + self.unwritten.len() as u64;
+        let written = protocol::write_delivery(&mut (&mut self.unwritten).writer(), job.delivery, &job.work);
+        output.waiting.insert(job.delivery, (start, job));
+        written.context("cannot encode a message")
     }
 }
 
@@ -209,26 +271,27 @@ impl Output {
     /// Acts on one line. False at the end of the output. Safe to cancel.
     async fn read(&mut self) -> Result<bool> {
         let Some(line) = self.lines.next().await.context("cannot read from it")? else { return Ok(false) };
-        let said = if line.cut {
-            Said::Malformed("the line is longer than 1 MiB")
-        } else {
-            protocol::read(line.bytes)
-        };
+        let said = if line.cut { protocol::read_cut(line.bytes) } else { protocol::read(line.bytes) };
         let note = match said {
-            Said::Ready if !self.is_ready => {
-                self.is_ready = true;
+            Said::Log(event) => {
+                let job = self.waiting.get(&event.delivery).map(|(_, job)| job.work.messages());
+                self.log.event(event.level, job.and_then(|messages| messages.get(event.index)), &event.text);
                 return Ok(true);
             }
-            Said::Answer(delivery, attempt) => match self.waiting.remove(&delivery) {
-                Some((_, reply)) => {
+            Said::Ready(accepts) if self.accepts.is_none() => {
+                self.accepts = Some(accepts);
+                return Ok(true);
+            }
+            Said::Answer(delivery, said) => match self.waiting.remove(&delivery) {
+                Some((_, Job { work, reply, .. })) => {
                     self.answered = true;
-                    drop(reply.send(attempt));
+                    drop(reply.send(said.apply(work.messages(), matches!(work, Work::Batch(_)), line.bytes)));
                     return Ok(true);
                 }
                 None => "ignored, as no such delivery is waiting: ".into(),
             },
             Said::Malformed(why) => format!("ignored, as {why}: "),
-            Said::Ready | Said::Chatter => String::new(),
+            Said::Ready(_) | Said::Chatter => String::new(),
         };
         self.log.line(&note, line.bytes);
         Ok(true)

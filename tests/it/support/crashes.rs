@@ -205,3 +205,40 @@ pub fn relay(version: Version, count: usize) {
     site.assert_exactly_once(count);
     assert_eq!(site.ledger().out_of_order(), 0);
 }
+
+/// Kills members whose worker sends a follow-up for each message, while a consumer with `dedup` takes those. Checks that
+/// it runs each once. Returns how many messages ran twice upstream.
+pub fn with_follow_ups(count: usize, kills: usize) -> usize {
+    let cluster = Cluster::shared(Version::V5);
+    let site = Site::on(&cluster, 6).worker(&format!("concurrency: {CONCURRENCY}"));
+    let downstream = Site::on(&cluster, 2).with("", "concurrency: 64, dedup: {store: local}");
+    site.send_numbers(0..count);
+    let mut consumer = Process::spawn(downstream.command(example("member")).arg("mqrun.yaml"));
+    let send = serde_json::json!({"topic": downstream.topic}).to_string();
+    let spawn = |name: &str| site.spawn(&[("MQRUN_STATE_DIR", name), ("WORK_MS", "20"), ("SEND", &send)]);
+    kill_in_turn(kills, count, spawn, || site.ledger().counts.len());
+    downstream.done(count);
+    until("the last copies", || downstream.status()["consumers"][0]["lag"] == 0);
+    consumer.stop();
+    downstream.assert_exactly_once(count);
+    site.ledger().tally(count).twice
+}
+
+/// Runs a worker that leaks 1 MiB for each message. Checks that none fails or repeats, and returns how many workers
+/// there were and the most messages that one had.
+pub fn with_a_leak(count: usize, recycle: &str) -> (usize, usize) {
+    // The shell stays, so the memory is that of a child.
+    let handler = format!("handler: {{worker: 'python3 worker.py; true', processes: 1, recycle: {recycle}}}");
+    let site = Site::local().with("", &format!("retry: 0, {handler}"));
+    site.send(&(0..count).map(|number| format!("leak:{number} ")).collect::<String>(), &[]);
+    let mut app = site.start_with(&[("WORK_MS", "10")]);
+    (1..=20).for_each(|part| site.done(part * count / 20));
+    app.stop();
+    site.assert_exactly_once(count);
+    assert_eq!((site.retries(), site.dead_letters()), (0, 0));
+    assert!(!app.log().contains("WARN") && !app.log().contains("ERROR"));
+    let mut by_worker = std::collections::BTreeMap::<u64, usize>::new();
+    site.seen().iter().for_each(|seen| *by_worker.entry(seen["pid"].as_u64().unwrap()).or_default() += 1);
+    assert!(!by_worker.keys().any(|pid| is_alive(*pid as u32)));
+    (by_worker.len(), by_worker.into_values().max().unwrap())
+}

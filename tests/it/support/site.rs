@@ -18,6 +18,13 @@ pub fn released_program() -> PathBuf {
     format!("{ROOT}/target/released/mqrun").into()
 }
 
+/// Something of the worker packages, as `tests/packages/install` has installed them.
+pub fn installed(name: &str) -> String {
+    let cache =
+        std::env::var("XDG_CACHE_HOME").unwrap_or_else(|_| std::env::var("HOME").unwrap() + "/.cache");
+    format!("{cache}/mqrun/packages/{name}")
+}
+
 pub fn example(name: &str) -> PathBuf {
     program().with_file_name("examples").join(name)
 }
@@ -141,6 +148,12 @@ impl Site {
         );
     }
 
+    /// Adds a consumer of another topic, on the same broker, after those that the file has.
+    pub fn add_consumer(&self, name: &str, topic: &str, settings: &str) {
+        let line = format!("  {name}: {{topic: {topic}, group: {topic}, {settings}}}\n");
+        self.write("mqrun.yaml", self.read("mqrun.yaml") + &line);
+    }
+
     pub fn with(self, top: &str, settings: &str) -> Self {
         self.configure(top, settings);
         self
@@ -176,6 +189,7 @@ impl Site {
             "MQRUN_LOG",
             "STATE_DIRECTORY",
             "NOTIFY_SOCKET",
+            "OTEL_EXPORTER_OTLP_ENDPOINT",
             "http_proxy",
             "HTTP_PROXY",
         ] {

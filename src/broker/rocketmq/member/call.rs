@@ -115,6 +115,8 @@ pub(crate) enum Ask {
     SendBack {
         entry: Entry,
         level: i32,
+        /// For a dead letter.
+        error: Option<String>,
     },
 }
 

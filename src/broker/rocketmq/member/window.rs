@@ -41,6 +41,7 @@ pub(super) struct Window {
 struct Return {
     entry: Entry,
     level: i32,
+    error: Option<String>,
     in_flight: bool,
 }
 
@@ -133,11 +134,14 @@ impl Window {
         if let Some(level) = level {
             self.send_back(entry, level);
         }
+        if let (Settlement::Dead { error }, Some(dead)) = (settlement, self.returning.get_mut(&offset)) {
+            dead.error = Some(error.clone());
+        }
     }
 
     pub fn send_back(&mut self, entry: Entry, level: i32) {
         self.load.add(entry.message.body().len());
-        self.returning.insert(entry.offset, Return { entry, level, in_flight: false });
+        self.returning.insert(entry.offset, Return { entry, level, error: None, in_flight: false });
     }
 
     /// Sends back what was left undone below finished messages, so that the commit can pass it. False if none was.
@@ -170,7 +174,7 @@ impl Window {
     pub fn next_returns(&mut self) -> impl Iterator<Item = Ask> {
         self.returning.values_mut().take(SEND_BACKS_AT_ONCE).filter(|sent| !sent.in_flight).map(|sent| {
             sent.in_flight = true;
-            Ask::SendBack { entry: sent.entry.clone(), level: sent.level }
+            Ask::SendBack { entry: sent.entry.clone(), level: sent.level, error: sent.error.clone() }
         })
     }
 
@@ -182,7 +186,8 @@ impl Window {
                 self.changes += 1;
                 let message = Message::new(Content::unreadable(sent.entry.message.id(), "not kept"), 1);
                 let entry = Entry { message, ..sent.entry };
-                self.at_risk.push_back((now, Return { entry, level: sent.level, in_flight: false }));
+                self.at_risk
+                    .push_back((now, Return { entry, level: sent.level, error: None, in_flight: false }));
                 self.returning.remove(&offset);
             }
             Some(sent) => sent.in_flight = false,

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io::{ErrorKind, Read, Write};
+use std::sync::Arc;
 
 use bytes::{Buf, BufMut, Bytes};
 
@@ -14,6 +15,9 @@ use crate::text::from_epoch_millis;
 pub(crate) const REPLAY_OF: &str = "__MQRUN_REPLAY_OF";
 /// On a copy whose largest properties are left out. Its original has them.
 pub(crate) const TRIMMED: &str = "__MQRUN_TRIMMED";
+/// On a dead letter, why it died.
+const LAST_ERROR: &str = "__MQRUN_ERROR";
+const LONGEST_ERROR: usize = 1000;
 pub(crate) const ORIGIN: &str = "ORIGIN_MESSAGE_ID";
 /// The broker stores 32,767 bytes of properties, and adds a few hundred to a retry.
 pub(crate) const LARGEST_PROPERTIES: usize = i16::MAX as usize - 512;
@@ -72,6 +76,7 @@ pub(crate) fn decode(
     mut from: i64,
     room: usize,
     prefix: &str,
+    queue: &Arc<str>,
 ) -> Answer<(Vec<Entry>, bool)> {
     let (mut entries, mut bytes) = (Vec::new(), 0);
     while frames.len() >= FIXED_BYTES && (bytes < room || entries.is_empty()) {
@@ -80,18 +85,21 @@ pub(crate) fn decode(
         if !(FIXED_BYTES..=frames.len()).contains(&size) || !(from..i64::MAX).contains(&offset) {
             break;
         }
-        let (stored_at, replay_of, message) = match Stored::read(&frames[..size]) {
+        let (stored_at, replay_of, (mut content, attempt)) = match Stored::read(&frames[..size]) {
             Ok(stored) if stored.flags & INNER_BATCH != 0 => {
                 return Err(Fault::refused("mqrun cannot read topics of the type BatchCQ"));
             }
-            Ok(stored) => {
-                (stored.stored_at, replay_of(&stored), message(&stored, &frames, position, prefix)?)
-            }
-            Err(why) => {
-                (i64::MAX, None, Message::new(Content::unreadable(format!("at-position-{position}"), why), 1))
-            }
+            Ok(stored) => (
+                stored.stored_at,
+                replay_of(&stored),
+                (content(&stored, &frames, position, prefix)?, stored.retries.max(0) as u32 + 1),
+            ),
+            Err(why) => (i64::MAX, None, (Content::unreadable(format!("at-position-{position}"), why), 1)),
         };
         frames.advance(size);
+        content.queue = Some(queue.clone());
+        content.offset = Some(offset);
+        let message = Message::new(content, attempt);
         (bytes, from) = (bytes + message.body().len(), offset + 1);
         entries.push(Entry { offset, position, stored_at, replay_of, message });
     }
@@ -99,6 +107,40 @@ pub(crate) fn decode(
         return Err(Fault::refused(format_args!("what it sent for offset {from} is not a message")));
     }
     Ok((entries, frames.is_empty()))
+}
+
+/// Splits the answer to a query by key, whose messages are of any queue and in any order.
+pub(crate) fn split(mut frames: Bytes) -> impl Iterator<Item = Bytes> {
+    std::iter::from_fn(move || {
+        let size = u32::from_be_bytes(*frames.first_chunk()?) as usize;
+        (FIXED_BYTES..=frames.len()).contains(&size).then(|| frames.split_to(size))
+    })
+}
+
+/// One of those that the broker keeps for itself.
+pub(crate) fn system_property(content: &Content, name: &str) -> Option<String> {
+    let stored = Stored::read(content.stored.as_ref()?).ok()?;
+    stored.properties().filter(|(own, _)| *own == name).last().map(|(_, value)| value.into())
+}
+
+pub(crate) fn last_error(content: &Content) -> Option<String> {
+    system_property(content, LAST_ERROR)
+}
+
+/// The properties that the broker would give a dead letter of this message, and its error. None if they do not fit.
+pub(crate) fn dead_properties(stored: &Stored, position: i64, topic: &str, error: &str) -> Option<String> {
+    // The others would delay the copy, or send it elsewhere.
+    let is_kept = |name: &str| {
+        !is_system_property(name)
+            || name.starts_with("__")
+            || matches!(name, "UNIQ_KEY" | "KEYS" | "TAGS" | ORIGIN)
+    };
+    let place = place_id(stored, position);
+    let error = error[..error.floor_char_boundary(LONGEST_ERROR)].replace(['\0', '\u{1}', '\u{2}'], " ");
+    let mut all = BTreeMap::from([(ORIGIN, place.as_str())]);
+    all.extend(stored.properties().filter(|(name, _)| is_kept(name)));
+    all.extend([("RETRY_TOPIC", topic), (LAST_ERROR, &error)]);
+    Some(join(all)).filter(|text| text.len() <= LARGEST_PROPERTIES)
 }
 
 fn replay_of(stored: &Stored) -> Option<i64> {
@@ -112,11 +154,10 @@ pub(crate) fn original(frame: &Bytes, id: &str) -> Answer<Option<Content>> {
         ids.peek().is_none() || ids.any(|(_, own)| own == id)
     };
     let Some(stored) = Stored::read(frame).ok().filter(has_id) else { return Ok(None) };
-    let message = message(&stored, frame, (&frame[28..]).get_i64(), "")?;
-    Ok(Some(std::sync::Arc::unwrap_or_clone(message.content)))
+    content(&stored, frame, (&frame[28..]).get_i64(), "").map(Some)
 }
 
-fn message(stored: &Stored, frames: &Bytes, position: i64, prefix: &str) -> Answer<Message> {
+fn content(stored: &Stored, frames: &Bytes, position: i64, prefix: &str) -> Answer<Content> {
     let mut content =
         Content::new(String::new(), String::new(), Bytes::new(), from_epoch_millis(stored.sent_at));
     let is_copy = stored.topic.starts_with("%RETRY%") || stored.topic.starts_with("%DLQ%");
@@ -170,7 +211,7 @@ fn message(stored: &Stored, frames: &Bytes, position: i64, prefix: &str) -> Answ
     if is_trimmed {
         content.defect = Some(INCOMPLETE.into());
     }
-    Ok(Message::new(content, stored.retries.max(0) as u32 + 1))
+    Ok(content)
 }
 
 /// A Java producer's automatic batch has the keys of all its messages, and the broker adds the batch's properties
@@ -244,7 +285,12 @@ pub(crate) fn properties(content: &Content, more: &[(&str, String)]) -> String {
         ("TAGS", content.tag.as_deref().unwrap_or_default()),
     ]);
     all.extend(more.iter().map(|(name, value)| (*name, value.as_str())));
-    all.into_iter()
+    join(all)
+}
+
+fn join(properties: BTreeMap<&str, &str>) -> String {
+    properties
+        .into_iter()
         .filter(|(_, value)| !value.is_empty())
         .flat_map(|(name, value)| [name, "\u{1}", value, "\u{2}"])
         .collect()
@@ -285,7 +331,7 @@ mod tests {
     }
 
     fn defects(frames: &[Vec<u8>]) -> Vec<bool> {
-        let (entries, whole) = decode(frames.concat().into(), 0, usize::MAX, "").unwrap();
+        let (entries, whole) = decode(frames.concat().into(), 0, usize::MAX, "", &"q".into()).unwrap();
         assert!(whole);
         entries.iter().map(|entry| entry.message.content.defect.is_some()).collect()
     }
@@ -308,7 +354,7 @@ mod tests {
     #[test]
     fn decoding_stops_at_the_room_and_hides_system_properties() {
         let (entries, whole) =
-            decode([frame(5, 0, b"aaaa"), frame(6, 0, b"b")].concat().into(), 5, 2, "").unwrap();
+            decode([frame(5, 0, b"aaaa"), frame(6, 0, b"b")].concat().into(), 5, 2, "", &"q".into()).unwrap();
         assert_eq!((entries.len(), whole, entries[0].position), (1, false, 5000));
         assert_eq!(entries[0].message.properties().collect::<Vec<_>>(), [("colour", "red")]);
     }
@@ -359,7 +405,7 @@ mod tests {
                 let at = random.usize(..bytes.len());
                 bytes[at] = random.u8(..);
             }
-            if let Ok((entries, _)) = decode(bytes.into(), 3, usize::MAX, "") {
+            if let Ok((entries, _)) = decode(bytes.into(), 3, usize::MAX, "", &"q".into()) {
                 assert!(entries[0].offset >= 3 && entries.is_sorted_by(|a, b| a.offset < b.offset));
             }
         }

@@ -24,6 +24,7 @@ pub(crate) mod code {
     use rocketmq_protocol::code::request_code::RequestCode::*;
 
     pub const PULL: i32 = PullMessage as i32;
+    pub const QUERY: i32 = QueryMessage as i32;
     pub const READ_OFFSET: i32 = QueryConsumerOffset as i32;
     pub const COMMIT: i32 = UpdateConsumerOffset as i32;
     pub const SET_TOPIC: i32 = UpdateAndCreateTopic as i32;

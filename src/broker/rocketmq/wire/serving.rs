@@ -57,7 +57,7 @@ impl Command {
     }
 
     pub fn encode(mut self, out: &mut BytesMut) -> Result<()> {
-        self.0.try_fast_header_encode(out).map_err(|error| Error::foreign(&error))?;
+        self.0.try_fast_header_encode(out).map_err(Error::foreign)?;
         out.extend_from_slice(self.0.body().map_or(&[][..], Bytes::as_ref));
         Ok(())
     }

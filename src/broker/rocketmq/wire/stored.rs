@@ -122,6 +122,23 @@ impl<'a> Stored<'a> {
         out[start..start + 4].copy_from_slice(&size.to_be_bytes());
     }
 
+    fn number(&self, at: usize) -> i32 {
+        bytes::Buf::get_i32(&mut &self.frame[at..])
+    }
+
+    pub fn queue(&self) -> i32 {
+        self.number(12)
+    }
+
+    pub fn producers_flag(&self) -> i32 {
+        self.number(16)
+    }
+
+    /// Those of its flags that say how the body is compressed.
+    pub fn compression(&self) -> i32 {
+        self.flags & 0x701
+    }
+
     pub fn properties_len(&self) -> usize {
         self.properties.len()
     }

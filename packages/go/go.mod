@@ -1,0 +1,3 @@
+module mqrun
+
+go 1.19

@@ -1,0 +1,137 @@
+//! One job from its start to its report: the claims, the handler, its follow-ups and its spans.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tokio_util::sync::CancellationToken;
+
+use super::{Driver, QUICK, Wiring};
+use crate::consumer::claims::KeyClaims;
+use crate::consumer::dispatcher::{Job, Report};
+use crate::consumer::follow_ups::FollowUpSender;
+use crate::handler::Attempt;
+use crate::message::Message;
+use crate::sync::lock;
+use crate::trace::Tracer;
+
+/// A job that is out with a handler. Dropping it unfinished gives its messages back.
+#[must_use]
+pub(super) struct Delivery<'a> {
+    pub driver: &'a Arc<Driver>,
+    pub wiring: Arc<Wiring>,
+    pub interrupt: CancellationToken,
+    pub job: Job,
+    pub began: Instant,
+    pub is_finished: bool,
+}
+
+impl<'a> Delivery<'a> {
+    pub async fn run(&mut self) -> Report {
+        match &self.wiring.claims {
+            None => self.attempt(&self.job.messages).await,
+            // Boxed so that its large future does not weigh on consumers without a store.
+            Some(claims) => Box::pin(self.attempt_claimed(claims)).await,
+        }
+    }
+
+    async fn attempt(&self, messages: &[Message]) -> Report {
+        let attempt = match &self.wiring.tracer {
+            None => self.handle(messages).await,
+            Some(tracer) => Box::pin(self.handle_traced(&**tracer, messages)).await,
+        };
+        // Asked now: by the resources' next probe, an outage would have cost many retries.
+        let in_outage = attempt.has_failure()
+            && self.wiring.cut.run_until_cancelled((self.wiring.find_outage)()).await.unwrap_or(false);
+        Report { attempt, in_outage }
+    }
+
+    async fn handle(&self, messages: &[Message]) -> Attempt {
+        let attempt =
+            self.wiring.handler.attempt(self.job.worker, messages, pin!(self.interrupt.cancelled())).await;
+        match &self.wiring.follow_ups {
+            Some(sender) if messages.iter().any(|message| !message.content.follow_ups.is_empty()) => {
+                Box::pin(self.follow_up(sender, messages, attempt)).await
+            }
+            _ => attempt,
+        }
+    }
+
+    async fn handle_traced(&self, tracer: &dyn Tracer, messages: &[Message]) -> Attempt {
+        let start = |message| tracer.start(&self.wiring.config, message, messages.len());
+        let (spans, traced): (Vec<_>, Vec<_>) = messages.iter().map(start).unzip();
+        let attempt = self.handle(&traced).await;
+        for (index, span) in spans.into_iter().enumerate() {
+            span.end(attempt.failure(index, messages.len()));
+        }
+        attempt
+    }
+
+    /// The handler's timeout does not end this, or the handler would be repeated. The grace period and `skip` do.
+    async fn follow_up(
+        &self,
+        sender: &Arc<FollowUpSender>,
+        messages: &[Message],
+        attempt: Attempt,
+    ) -> Attempt {
+        let stop = self.wiring.cut.child_token();
+        let stop_on_skip = async {
+            self.interrupt.cancelled().await;
+            while !self.driver.read(|dispatcher| dispatcher.is_skipped(self.job.slot)) {
+                tokio::time::sleep(Duration::from_millis(100)).await;
+            }
+            stop.cancel();
+            std::future::pending().await
+        };
+        tokio::select! {
+            attempt = sender.send(messages, attempt, stop.clone()) => attempt,
+            never = stop_on_skip => never,
+        }
+    }
+
+    async fn attempt_claimed(&self, claims: &KeyClaims) -> Report {
+        let missed = |in_outage| Report { attempt: Attempt::Missed, in_outage };
+        let claimed = match self.interrupt.run_until_cancelled(claims.claim(&self.job.messages)).await {
+            Some(Ok(claimed)) => claimed,
+            // The claims have asked for the hold.
+            Some(Err(_)) => return missed(true),
+            None => return missed(false),
+        };
+        let admitted = {
+            let mut state = lock(&self.driver.state);
+            if self.interrupt.is_cancelled() || !self.driver.flag.is_on() {
+                return missed(false);
+            }
+            let admitted = state.dispatcher.admit(self.job.slot, &claimed.clearances, Instant::now());
+            self.driver.wake_if_needed(&mut state);
+            admitted
+        };
+        let (messages, running) = claimed.admit(&self.job.messages, &admitted);
+        if messages.is_empty() {
+            return missed(false);
+        }
+        let report = self.attempt(&messages).await;
+        if self.wiring.cut.run_until_cancelled(running.record(&report.attempt)).await.is_none() {
+            tracing::warn!(id = %crate::text::printable(messages[0].id()), "done, but the store has no record of it, so a copy would run");
+        }
+        report
+    }
+
+    pub fn finish(mut self, report: Report) -> Option<Delivery<'a>> {
+        self.is_finished = true;
+        self.driver.take_job(|state, now| {
+            state.quick_at = (now < self.began + QUICK).then_some(now);
+            state.finish(self.job.slot, report, now);
+        })
+    }
+}
+
+impl Drop for Delivery<'_> {
+    fn drop(&mut self) {
+        if !self.is_finished {
+            let report = Report { attempt: Attempt::Missed, in_outage: false };
+            lock(&self.driver.state).finish(self.job.slot, report, Instant::now());
+            self.driver.wake.notify_one();
+        }
+    }
+}

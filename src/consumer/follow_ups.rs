@@ -1,0 +1,204 @@
+//! Sends what handlers want sent, between their success and the ack. A send that fails is repeated here, so that the
+//! handler need not be.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
+use tracing::Instrument;
+
+use crate::broker::{Patience, Sent, Sink};
+use crate::config;
+use crate::dedup::key::digest;
+use crate::error::{Error, Result};
+use crate::handler::Attempt;
+use crate::message::{FollowUp, Message, Outcome, Outgoing};
+use crate::pace::backoff;
+use crate::problems::Problems;
+use crate::sync::lock;
+use crate::trace;
+
+const MOST_FOR_A_MESSAGE: usize = 10_000;
+
+/// Opens one of the file's brokers by its name.
+pub(crate) type Opener = Box<dyn Fn(&str) -> BoxFuture<'static, Result<Arc<dyn Sink>>> + Send + Sync>;
+
+pub(crate) struct FollowUpSender {
+    own_broker: String,
+    group: String,
+    open: Opener,
+    sinks: Mutex<BTreeMap<String, Arc<dyn Sink>>>,
+    /// The supervisor's, so that no handler can block a broker's connections.
+    runtime: tokio::runtime::Handle,
+    pub problems: Problems,
+}
+
+/// A follow-up that is not yet confirmed.
+struct Pending {
+    /// The place of its message in the job.
+    index: usize,
+    broker: String,
+    message: Outgoing,
+}
+
+/// For each message of a job, why its follow-ups cannot be sent.
+type Failures = Vec<Option<String>>;
+
+impl FollowUpSender {
+    pub fn new(config: &config::Consumer, own: Arc<dyn Sink>, open: Opener) -> Self {
+        Self {
+            own_broker: config.broker.clone(),
+            group: config.group.clone(),
+            open,
+            sinks: BTreeMap::from([(config.broker.clone(), own)]).into(),
+            runtime: tokio::runtime::Handle::current(),
+            problems: Problems::default(),
+        }
+    }
+
+    /// Gives the attempt, less the acks of messages whose follow-ups were refused, or unconfirmed at `stop`.
+    pub async fn send(
+        self: &Arc<Self>,
+        messages: &[Message],
+        attempt: Attempt,
+        stop: CancellationToken,
+    ) -> Attempt {
+        let (mut pending, mut failures) = (Vec::new(), vec![None; messages.len()]);
+        for (index, message) in messages.iter().enumerate() {
+            let follow_ups = message.content.follow_ups.take();
+            if !attempt.acks(index, messages.len()) {
+                continue;
+            } else if follow_ups.len() > MOST_FOR_A_MESSAGE {
+                failures[index] = Some(format!("a message may have {MOST_FOR_A_MESSAGE} follow-ups at most"));
+            } else {
+                pending.extend(self.prepare(index, message, follow_ups));
+            }
+        }
+        let (sender, count) = (self.clone(), messages.len());
+        let work = async move {
+            stop.run_until_cancelled(sender.deliver(&mut pending, &mut failures)).await;
+            for unconfirmed in pending {
+                failures[unconfirmed.index].get_or_insert("its follow-up was not confirmed".into());
+            }
+            failures
+        };
+        let sent = AbortOnDropHandle::new(self.runtime.spawn(work.in_current_span())).await;
+        with_failures(attempt, sent.unwrap_or_else(|error| vec![Some(error.to_string()); count]))
+    }
+
+    fn prepare(&self, index: usize, handled: &Message, follow_ups: Vec<FollowUp>) -> Vec<Pending> {
+        let id = handled.content.unique_id.as_ref().unwrap_or(&handled.content.id);
+        let mut counts: BTreeMap<String, u64> = BTreeMap::new();
+        let prepare = |FollowUp { broker, mut message }| {
+            // Counted by topic, so that one that is left out the next time changes few ids.
+            let count = counts.entry(message.content.topic.clone()).or_default();
+            *count += 1;
+            if !id.is_empty() {
+                // Dedup stores downstream keep these ids across releases, so this must never change.
+                let parts = [&self.group, handled.topic(), id, &message.content.topic, &count.to_string()];
+                message.derive_id(&digest(&parts.map(str::as_bytes)));
+            }
+            let properties = &mut message.content.properties;
+            if !properties.contains_key(trace::PARENT) {
+                properties.extend(trace::context(handled).map(|(name, value)| (name.into(), value.into())));
+            }
+            Pending { index, broker: broker.unwrap_or_else(|| self.own_broker.clone()), message }
+        };
+        follow_ups.into_iter().map(prepare).collect()
+    }
+
+    /// Ends when nothing is pending. Safe to cancel.
+    async fn deliver(&self, pending: &mut Vec<Pending>, failures: &mut Failures) {
+        // All are checked before any is sent.
+        for one in pending.iter() {
+            if let Err(error) = self.sink(&one.broker).await.and_then(|sink| sink.check(&one.message)) {
+                failures[one.index].get_or_insert_with(|| refusal(one, &error));
+            }
+        }
+        for tries in 0.. {
+            pending.retain(|one| failures[one.index].is_none());
+            let mut brokers: Vec<String> = pending.iter().map(|one| one.broker.clone()).collect();
+            brokers.sort_unstable();
+            brokers.dedup();
+            for broker in brokers {
+                self.send_to(&broker, pending, failures).await;
+            }
+            if pending.is_empty() {
+                return;
+            }
+            tokio::time::sleep(pause(tries)).await;
+        }
+    }
+
+    async fn send_to(&self, broker: &str, pending: &mut Vec<Pending>, failures: &mut Failures) {
+        let subject = subject(broker);
+        let own = pending.iter().filter(|one| one.broker == broker);
+        let messages: Vec<Outgoing> = own.map(|one| one.message.clone()).collect();
+        let results = match self.sink(broker).await {
+            Ok(sink) => self.problems.while_slow(&subject, sink.send(&messages, Patience::Endless)).await,
+            Err(error) => vec![Sent::Rejected(error); messages.len()],
+        };
+        match results
+            .iter()
+            .find(|sent| matches!(sent, Sent::Deferred(_) | Sent::Unknown(_)))
+            .and_then(Sent::error)
+        {
+            Some(error) => self.problems.report(&subject, error),
+            None => self.problems.clear(&subject),
+        }
+        let mut results = results.into_iter();
+        pending.retain(|one| match (one.broker == broker).then(|| results.next()).flatten() {
+            Some(Sent::Confirmed) => false,
+            Some(Sent::Rejected(error)) => {
+                failures[one.index].get_or_insert_with(|| refusal(one, &error));
+                false
+            }
+            _ => true,
+        });
+    }
+
+    /// Fails only for good.
+    async fn sink(&self, broker: &str) -> Result<Arc<dyn Sink>> {
+        let mut tries = 0;
+        loop {
+            if let Some(known) = lock(&self.sinks).get(broker) {
+                return Ok(known.clone());
+            }
+            match (self.open)(broker).await {
+                Ok(sink) => drop(lock(&self.sinks).insert(broker.into(), sink)),
+                Err(error) if error.is_permanent() => return Err(error),
+                Err(error) => {
+                    self.problems.report(&subject(broker), error);
+                    tokio::time::sleep(pause(tries)).await;
+                    tries += 1;
+                }
+            }
+        }
+    }
+}
+
+fn subject(broker: &str) -> String {
+    format!("sending follow-ups to broker {broker}")
+}
+
+fn pause(tries: u32) -> Duration {
+    backoff(tries, Duration::from_millis(100), Duration::from_secs(2))
+}
+
+fn refusal(follow_up: &Pending, error: &Error) -> String {
+    format!("its follow-up to {:.200} cannot be sent: {error}", follow_up.message.content.topic)
+}
+
+fn with_failures(attempt: Attempt, failures: Failures) -> Attempt {
+    let outcomes = match attempt {
+        _ if failures.iter().all(Option::is_none) => return attempt,
+        Attempt::Done(outcome) => vec![outcome; failures.len()],
+        Attempt::Each(outcomes) if outcomes.len() == failures.len() => outcomes,
+        other => return other,
+    };
+    let outcome = |(own, failure): (Outcome, Option<String>)| failure.map_or(own, Outcome::retry);
+    Attempt::Each(outcomes.into_iter().zip(failures).map(outcome).collect())
+}
