@@ -42,7 +42,8 @@ async fn book(pool: SqlitePool, message: Message) -> Result<(), Failure> {
 }
 
 async fn run() -> Result<(), mqrun::Error> {
-    let mut app = Supervisor::from_file("examples/stock.yaml")?;
+    let file = std::env::args().nth(1).unwrap_or_else(|| "examples/stock.yaml".into());
+    let mut app = Supervisor::from_file(file)?;
     let db = app.resource("db", open, async |pool| pool.close().await);
     app.handler("stock", db, book);
     app.run().await

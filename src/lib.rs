@@ -41,6 +41,8 @@ mod consumer;
 mod database;
 mod dedup;
 mod error;
+#[cfg(test)]
+mod fuzz;
 #[cfg(feature = "rocketmq")]
 mod gateway;
 mod handler;

@@ -110,7 +110,7 @@ pub fn handover() {
     site.assert_exactly_once(sent);
 }
 
-/// `FAULTS=kill` runs only the rows with that in their names.
+/// `FAULTS=kill,cut` runs only the rows with one of those in their names.
 pub fn faults() {
     use faults::*;
     type Fault = fn(Victims) -> Damage;
@@ -139,12 +139,17 @@ pub fn faults() {
     // They spend their time waiting, so they overlap.
     let start = |(name, is_ordered, fault): (&'static str, bool, Fault)| {
         let run = |(version, kind)| {
-            sleep_ms(7000);
+            // A JVM that is starved as it starts gives up, and a broker's start would count as a stall.
+            sleep_ms(if name.contains("broker") || name.contains("name server") { 20_000 } else { 7000 });
             std::thread::spawn(move || fault(Victims { version, kind, is_ordered }))
         };
         (name, columns.map(run))
     };
-    let running: Vec<_> = rows.into_iter().filter(|(name, ..)| name.contains(&chosen)).map(start).collect();
+    let running: Vec<_> = rows
+        .into_iter()
+        .filter(|(name, ..)| chosen.split(',').any(|part| name.contains(part)))
+        .map(start)
+        .collect();
     for (name, runs) in running {
         let cells = runs.map(|run| match run.join() {
             Ok(Damage { lost: 0, repeated, stalled_ms, .. }) => {

@@ -5,6 +5,7 @@ mod gateway;
 mod handlers;
 mod life;
 mod peers;
+mod picture;
 mod soak;
 mod stores;
 #[path = "../../tests/it/support/mod.rs"]
@@ -12,7 +13,8 @@ mod support;
 
 type Named<T> = (&'static str, fn() -> T);
 
-const BENCHMARKS: [Named<()>; 32] = [
+const BENCHMARKS: [Named<()>; 33] = [
+    ("picture", picture::draw),
     ("follow-ups", handlers::follow_ups),
     ("leak", handlers::leak),
     ("replay", handlers::replay),

@@ -240,7 +240,15 @@ pub fn relay() {
 }
 
 /// Two members under steady load, replaced six times. Returns the table's columns.
-fn one_drill(client: &str, mode: &str) -> [f64; 5] {
+pub struct Drill {
+    pub site: Site,
+    pub sent: usize,
+    pub warm_at: u64,
+    /// When each began, and how many milliseconds it took.
+    pub stops: Vec<(u64, f64)>,
+}
+
+pub fn run_drill(client: &str, mode: &str) -> Drill {
     let site = Site::on(&cluster(), 8).with("", "concurrency: 16");
     let (group, mut members) = (Group::new(&site, Member::Rust, 0), VecDeque::new());
     let join = || {
@@ -258,17 +266,24 @@ fn one_drill(client: &str, mode: &str) -> [f64; 5] {
     let warm = now_ms();
     let roll = |_| {
         members.push_back(join());
-        let began = Instant::now();
+        let (began, at) = (Instant::now(), now_ms());
         members.pop_front().unwrap().end(SIGTERM);
         let took = began.elapsed().as_secs_f64() * 1000.0;
         sleep_ms(500);
-        took
+        (at, took)
     };
-    let mut stops: Vec<f64> = (0..6).map(roll).collect();
-    stops.sort_by(f64::total_cmp);
+    let stops = (0..6).map(roll).collect();
     let sent = load.finish();
     within(Duration::from_secs(150), "every message", || site.ledger().counts.len() == sent);
     members.iter_mut().for_each(|member| _ = member.end(SIGTERM));
+    drop(group);
+    Drill { site, sent, warm_at: warm, stops }
+}
+
+fn one_drill(client: &str, mode: &str) -> [f64; 5] {
+    let Drill { site, sent, warm_at: warm, stops } = run_drill(client, mode);
+    let mut stops: Vec<f64> = stops.into_iter().map(|(_, took)| took).collect();
+    stops.sort_by(f64::total_cmp);
     let (ledger, mut seen) = (site.ledger(), std::collections::HashSet::new());
     let firsts = ledger.ends.iter().filter(|(body, _)| seen.insert(body));
     let times = firsts.map(|(body, at)| (body.split_once('-').unwrap().0.parse::<u64>().unwrap(), *at));

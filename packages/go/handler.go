@@ -36,11 +36,15 @@ func singly(handle Handler) BatchHandler {
 }
 
 func attempt(ctx context.Context, handle BatchHandler, batch []*Message) (results []Result, failedAsWhole bool) {
-	err := call(ctx, handle, batch)
+	given := append([]*Message(nil), batch...)
+	err := call(ctx, handle, given)
 	// Errors that are wrapped may be those of something else, so they acknowledge nothing.
 	each, hasEach := err.(Errors)
 	if hasEach && len(each) != len(batch) {
 		err = fmt.Errorf("the handler returned %d results for %d messages", len(each), len(batch))
+		hasEach = false
+	} else if hasEach && each.hasFailure() && !isSame(given, batch) {
+		err = errors.New("the handler changed its slice, so nobody can tell which messages have failed")
 		hasEach = false
 	}
 	for i, m := range batch {
@@ -50,6 +54,24 @@ func attempt(ctx context.Context, handle BatchHandler, batch []*Message) (result
 		results = append(results, resultOf(m, err))
 	}
 	return results, !hasEach && err != nil
+}
+
+func (e Errors) hasFailure() bool {
+	for _, err := range e {
+		if err != nil {
+			return true
+		}
+	}
+	return false
+}
+
+func isSame(one, other []*Message) bool {
+	for i := range one {
+		if one[i] != other[i] {
+			return false
+		}
+	}
+	return true
 }
 
 func call(ctx context.Context, handle BatchHandler, batch []*Message) (err error) {

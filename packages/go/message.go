@@ -82,13 +82,19 @@ type verdict struct {
 func (v verdict) Error() string { return fmt.Sprint(v.cause) }
 func (v verdict) Unwrap() error { return v.cause }
 
-// Dead wraps an error so that it dead-letters the message now. Any other error retries it.
+// Dead wraps an error so that it dead-letters the message now. Any other error retries it. Nil stays nil.
 func Dead(err error) error {
+	if err == nil {
+		return nil
+	}
 	return verdict{cause: err, outcome: "dead"}
 }
 
-// RetryAfter wraps an error so that the retry comes after this delay, in place of the consumer's backoff.
+// RetryAfter wraps an error so that the retry comes after this delay, in place of the consumer's backoff. Nil stays nil.
 func RetryAfter(delay time.Duration, err error) error {
+	if err == nil {
+		return nil
+	}
 	return verdict{cause: err, outcome: "retry", delay: delay}
 }
 

@@ -11,7 +11,7 @@ const MAX_LABEL_BYTES: usize = 30 << 10;
 pub(crate) fn check(kind: Kind, message: &Outgoing) -> Result<()> {
     let content = &message.content;
     kind.check_topic(&content.topic).map_err(Error::invalid)?;
-    let mut names = content.tag.iter().chain(&content.keys).chain(content.properties.keys());
+    let mut names = content.tag.iter().chain(&content.keys).chain(content.properties().keys());
     let why = if let Some(defect) = &content.defect {
         defect
     } else if content.body.len() > MAX_BODY {

@@ -60,7 +60,7 @@ impl Options {
         (message.exchange, message.routing_key) = (self.exchange.clone(), self.routing_key.clone());
         message.content.tag = self.tag.clone();
         message.content.keys = self.key.clone();
-        message.content.properties.extend(self.property.clone());
+        message.content.properties_mut().extend(self.property.clone());
         message
     }
 }

@@ -8,6 +8,8 @@ use super::{Additions, File, Loader, Plan, typos};
 use crate::error::{Error, Result};
 
 const MOST_ERRORS: usize = 50;
+/// Each error costs a few readings of the file, so fewer are looked for in a large one.
+const MOST_BYTES_READ: usize = 4 << 20;
 
 /// For settings that others rest on. `*` is any name.
 const STAND_INS: [(&str, &str); 15] = [
@@ -65,6 +67,10 @@ impl Review {
         Finding { line: self.line_of(key), text: format!("{key}: {text}") }
     }
 
+    fn has_enough(&self) -> bool {
+        self.errors.len() >= (MOST_BYTES_READ / self.text.len().max(1)).min(MOST_ERRORS)
+    }
+
     fn line_of(&self, key: &str) -> Option<usize> {
         yaml::line_of(&self.text, &resolve(self.written.as_ref()?, key).0)
     }
@@ -73,22 +79,24 @@ impl Review {
         let mut review = Self { text: text.into(), ..Self::default() };
         review.written = review.parse();
         let Some(tree) = review.written.clone() else { return review };
-        let mut draft = Draft { tree, changed: Vec::new(), filled: Vec::new(), lacks_broker: false };
+        let mut draft = Draft { tree, changed: Vec::new(), filled: Vec::new(), is_partial: false };
         for _ in 0..3 * MOST_ERRORS {
             let plan = File::read(&draft.tree).and_then(|file| {
-                let file = (!draft.lacks_broker).then(|| loader.complete(file)).transpose()?;
+                let file = (!draft.is_partial).then(|| loader.complete(file)).transpose()?;
                 file.map(|file| Plan::check(file.clone(), &additions(&file))).transpose()
             });
             let error = match plan {
                 Ok(plan) => return Self { plan, ..review },
                 Err(error) => error,
             };
-            let is_new = !review.errors.iter().any(|known| known.text == error.to_string());
+            let is_new = !review.errors.iter().any(|known| known.text.starts_with(&error.to_string()));
             if is_new && !draft.explains(&error) {
                 let line = error.key().and_then(|key| review.line_of(key));
-                review.errors.push(Finding { line, text: error.to_string() });
+                let suspect = line.and_then(|line| typos::suspect(review.text.lines().nth(line - 1)?));
+                let hint = suspect.map(|suspect| format!("; the line has {suspect}")).unwrap_or_default();
+                review.errors.push(Finding { line, text: format!("{error}{hint}") });
             }
-            if review.errors.len() >= MOST_ERRORS {
+            if review.has_enough() {
                 review.errors.push(Finding { line: None, text: "there may be more errors".into() });
                 break;
             } else if !error.key().is_some_and(|key| draft.set_aside(key)) {
@@ -99,7 +107,7 @@ impl Review {
     }
 
     fn parse(&mut self) -> Option<Node> {
-        while self.errors.len() < MOST_ERRORS
+        while !self.has_enough()
             && let Some(line) = yaml::unquoted_line(&self.text)
         {
             self.errors.push(Finding { line: Some(line), text: format!("it {}", yaml::NEEDS_QUOTES) });
@@ -118,7 +126,7 @@ struct Draft {
     /// Those that have had their stand-in.
     filled: Vec<String>,
     /// If so, each key can still be read, and nothing can be said of how they fit together.
-    lacks_broker: bool,
+    is_partial: bool,
 }
 
 fn is_within(inner: &str, outer: &str) -> bool {
@@ -160,8 +168,10 @@ impl Draft {
         }
         let Some((Step::Key(last), above)) = steps.split_last() else { return false };
         let is_in = |section| is_within(&path(&steps), section);
-        self.lacks_broker |=
-            (is_in("brokers") && steps.len() <= 2) || (is_in("resources") && steps.len() == 1);
+        // A section that cannot be read, or whose name is mistyped, may be what the consumers rest on.
+        let stands_alone =
+            ["grace", "session_timeout", "state_dir", "signals", "nacos", "metrics"].into_iter().any(is_in);
+        self.is_partial |= (is_in("brokers") && steps.len() == 2) || (steps.len() == 1 && !stands_alone);
         entries(&mut self.tree, above).map(|entries| entries.retain(|(key, _)| key != last)).is_some()
     }
 

@@ -21,18 +21,43 @@ const WIDE_COMMA: &str = "has a full-width comma `，`; type `,`, or put the val
 static OPENS_BLOCK: LazyLock<Option<Regex>> =
     LazyLock::new(|| Regex::new(r"[:-]\s+[|>][-+0-9]*\s*(#.*)?$").ok());
 
+/// A lone `*`, or a value with a variable in it, between what stands before and after it.
+static IN_BRACKETS: LazyLock<Option<Regex>> = LazyLock::new(|| {
+    Regex::new(r#"(: +|\[ *|, *)(\*|(?:(?:[^,{}\[\]'":]|:\S)*\$\{[^}]*\})+[^,{}\[\]]*?)( *[,}\]])"#).ok()
+});
+
+/// For a line that has an error, what in it may be the cause although it stands in a value.
+pub(super) fn suspect(line: &str) -> Option<&'static str> {
+    let code = line.split(" #").next()?;
+    [('\u{a0}', "a no-break space"), ('\u{3000}', "a full-width space"), ('：', "a full-width colon")]
+        .into_iter()
+        .find_map(|(c, name)| code.contains(c).then_some(name))
+}
+
 /// Also gives the text as it was meant.
 pub(super) fn find(text: &str) -> (Vec<Typo>, String) {
     let (mut typos, mut meant) = (Vec::new(), String::new());
     let mut scanner = Scanner::default();
     // That of the key whose `|` or `>` block this line may be in.
     let mut block_indent = None;
+    let has_spaces = text.lines().any(|line| line.starts_with(' '));
+    // How far the next line is likely to be indented.
+    let mut likely_indent = 0;
     for (line, number) in text.trim_start_matches('\u{feff}').lines().zip(1..) {
         let indent = line.len() - line.trim_start_matches(' ').len();
         if line.trim().is_empty() || block_indent.is_some_and(|of_key| indent > of_key) {
             meant.push_str(line);
         } else {
+            let start = meant.len();
             let causes = scanner.line(line, &mut meant);
+            let rest = meant[start..].trim_start().to_owned();
+            if has_spaces && causes.contains(&TAB) {
+                meant.replace_range(start.., &format!("{:likely_indent$}{rest}", ""));
+            }
+            if !rest.starts_with('#') {
+                likely_indent =
+                    meant.len() - start - rest.len() + if rest.trim_end().ends_with(':') { 2 } else { 0 };
+            }
             typos.extend(causes.into_iter().map(|cause| Typo { line: number, cause }));
             block_indent = OPENS_BLOCK.as_ref().is_some_and(|opens| opens.is_match(line)).then_some(indent);
         }
@@ -43,8 +68,8 @@ pub(super) fn find(text: &str) -> (Vec<Typo>, String) {
 
 #[derive(Default)]
 struct Scanner {
-    /// Of `[` and `{`.
-    depth: usize,
+    /// Those that are open.
+    brackets: Vec<char>,
     quote: Option<char>,
 }
 
@@ -56,13 +81,24 @@ enum Position {
     InValue,
 }
 
+fn starts_with_key(text: &str) -> bool {
+    let rest = text.trim_start().trim_start_matches(|c: char| c.is_ascii_alphanumeric() || c == '_');
+    rest.len() < text.trim_start().len() && rest.starts_with([':', '：'])
+}
+
 impl Scanner {
+    /// Whether a comma between these two separates items, and is not part of a Chinese sentence.
+    fn is_in_list(&self, before: char, after: &str) -> bool {
+        self.brackets.last() == Some(&'[') && before.is_ascii() && after.starts_with(|c: char| c.is_ascii())
+    }
+
     fn line(&mut self, line: &str, meant: &mut String) -> Vec<&'static str> {
         use Position::*;
         let (mut position, mut causes, mut previous) = (BeforeKey, Vec::new(), ' ');
         let mut variables = 0;
         for (at, c) in line.char_indices() {
-            let is_before_space = line[at + c.len_utf8()..].chars().next().is_none_or(char::is_whitespace);
+            let rest = &line[at + c.len_utf8()..];
+            let is_before_space = rest.chars().next().is_none_or(char::is_whitespace);
             let is_between = matches!(position, BeforeKey | BeforeValue);
             let mut typo = None;
             match c {
@@ -73,7 +109,10 @@ impl Scanner {
                     meant.push_str(&line[at..]);
                     break;
                 }
-                '\t' if self.depth == 0 && line[..at].trim().is_empty() && !line.trim().starts_with('#') => {
+                '\t' if self.brackets.is_empty()
+                    && line[..at].trim().is_empty()
+                    && !line.trim().starts_with('#') =>
+                {
                     typo = Some((TAB, "  "))
                 }
                 '\u{a0}' if is_between => typo = Some((NO_BREAK, " ")),
@@ -83,11 +122,20 @@ impl Scanner {
                 '"' | '\'' if is_between => (self.quote, position) = (Some(c), InKey),
                 '{' if previous == '$' => variables += 1,
                 '}' if variables > 0 => variables -= 1,
-                '[' | '{' if is_between => (self.depth, position) = (self.depth + 1, BeforeKey),
-                ']' | '}' if self.depth > 0 => (self.depth, position) = (self.depth - 1, InValue),
-                ',' if self.depth > 0 => position = BeforeKey,
-                '，' if self.depth > 0 => (typo, position) = (Some((WIDE_COMMA, ", ")), BeforeKey),
-                '：' if position == InKey => (typo, position) = (Some((WIDE_COLON, ": ")), BeforeValue),
+                '[' | '{' if is_between => {
+                    self.brackets.push(c);
+                    position = BeforeKey;
+                }
+                ']' | '}' if self.brackets.pop().is_some() => position = InValue,
+                ',' if !self.brackets.is_empty() => position = BeforeKey,
+                '，' if !self.brackets.is_empty()
+                    && (self.is_in_list(previous, rest) || starts_with_key(rest)) =>
+                {
+                    (typo, position) = (Some((WIDE_COMMA, ", ")), BeforeKey)
+                }
+                '：' if position == InKey && (previous.is_ascii() || rest.trim().is_empty()) => {
+                    (typo, position) = (Some((WIDE_COLON, ": ")), BeforeValue)
+                }
                 ':' if position == InKey && is_before_space => position = BeforeValue,
                 _ if matches!(position, BeforeKey | InKey) && (c.is_alphanumeric() || "_-.".contains(c)) => {
                     position = InKey
@@ -113,8 +161,17 @@ impl Scanner {
 pub(super) fn with_quotes(line: &str) -> Option<String> {
     let (key, value) = line.split_once(": ").or_else(|| line.split_once("- "))?;
     let value = value.split(" #").next()?.trim();
-    let is_syntax = value.starts_with(['*', '@', '%', '`', '!', '&', '"', '\'', '[', '|', '>'])
-        || (!value.starts_with('{') && (value.contains(": ") || value.ends_with(':')));
+    if let (true, Some(in_brackets)) = (value.starts_with(['{', '[']), IN_BRACKETS.as_ref())
+        && in_brackets.is_match(value)
+    {
+        return Some(format!("{}{}", &line[..key.len() + 2], in_brackets.replace_all(value, "$1'$2'$3")));
+    }
+    // A mistyped alias and a key that lacks a line of its own are other mistakes.
+    let is_alias = value.strip_prefix('*').is_some_and(|name| name.starts_with(char::is_alphanumeric));
+    let has_colon = !value.starts_with('{') && (value.contains(": ") || value.ends_with(':'));
+    let is_syntax = (value.starts_with(['*', '@', '%', '`', '!', '&', '"', '\'', '[', '|', '>'])
+        && !is_alias)
+        || (has_colon && !starts_with_key(value));
     is_syntax.then(|| format!("{}'{}'", &line[..key.len() + 2], value.replace('\'', "''")))
 }
 
@@ -134,6 +191,8 @@ mod tests {
         }
         for sound in [
             "a: echo 你好，世界：再见\u{3000}了 # 注意：这里，",
+            "a: {b: [echo, 你好，世界], d: 你好，世界, e: x，y}",
+            "- 注意：这里",
             "a: {b: '你好，世界', c: \"x\\\"，\"}",
             "a: |\n  标题：一\n  \t二",
             "a: ${B:-c}，d",

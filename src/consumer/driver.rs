@@ -5,9 +5,11 @@
 
 mod delivery;
 
+use std::pin::pin;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
@@ -233,7 +235,18 @@ impl Driver {
     async fn run_jobs(self: Arc<Self>) {
         let mut next = self.take_job(|state, _| state.spawned -= 1);
         while let Some(mut delivery) = next {
-            let report = delivery.run().await;
+            let report = {
+                let is_in_haste = delivery.is_in_haste;
+                let mut run = pin!(delivery.run());
+                match is_in_haste.then(|| run.as_mut().now_or_never()) {
+                    Some(Some(report)) => report,
+                    Some(None) => {
+                        self.end_haste();
+                        run.await
+                    }
+                    None => run.await,
+                }
+            };
             tokio::task::consume_budget().await;
             next = delivery.finish(report);
         }
@@ -244,7 +257,8 @@ impl Driver {
         first(state, now);
         let start = |state: &mut State| self.flag.is_on().then(|| state.dispatcher.start(now)).flatten();
         let mut job = start(state);
-        if job.is_some() && state.is_quick(now) {
+        let is_in_haste = job.is_some() && state.is_quick(now);
+        if is_in_haste {
             self.hurry(state, now);
         } else {
             while state.exchange(now) && job.is_none() {
@@ -257,7 +271,16 @@ impl Driver {
         }
         let (job, wiring) = job.zip(state.wiring.clone())?;
         let interrupt = state.interrupt(job.slot).clone();
-        Some(Delivery { driver: self, wiring, interrupt, job, began: now, is_finished: false })
+        Some(Delivery { driver: self, wiring, interrupt, job, began: now, is_in_haste, is_finished: false })
+    }
+
+    /// For a job that began in haste, and waits for something.
+    fn end_haste(self: &Arc<Self>) {
+        let (state, now) = (&mut *lock(&self.state), Instant::now());
+        state.quick_at = None;
+        state.exchange(now);
+        self.wake_if_needed(state);
+        self.spawn_if_needed(state, now);
     }
 
     fn hurry(&self, state: &mut State, now: Instant) {

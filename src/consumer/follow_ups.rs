@@ -1,7 +1,7 @@
 //! Sends what handlers want sent, between their success and the ack. A send that fails is repeated here, so that the
 //! handler need not be.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -91,7 +91,7 @@ impl FollowUpSender {
 
     fn prepare(&self, index: usize, handled: &Message, follow_ups: Vec<FollowUp>) -> Vec<Pending> {
         let id = handled.content.unique_id.as_ref().unwrap_or(&handled.content.id);
-        let mut counts: BTreeMap<String, u64> = BTreeMap::new();
+        let mut counts: BTreeMap<Arc<str>, u64> = BTreeMap::new();
         let prepare = |FollowUp { broker, mut message }| {
             // Counted by topic, so that one that is left out the next time changes few ids.
             let count = counts.entry(message.content.topic.clone()).or_default();
@@ -101,7 +101,7 @@ impl FollowUpSender {
                 let parts = [&self.group, handled.topic(), id, &message.content.topic, &count.to_string()];
                 message.derive_id(&digest(&parts.map(str::as_bytes)));
             }
-            let properties = &mut message.content.properties;
+            let properties = message.content.properties_mut();
             if !properties.contains_key(trace::PARENT) {
                 properties.extend(trace::context(handled).map(|(name, value)| (name.into(), value.into())));
             }
@@ -120,11 +120,10 @@ impl FollowUpSender {
         }
         for tries in 0.. {
             pending.retain(|one| failures[one.index].is_none());
-            let mut brokers: Vec<String> = pending.iter().map(|one| one.broker.clone()).collect();
-            brokers.sort_unstable();
-            brokers.dedup();
-            for broker in brokers {
-                self.send_to(&broker, pending, failures).await;
+            let destinations: BTreeSet<(String, Arc<str>)> =
+                pending.iter().map(|one| (one.broker.clone(), one.message.content.topic.clone())).collect();
+            for (broker, topic) in destinations {
+                self.send_to(&broker, &topic, pending, failures).await;
             }
             if pending.is_empty() {
                 return;
@@ -133,9 +132,10 @@ impl FollowUpSender {
         }
     }
 
-    async fn send_to(&self, broker: &str, pending: &mut Vec<Pending>, failures: &mut Failures) {
-        let subject = subject(broker);
-        let own = pending.iter().filter(|one| one.broker == broker);
+    async fn send_to(&self, broker: &str, topic: &str, pending: &mut Vec<Pending>, failures: &mut Failures) {
+        let subject = format!("sending follow-ups to {topic} on broker {broker}");
+        let is_own = |one: &Pending| one.broker == broker && *one.message.content.topic == *topic;
+        let own = pending.iter().filter(|one| is_own(one));
         let messages: Vec<Outgoing> = own.map(|one| one.message.clone()).collect();
         let results = match self.sink(broker).await {
             Ok(sink) => self.problems.while_slow(&subject, sink.send(&messages, Patience::Endless)).await,
@@ -150,7 +150,7 @@ impl FollowUpSender {
             None => self.problems.clear(&subject),
         }
         let mut results = results.into_iter();
-        pending.retain(|one| match (one.broker == broker).then(|| results.next()).flatten() {
+        pending.retain(|one| match is_own(one).then(|| results.next()).flatten() {
             Some(Sent::Confirmed) => false,
             Some(Sent::Rejected(error)) => {
                 failures[one.index].get_or_insert_with(|| refusal(one, &error));
@@ -163,25 +163,25 @@ impl FollowUpSender {
     /// Fails only for good.
     async fn sink(&self, broker: &str) -> Result<Arc<dyn Sink>> {
         let mut tries = 0;
+        let subject = || format!("opening broker {broker} for follow-ups");
         loop {
             if let Some(known) = lock(&self.sinks).get(broker) {
                 return Ok(known.clone());
             }
             match (self.open)(broker).await {
-                Ok(sink) => drop(lock(&self.sinks).insert(broker.into(), sink)),
+                Ok(sink) => {
+                    self.problems.clear(&subject());
+                    lock(&self.sinks).insert(broker.into(), sink);
+                }
                 Err(error) if error.is_permanent() => return Err(error),
                 Err(error) => {
-                    self.problems.report(&subject(broker), error);
+                    self.problems.report(&subject(), error);
                     tokio::time::sleep(pause(tries)).await;
                     tries += 1;
                 }
             }
         }
     }
-}
-
-fn subject(broker: &str) -> String {
-    format!("sending follow-ups to broker {broker}")
 }
 
 fn pause(tries: u32) -> Duration {

@@ -40,7 +40,7 @@ impl Row {
     pub fn content(&self, first: usize) -> Result<Content> {
         let (body, sent_at) =
             (self.bytes(first)?.unwrap_or_default(), from_epoch_millis(self.number(first + 1)?));
-        let mut content = Content::new(String::new(), String::new(), body.into(), sent_at);
+        let mut content = Content::new(String::new(), Default::default(), body.into(), sent_at);
         let mut texts = [const { None }; TEXTS.len()];
         for (index, text) in texts.iter_mut().enumerate() {
             match self.bytes(first + 2 + index)?.map(String::from_utf8).transpose() {
@@ -49,10 +49,11 @@ impl Row {
             }
         }
         let [id, topic, tag, keys, properties] = texts;
-        (content.id, content.topic, content.tag) = (id.unwrap_or_default(), topic.unwrap_or_default(), tag);
+        (content.id, content.topic, content.tag) =
+            (id.unwrap_or_default(), topic.unwrap_or_default().into(), tag);
         content.set_keys(&keys.unwrap_or_default());
         match properties.map(|json| serde_json::from_str(&json)) {
-            Some(Ok(properties)) => content.properties = properties,
+            Some(Ok(properties)) => *content.properties_mut() = properties,
             Some(Err(_)) => content.defect = Some("its `properties` are not a JSON object of strings".into()),
             None => {}
         }
@@ -74,8 +75,8 @@ pub(crate) fn content_out(dialect: Dialect) -> String {
 pub(crate) fn bind_content(statement: Statement, Outgoing { content, delay, .. }: &Outgoing) -> Statement {
     let keys = Some(content.keys.join(" ")).filter(|keys| !keys.is_empty());
     let properties =
-        (!content.properties.is_empty()).then(|| serde_json::json!(content.properties).to_string());
-    let statement = statement.bind(&content.id).bind(&content.topic).bind(content.tag.clone()).bind(keys);
+        (!content.properties().is_empty()).then(|| serde_json::json!(content.properties()).to_string());
+    let statement = statement.bind(&content.id).bind(&*content.topic).bind(content.tag.clone()).bind(keys);
     statement
         .bind(properties)
         .bind(epoch_millis(content.sent_at))

@@ -27,7 +27,7 @@ pub(crate) fn find<'a>(form: &KeyForm, content: &'a Content) -> Option<Cow<'a, [
     let key: Cow<[u8]> = match form {
         KeyForm::Id => content.unique_id.as_ref().unwrap_or(&content.id).as_bytes().into(),
         KeyForm::Keys => content.keys.join(" ").into_bytes().into(),
-        KeyForm::Property(name) => content.properties.get(name)?.as_bytes().into(),
+        KeyForm::Property(name) => content.properties().get(name)?.as_bytes().into(),
         KeyForm::Body(steps) => in_json(&content.body, steps)?.into(),
         KeyForm::Regex(pattern) => {
             // `.` matches no byte outside UTF-8, so a key in GBK would be cut short.

@@ -154,21 +154,33 @@ impl Connection {
             }
             return Ok(());
         };
-        match self.gateway.answer_for_broker(&Command::decode(&frame)?, &self.peer)? {
+        let request = Command::decode(&frame)?;
+        match self.gateway.answer_for_broker(&request, &self.peer)? {
             Next::Done | Next::Lookup => Ok(()),
-            Next::PassOn => self.pass_on(&broker, &frame).await,
-            Next::Replace(request) => {
+            Next::PassOn => self.pass_on(&broker, &request, &frame).await,
+            Next::Replace(replacement) => {
                 let mut bytes = BytesMut::new();
-                access::signed(request, &self.gateway.broker).encode(&mut bytes)?;
-                self.pass_on(&broker, &bytes).await
+                access::signed(replacement, &self.gateway.broker).encode(&mut bytes)?;
+                self.pass_on(&broker, &request, &bytes).await
             }
         }
     }
 
-    async fn pass_on(&mut self, broker: &str, frame: &[u8]) -> Result<()> {
+    async fn pass_on(&mut self, broker: &str, request: &Command, frame: &[u8]) -> Result<()> {
         let upstream = match &mut self.upstream {
             Some(upstream) => upstream,
-            none => none.insert(frames(upstream::connect(broker, self.gateway.broker.tls.as_ref()).await?)),
+            none => match upstream::connect(broker, self.gateway.broker.tls.as_ref()).await {
+                Ok(stream) => none.insert(frames(stream)),
+                Err(error) if request.is_response() => return Err(error),
+                // A producer tries another broker after this answer. Older ones do not notice a closed connection.
+                Err(error) => {
+                    let refusal = Command::new(status::SYSTEM_ERROR)
+                        .with_remark(format_args!("mqrun's gateway: {error}"));
+                    self.peer.reply_to(request).send(refusal);
+                    self.gateway.problems.report("the gateway cannot reach a broker", error);
+                    return Ok(());
+                }
+            },
         };
         let stream = upstream.get_mut();
         stream

@@ -8,7 +8,7 @@ use futures_util::future::BoxFuture;
 use tokio::sync::{oneshot, watch};
 
 use super::agreement::{Expected, difference_of_topic};
-use super::clients::ClientId;
+use super::clients::{ClientId, Registration};
 use super::queues::{Delivery, Ending, Work};
 use super::{Gateway, State};
 use crate::broker::rocketmq::wire::heartbeat::Selector;
@@ -67,6 +67,12 @@ impl GatewayListener {
     /// A part has one topic, as a program may have another listener for each. A message that must not go out gets its outcome here.
     fn split<'a>(&self, messages: &'a [Message], outcomes: &mut [Outcome]) -> Vec<Part<'a>> {
         let (Expected { config, subscriptions, .. }, mut parts) = (&self.expected, Vec::<Part>::new());
+        let is_one_by_one = messages.len() > 1 && {
+            let state = lock(&self.gateway.state);
+            let mut own =
+                state.clients.registrations().filter(|(_, one)| one.data.group_name == self.expected.group);
+            own.any(|(_, registration)| !self.takes_lists(registration))
+        };
         for (index, message) in messages.iter().enumerate() {
             let Some(Ok(stored)) = message.content.stored.as_deref().map(Stored::read) else {
                 outcomes[index] = Outcome::dead("mqrun does not have it as the broker stored it");
@@ -86,7 +92,7 @@ impl GatewayListener {
             };
             let size = stored.frame.len();
             match parts.iter_mut().rfind(|part| part.subscription == subscription) {
-                Some(part) if part.bytes + size <= PART_BYTES => {
+                Some(part) if !is_one_by_one && part.bytes + size <= PART_BYTES => {
                     part.bytes += size;
                     part.messages.push((index, stored));
                 }
@@ -96,14 +102,21 @@ impl GatewayListener {
         parts
     }
 
+    /// The Go client does not tell its batch size, and splits a longer list. It then runs the pieces at once or, if it is
+    /// orderly, commits past one that has failed.
+    fn takes_lists(&self, registration: &Registration) -> bool {
+        registration.batch_size().is_some() || !self.expected.config.keeps_order()
+    }
+
     /// Whether this client agrees with the file, and has a thread free.
-    fn may_take(&self, state: &State, client: &ClientId, topic: &str, now: Instant) -> bool {
-        let group = &self.expected.group;
+    fn may_take(&self, state: &State, client: &ClientId, part: &Part, now: Instant) -> bool {
+        let (group, topic) = (&self.expected.group, &self.gateway.subscriptions[part.subscription].topic);
         let Some(registration) = state.clients.get(client, group) else { return false };
         let of_group = self.gateway.subscriptions.iter().enumerate().filter(|(_, one)| one.group == *group);
         let running: usize = of_group.map(|(index, _)| state.queues.running(index, client)).sum();
         let agrees = |read| difference_of_topic(&self.expected, registration, read).is_none();
         registration.is_known(now)
+            && (part.messages.len() == 1 || self.takes_lists(registration))
             && registration.data.other_kind().is_none()
             && registration.threads().is_none_or(|threads| running < threads)
             && registration.data.subscription(topic).is_some_and(agrees)
@@ -114,13 +127,13 @@ impl GatewayListener {
         let (state, now) = (&mut *lock(&self.gateway.state), Instant::now());
         let topic = &self.gateway.subscriptions[part.subscription].topic;
         let (free, queue) =
-            state.queues.find_free(part.subscription, |client| self.may_take(state, client, topic, now))?;
+            state.queues.find_free(part.subscription, |client| self.may_take(state, client, part, now))?;
         let (registration, number) =
             (state.clients.get(queue.client.as_ref()?, &self.expected.group)?, queue.number);
 
         let messages = part.messages.iter().map(|(index, _)| job[*index].clone()).collect();
-        let (mut delivery, ending) = Delivery::new(messages, registration.is_orderly, now);
-        delivery.commits_in_steps = registration.is_orderly && registration.batch_size().is_none();
+        let (delivery, ending) = Delivery::new(messages, registration.is_orderly, now);
+
         state.queues.deliver(free, delivery, |offsets| {
             let mut body = Vec::with_capacity(part.bytes + 128 * offsets.len());
             for ((index, stored), offset) in part.messages.iter().zip(offsets) {
@@ -266,7 +279,8 @@ impl Listener for GatewayListener {
             .filter(|oldest| oldest.began.elapsed() > timeout.0)?;
         let id = crate::text::printable(oldest.messages[0].id());
         Some(format!(
-            "the listener has had {id:.100} for longer than the `timeout` of {timeout}, and cannot be cut off"
+            "the listener has had {id:.100} for longer than the `timeout` of {timeout}, and cannot be cut off; an orderly \
+             one may also have returned without a commit"
         ))
     }
 }

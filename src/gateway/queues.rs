@@ -27,6 +27,7 @@ const IDLE_SILENCE: Duration = Duration::from_secs(5);
 const RECONNECT_WAIT: Duration = Duration::from_secs(40);
 /// A client that shuts down does not wait for its listeners. Its program usually ends within this time.
 const SHUTDOWN_WAIT: Duration = Duration::from_secs(3);
+const MOST_SENT_BACK: usize = 1 << 14;
 const FOREIGN_HOLD: Duration = Duration::from_millis(100);
 
 pub(super) struct Queues {
@@ -41,6 +42,8 @@ pub(super) struct Queues {
     first_looks: Vec<FirstLook>,
     /// How many deliveries each client has of each subscription.
     running: BTreeMap<(usize, ClientId), usize>,
+    /// The latest offsets that were sent back. A client does so at its `consumeTimeout`, and again if the listener then fails.
+    sent_back: BTreeSet<i64>,
 }
 
 pub(super) struct Queue {
@@ -107,6 +110,7 @@ impl Queues {
             free: vec![BTreeSet::new(); subscriptions],
             first_looks: vec![FirstLook::default(); subscriptions],
             running: BTreeMap::new(),
+            sent_back: BTreeSet::new(),
         }
     }
 
@@ -266,7 +270,9 @@ impl Queues {
     /// For a commit that comes by itself, as every 5 s and in a shutdown.
     pub fn commit(&mut self, subscription: usize, number: usize, commit: i64, now: Instant) {
         let Some((offset, queue)) = self.all.range(..commit).next_back() else { return };
-        if (queue.subscription, queue.number) == (subscription, number) {
+        // Another client has a queue of the same number, and its last delivery may be gone.
+        let is_own = matches!(&queue.work, Work::Delivery(own) if commit - offset < delivery::span(own.messages.len()));
+        if is_own && (queue.subscription, queue.number) == (subscription, number) {
             self.read_commit(*offset, commit, now);
         }
     }
@@ -308,13 +314,17 @@ impl Queues {
     /// Says whether the client may forget the message with this offset.
     pub fn send_back(&mut self, offset: i64, is_of_group: impl Fn(usize) -> bool, how: SendBack) -> bool {
         let mut near = self.all.range_mut(offset.saturating_sub(delivery::span(MAX_BATCH))..offset).rev();
-        near.any(|(_, queue)| match &mut queue.work {
+        let is_known = near.any(|(_, queue)| match &mut queue.work {
             _ if !is_of_group(queue.subscription) => false,
             Work::Delivery(delivery) => delivery.send_back(offset, how),
             // Nobody waits for its commit, and the message that it had will be delivered again.
             Work::Foreign => true,
             Work::Idle => false,
-        })
+        });
+        if is_known && self.sent_back.insert(offset) && self.sent_back.len() > MOST_SENT_BACK {
+            self.sent_back.pop_first();
+        }
+        is_known || self.sent_back.contains(&offset)
     }
 
     pub fn note_shutdown(&mut self, client: &str, is_of_group: impl Fn(usize) -> bool, now: Instant) {

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::clients::ClientId;
+use super::clients::{ClientId, Clients};
 use super::listener::DELIVERY_PROPERTY;
 use super::peer::{Peer, Reply};
 use super::queues::{Pull, SendBack};
@@ -131,7 +131,17 @@ impl Gateway {
         };
         let (id, State { clients, queues }) = (ClientId::from(id), &mut *lock(&self.state));
         clients.identify(peer.id, &id);
+        let reads = |clients: &Clients, index: usize| {
+            let subscription = &self.subscriptions[index];
+            clients
+                .get(&id, &subscription.group)
+                .is_some_and(|one| one.data.subscription(&subscription.topic).is_some())
+        };
+        let before: Vec<usize> =
+            (0..self.subscriptions.len()).filter(|index| reads(clients, *index)).collect();
         clients.register(&id, consumers.unwrap_or_default(), heartbeat["withoutSub"] != true);
+        // Nothing else tells that a Go consumer has shut down, or that a Java one has unsubscribed.
+        queues.note_shutdown(&id, |index| before.contains(&index) && !reads(clients, index), Instant::now());
         queues.identify(peer.id, &id);
         self.note_change();
         Ok(id)

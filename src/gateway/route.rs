@@ -122,6 +122,12 @@ impl Gateway {
     async fn route_for_sending(self: &Arc<Self>, topic: &str) -> Result<Value> {
         let (mut route, most) = match self.real_route(topic).await? {
             Some(route) => (route, u64::MAX),
+            // As a client does, since a name server that has just restarted knows no topic.
+            None if let Some(last) =
+                lock(&self.routes).last.get(topic).filter(|last| last["brokerDatas"][0].is_object()) =>
+            {
+                return Ok(last.clone());
+            }
             // A producer would turn to the template only if the topic had no route at all.
             None => (self.real_route(TEMPLATE_TOPIC).await?.unwrap_or_else(empty_route), TEMPLATE_QUEUES),
         };

@@ -64,7 +64,7 @@ impl Exec {
         place
             .env
             .extend(crate::trace::context(message).map(|(name, value)| (name.to_uppercase(), value.into())));
-        let properties = serde_json::json!(message.content.properties).to_string();
+        let properties = serde_json::json!(message.content.properties()).to_string();
         place
             .env
             .extend((properties.len() <= LARGEST_VARIABLE).then(|| ("MQ_PROPERTIES".into(), properties)));

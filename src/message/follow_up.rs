@@ -1,6 +1,7 @@
 //! Messages that a handler wants sent before its own message is acked.
 
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::Outgoing;
 use crate::sync::lock;
@@ -12,25 +13,33 @@ pub(crate) struct FollowUp {
     pub message: Outgoing,
 }
 
-/// Those of the attempt that is running. They are taken when it ends, however it ends.
+/// Those of one attempt.
 #[derive(Debug, Default)]
-pub(crate) struct FollowUps(Mutex<Vec<FollowUp>>);
+pub(crate) struct FollowUps {
+    all: Mutex<Vec<FollowUp>>,
+    is_claimed: AtomicBool,
+}
 
 impl FollowUps {
+    /// False if an earlier attempt has had them, as its handler may live on and add more.
+    pub fn claim(&self) -> bool {
+        !self.is_claimed.swap(true, Relaxed)
+    }
+
     pub fn push(&self, follow_up: FollowUp) {
-        lock(&self.0).push(follow_up);
+        lock(&self.all).push(follow_up);
     }
 
     pub fn is_empty(&self) -> bool {
-        lock(&self.0).is_empty()
+        lock(&self.all).is_empty()
     }
 
     pub fn take(&self) -> Vec<FollowUp> {
-        std::mem::take(&mut lock(&self.0))
+        std::mem::take(&mut lock(&self.all))
     }
 
     pub fn messages(&self) -> Vec<Outgoing> {
-        lock(&self.0).iter().map(|follow_up| follow_up.message.clone()).collect()
+        lock(&self.all).iter().map(|follow_up| follow_up.message.clone()).collect()
     }
 }
 

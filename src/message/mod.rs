@@ -5,7 +5,7 @@ mod outcome;
 mod outgoing;
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
 
 use base64::Engine;
@@ -71,14 +71,18 @@ impl DoneRecord {
     }
 }
 
+pub(crate) type Properties = BTreeMap<String, String>;
+
 /// What stays the same from the producer to every attempt.
 #[derive(Clone, Debug)]
 pub(crate) struct Content {
     pub id: String,
-    pub topic: String,
+    pub topic: Arc<str>,
     pub tag: Option<String>,
     pub keys: Vec<String>,
-    pub properties: BTreeMap<String, String>,
+    /// Many handlers never look at them, so they are read only on demand.
+    pub properties: OnceLock<Properties>,
+    pub read_properties: fn(&Content) -> Properties,
     pub body: Bytes,
     pub sent_at: SystemTime,
     /// Where it was fetched from, if the topic does not say it all.
@@ -103,13 +107,14 @@ pub(crate) struct Content {
 }
 
 impl Content {
-    pub fn new(id: String, topic: String, body: Bytes, sent_at: SystemTime) -> Self {
+    pub fn new(id: String, topic: Arc<str>, body: Bytes, sent_at: SystemTime) -> Self {
         Self {
             id,
             topic,
             tag: None,
             keys: Vec::new(),
-            properties: BTreeMap::new(),
+            properties: OnceLock::new(),
+            read_properties: |_| Properties::new(),
             body,
             sent_at,
             queue: None,
@@ -126,6 +131,15 @@ impl Content {
         }
     }
 
+    pub fn properties(&self) -> &Properties {
+        self.properties.get_or_init(|| (self.read_properties)(self))
+    }
+
+    pub fn properties_mut(&mut self) -> &mut Properties {
+        self.properties();
+        self.properties.get_mut().expect("they have just been read")
+    }
+
     /// Takes keys that are separated by spaces.
     pub fn set_keys(&mut self, keys: &str) {
         self.keys = keys.split(' ').filter(|key| !key.is_empty()).map(Into::into).collect();
@@ -135,7 +149,7 @@ impl Content {
         self.tag
             .iter()
             .chain(&self.keys)
-            .chain(self.properties.iter().flat_map(|(name, value)| [name, value]))
+            .chain(self.properties().iter().flat_map(|(name, value)| [name, value]))
     }
 
     /// About how many bytes it takes to store.
@@ -147,7 +161,7 @@ impl Content {
     pub fn unreadable(id: impl Into<String>, why: impl Into<String>) -> Self {
         Self {
             defect: Some(why.into()),
-            ..Self::new(id.into(), String::new(), Bytes::new(), SystemTime::UNIX_EPOCH)
+            ..Self::new(id.into(), Arc::default(), Bytes::new(), SystemTime::UNIX_EPOCH)
         }
     }
 }
@@ -176,7 +190,7 @@ impl Message {
             keys: &self.content.keys,
             attempt: self.attempt,
             sent_at: rfc3339(self.sent_at()),
-            properties: &self.content.properties,
+            properties: self.content.properties(),
             body,
             body_base64: body.is_none().then(|| base64::prelude::BASE64_STANDARD.encode(self.body())),
         }
@@ -225,12 +239,12 @@ impl Message {
 
     /// One of the producer's properties.
     pub fn property(&self, name: &str) -> Option<&str> {
-        self.content.properties.get(name).map(String::as_str)
+        self.content.properties().get(name).map(String::as_str)
     }
 
     /// The producer's properties, without those that the broker keeps for itself.
     pub fn properties(&self) -> impl Iterator<Item = (&str, &str)> {
-        self.content.properties.iter().map(|(name, value)| (name.as_str(), value.as_str()))
+        self.content.properties().iter().map(|(name, value)| (name.as_str(), value.as_str()))
     }
 
     /// None unless the consumer has `dedup` on an SQL store, and this message has its key.

@@ -33,7 +33,7 @@ impl Outgoing {
     /// A message with a fresh id. Sending a clone again keeps that id.
     pub fn new(topic: impl Into<String>, body: impl Into<Vec<u8>>) -> Self {
         let id = id_from(uuid::Uuid::new_v4().as_u128());
-        let content = Content::new(id, topic.into(), body.into().into(), SystemTime::now());
+        let content = Content::new(id, topic.into().into(), body.into().into(), SystemTime::now());
         Self { content, delay: Duration::ZERO, exchange: None, routing_key: None, has_own_id: false }
     }
 
@@ -86,7 +86,7 @@ impl Outgoing {
 
     /// Sets a property.
     pub fn property(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
-        self.content.properties.insert(name.into(), value.into());
+        self.content.properties_mut().insert(name.into(), value.into());
         self
     }
 

@@ -129,7 +129,7 @@ impl OutboxSource {
                 self.outbox.set_aside(seq, &error.to_string()).await?;
                 continue;
             }
-            let topic = row.content.topic.clone();
+            let topic = row.content.topic.to_string();
             let attempt = progress.blocked.get(&topic).map_or(0, |blocked| blocked.unknowns) + 1;
             let (ticket, message) =
                 (Ticket { queue: 0, offset: seq }, Message::new(row.into_content(), attempt));

@@ -8,9 +8,10 @@ use crate::config::{CommandLine, Place};
 use crate::error::{Error, Result};
 
 /// What a script may well begin with, and no folder has.
-const SHELL_WORDS: [&str; 24] = [
+const SHELL_WORDS: [&str; 25] = [
     ".", "alias", "case", "cd", "command", "eval", "exec", "exit", "export", "for", "if", "local", "read",
-    "readonly", "return", "set", "shift", "source", "trap", "ulimit", "umask", "unset", "until", "while",
+    "readonly", "return", "set", "shift", "source", "trap", "ulimit", "umask", "unset", "until", "wait",
+    "while",
 ];
 
 fn script(words: &CommandLine) -> Option<&str> {
@@ -52,7 +53,8 @@ fn find(program: &str, place: &Place) -> Result<()> {
             Some(path) => std::env::split_paths(&path).collect(),
             None => return Ok(()),
         };
-    if folders.iter().any(|folder| access(&place.cwd.join(folder).join(program), AccessFlags::X_OK).is_ok()) {
+    let mut files = folders.iter().map(|folder| place.cwd.join(folder).join(program));
+    if files.any(|file| file.is_file() && access(&file, AccessFlags::X_OK).is_ok()) {
         return Ok(());
     }
     Err(Error::failed(format!(

@@ -155,7 +155,7 @@ impl Broker {
             let mut content =
                 Content::new(copy.id.to_string(), TOPICS[0].into(), body, SystemTime::UNIX_EPOCH);
             content.keys.extend(key_of(copy.id).map(|key| key.to_string()));
-            content.properties.insert("user".into(), user_of(copy.id).to_string());
+            content.properties_mut().insert("user".into(), user_of(copy.id).to_string());
             Entry {
                 offset,
                 position: copy.position,

@@ -94,8 +94,8 @@ impl Tracer for Otlp {
         let mut carrier = HashMap::new();
         propagator.inject_context(&context, &mut carrier);
         let mut content = (*message.content).clone();
-        content.properties.retain(|name, _| name != PARENT && name != STATE);
-        content.properties.extend(carrier.into_iter().filter(|(_, value)| !value.is_empty()));
+        content.properties_mut().retain(|name, _| name != PARENT && name != STATE);
+        content.properties_mut().extend(carrier.into_iter().filter(|(_, value)| !value.is_empty()));
         (Box::new(context), Message { content: content.into(), ..message.clone() })
     }
 

@@ -99,6 +99,16 @@ fn a_character_that_cannot_be_seen_and_a_value_that_needs_quotes_are_named() {
             "9: it has a value that YAML takes",
         ],
     );
+    let flow = "consumers:\n  a: {topic: t, tags: *, handler: {exec: echo ${HOME}/x}}\n  b: {topic: t\u{a0}, handler: {exec: cat}}";
+    assert_errors(
+        flow,
+        &[
+            "2: it has a value that YAML takes",
+            "3: consumers.b.topic: a topic has 1 to 200 letters, digits and `_ - % | . :`; the line has a no-break space",
+        ],
+    );
+    let chinese = "consumers:\n  a:\n    topic: t\n\thandler: {exec: echo 你好，世界, env: {SECRET: hun，ter2}}\n    timeout: 0s";
+    assert_errors(chinese, &["4: it is indented with a tab", "5: consumers.a.timeout"]);
     Site::new("consumers:\n  a:\n    topic：orders")
         .mqrun(&["run"])
         .exits(2, "line 3 has a full-width colon");

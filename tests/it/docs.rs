@@ -37,7 +37,8 @@ fn every_file_in_the_docs_passes_check() {
         let site = Site::new(&format!("{block}{rest}"));
         let value = |name: &str| if name.ends_with("_URL") { "http://127.0.0.1/" } else { "x" };
         let variables = variable.captures_iter(&block).map(|found| (found[1].to_owned(), value(&found[1])));
-        let output = Output::of(site.command(program()).arg("check").envs(variables));
+        let library = page.contains("tutorial-rust").then_some("--library");
+        let output = Output::of(site.command(program()).arg("check").args(library).envs(variables));
         assert_eq!(output.code, 0, "{page}:\n{block}{}", output.text);
     }
 }
@@ -48,7 +49,7 @@ fn every_command_in_the_docs_parses() {
     // The parser reaches `--help` only if it takes all that stands before it.
     let parse = |line: &str| {
         let words = word.find_iter(line).map(|word| word.as_str().trim_matches(['\'', '"']));
-        let words = words.take_while(|word| !["#", "|", ">", "<"].contains(word));
+        let words = words.take_while(|word| !["#", "|", ">", "<", "&"].contains(word));
         site.mqrun(&words.chain(["--help"]).collect::<Vec<_>>())
     };
     parse("dead list stock --no-such-flag").exits(2, "unexpected");
@@ -60,6 +61,23 @@ fn every_command_in_the_docs_parses() {
     for (page, command) in commands.chain(found(r"`mqrun ([a-z][^`]*)`")) {
         let output = parse(&command);
         assert_eq!(output.code, 0, "{page}: mqrun {command}\n{}", output.text);
+    }
+}
+
+#[test]
+fn a_chinese_page_has_the_commands_and_files_of_its_english_one() {
+    let (block, comment) = (Regex::new(r"(?s)```\w+\n.*?```").unwrap(), Regex::new(r" *# .*").unwrap());
+    let code = |text: &str| -> Vec<String> {
+        block.find_iter(text).map(|found| comment.replace_all(found.as_str(), "").into()).collect()
+    };
+    let pages = [files("", ".zh-CN.md"), files("docs", ".zh-CN.md")].concat();
+    assert!(!pages.is_empty());
+    for (page, text) in pages {
+        assert_eq!(
+            code(&text),
+            code(&std::fs::read_to_string(page.replace(".zh-CN", "")).unwrap()),
+            "{page}"
+        );
     }
 }
 

@@ -93,3 +93,43 @@ fn dead_letters_keep_their_error_and_are_chosen_by_it_and_by_key() {
         assert_in_order(&list(&[]), &["fail:9:2", "1 dead"]);
     }
 }
+
+#[test]
+fn a_replay_refuses_a_group_whose_broker_would_drop_it() {
+    for cluster in [Version::V5, Version::V4].map(Cluster::shared) {
+        let site = Site::on(&cluster, 1);
+        site.send("dead", &[]);
+        let mut app = site.start();
+        until("the dead letter", || site.dead_letters() == 1);
+        app.stop();
+        cluster.brokers[0].set_group(&site.topic, 0);
+        until("its route", || site.mqrun(&["dead", "list", "orders"]).ok().contains("1 dead"));
+        site.mqrun(&["dead", "replay", "orders"]).exits(1, "retryQueueNums 0");
+        site.mqrun(&["check", "--connect"]).exits(1, "retryQueueNums 0");
+        site.mqrun(&["dead", "list", "orders"]).exits(0, "1 dead");
+    }
+}
+
+#[test]
+fn a_replay_sends_back_a_marker_that_another_has_left_between_its_own() {
+    let cluster = Cluster::shared(Version::V5);
+    let site = Site::on(&cluster, 1).worker("retry: 0");
+    site.write("outage", "");
+    site.send("a b c", &[]);
+    let mut app = site.start();
+    until("the dead letters", || site.mqrun(&["dead", "list", "orders"]).ok().contains("3 dead"));
+    site.remove("outage");
+    let mut replay =
+        Process::spawn(site.command(program()).args(["dead", "replay", "orders", "--rate", "1"]));
+    until("the first marker", || site.dead_letters() > 3);
+    replay.signal(SIGSTOP);
+    let properties =
+        format!("UNIQ_KEY\u{1}left\u{2}RETRY_TOPIC\u{1}{}\u{2}__MQRUN_REPLAY_OF\u{1}99\u{2}", site.topic);
+    let topic = format!("%DLQ%{}", site.topic);
+    let fields = serde_json::json!({"a": "t", "b": topic, "c": "TBW102", "d": 4, "e": 0, "f": 0, "g": 0, "h": 0, "i": properties, "j": -1});
+    cluster.brokers[0].ask(310, fields, b"left");
+    assert_eq!(replay.end(SIGCONT), 0);
+    site.done(4);
+    app.stop();
+    assert_eq!(site.attempts("left"), [1]);
+}

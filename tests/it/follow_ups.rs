@@ -46,11 +46,11 @@ fn a_send_that_fails_is_repeated_past_the_timeout_and_the_handler_is_not() {
     cable.set(Flow::Cut);
     site.send("a", &["--broker", "local"]);
     let mut app = site.start_with(&[("SEND", &send)]);
-    site.status_shows("sending follow-ups to broker other");
+    site.status_shows("sending follow-ups to ");
     assert_eq!((app.end(SIGUSR2), rows()), (3, "0 0".into()));
 
     let mut app = site.start_with(&[("SEND", &send)]);
-    site.status_shows("sending follow-ups to broker other");
+    site.status_shows(&format!("sending follow-ups to {} on broker other", downstream.topic));
     sleep_ms(1500);
     cable.set(Flow::Open);
     until("the ack", || rows().is_empty());
@@ -114,6 +114,27 @@ for line in map(json.loads, sys.stdin):
     until("the last one's follow-ups", || next() == "10000" && site.dead_letters() == 2);
     app.logs("10000 follow-ups at most").logs("longer than 16 MiB").stop();
     assert_eq!(next(), "10000");
+}
+
+#[tokio::test]
+async fn what_an_attempt_sends_after_its_timeout_is_not_sent_with_the_next() {
+    let site = Site::local().with("", "ordered: true, timeout: 1s, retry: {backoff: 1ms}");
+    site.send("a", &[]);
+    let mut app = Supervisor::from_file(site.path("mqrun.yaml")).unwrap();
+    let (first, (done, mut is_done)) = (std::sync::OnceLock::new(), tokio::sync::mpsc::unbounded_channel());
+    app.handler("orders", (), move |(), message| {
+        let (first, done) = (first.get_or_init(|| message.clone()).clone(), done.clone());
+        async move {
+            if message.attempt() == 1 {
+                std::future::pending::<()>().await;
+            }
+            first.send(Outgoing::new("next", "late"));
+            message.send(Outgoing::new("next", "own"));
+            Ok(done.send(())?)
+        }
+    });
+    app.run_until(async { is_done.recv().await.unwrap() }).await.unwrap();
+    assert_eq!(site.sqlite(".mqrun/local.db", "SELECT CAST(body AS TEXT) FROM mqrun_messages"), "own");
 }
 
 #[tokio::test]

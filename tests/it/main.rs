@@ -44,3 +44,4 @@ mod strain;
 mod support;
 mod systemd;
 mod traces;
+mod tutorials;

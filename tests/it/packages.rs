@@ -90,16 +90,16 @@ fn outcomes(language: &str) {
 
 fn cancellation(language: &str) {
     let site = suite(language, "timeout: 3s, retry: {backoff: 1ms}");
-    site.send("first hang", &[]);
+    site.send("hang child first", &[]);
     let mut app = site.start();
-    site.done(2);
-    app.logs("timed out after 3s");
+    site.done(3);
+    assert_eq!(app.logs("timed out after 3s").log().matches("timed out").count(), 1);
     assert_eq!(echo(&site, "hang")["properties"]["attempt"], "2");
 
     let id = send_one(&site, &["drain"]);
     app.logs(&format!("id={id} attempt=1"));
     site.mqrun(&["pause", "orders"]).ok();
-    site.done(3);
+    site.done(4);
     site.mqrun(&["resume"]).ok();
     app.logs("draining is false").stop();
     let pids = ["first", "hang", "drain"].map(|name| echo(&site, name)["properties"]["pid"].clone());
@@ -120,12 +120,20 @@ fn batches(language: &str) {
     assert_eq!(attempts, ["1", "2", "1", "1", "1"]);
     assert_eq!(app.log().matches("its batch failed as a whole").count(), 1);
 
+    // A handler that changes the order of its list must not ack the message that failed.
+    site.send("sort x y dead", &[]);
+    let mut app = site.start_with(&[("BATCH", "1")]);
+    site.done(10);
+    until("the dead letter", || site.dead_letters() == 2);
+    app.stop();
+    assert_eq!(site.mqrun(&["dead", "list", "orders"]).ok().matches("body: dead").count(), 2);
+
     // A handler for one message loses none of a batch.
     site.send("f g h i", &[]);
     let mut app = site.start();
-    site.done(11);
+    site.done(14);
     app.logs("this consumer has `batch`").stop();
-    site.assert_exactly_once(11);
+    site.assert_exactly_once(14);
 }
 
 #[test]

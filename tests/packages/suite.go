@@ -46,6 +46,9 @@ func handle(ctx context.Context, m *mqrun.Message) error {
 }
 
 func handleBatch(ctx context.Context, batch []*mqrun.Message) error {
+	if last := len(batch) - 1; string(batch[0].Body) == "sort" {
+		batch[0], batch[last] = batch[last], batch[0]
+	}
 	var each mqrun.Errors
 	for _, m := range batch {
 		if len(batch) > 1 && string(m.Body) == "whole" {

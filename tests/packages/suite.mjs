@@ -23,6 +23,7 @@ async function handle(message) {
 
 function handleBatch(messages) {
   if (messages.length > 1 && messages.some(({ body }) => body.toString() === "whole")) throw new Error("the batch broke");
+  if (messages.some(({ body }) => body.toString() === "sort")) messages.reverse();
   return Promise.all(messages.map((message) => handle(message).catch((error) => error)));
 }
 

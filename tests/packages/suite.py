@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import subprocess
 import sys
 import threading
 
@@ -22,6 +23,8 @@ def must_wait(message):
             raise mqrun.Dead("told to die")
         case b"json":
             message.json()
+        case b"child":
+            subprocess.run("cat", check=True)
     return message.body == b"drain" or (message.body == b"hang" and is_first)
 
 
@@ -53,6 +56,9 @@ def handle_batch(messages):
     if len(messages) > 1 and any(message.body == b"whole" for message in messages):
         raise RuntimeError("the batch broke")
 
+    if any(message.body == b"sort" for message in messages):
+        messages.reverse()
+
     def error_of(message):
         try:
             return handle(message)
@@ -70,7 +76,7 @@ def note_drain(is_draining):
 is_batched = "BATCH" in os.environ
 if sys.argv[1] == "threads":
     serve, handler = (mqrun.serve_batches, handle_batch) if is_batched else (mqrun.serve, handle)
-    serve(handler, threads=4, setup=lambda: print("set up"), close=lambda: print("closed"), draining=note_drain)
+    serve(handler, setup=lambda: print("set up"), close=lambda: print("closed"), draining=note_drain)
 else:
 
     async def handle_batch_async(messages):

@@ -105,6 +105,9 @@ export class Message {
    * @param {SendOptions} [options]
    */
   send(topic, body, options = {}) {
+    if (typeof body !== "string" && !(body instanceof Uint8Array)) {
+      throw new TypeError("a body is a string or bytes; use JSON.stringify");
+    }
     const { delayMs, routingKey, ...rest } = options;
     const content = typeof body === "string" ? { body } : { body_base64: Buffer.from(body).toString("base64") };
     const all = followUps.get(this) ?? [];

@@ -24,11 +24,16 @@ import { Message, Retry, failure, success } from "./message.js";
  */
 async function attempt(handle, messages) {
   try {
-    const errors = (await handle(messages)) ?? messages.map(() => null);
+    const given = [...messages];
+    const errors = (await handle(given)) ?? messages.map(() => null);
     if (errors.length !== messages.length) {
       throw new TypeError(`the handler returned ${errors.length} results for ${messages.length} messages`);
     }
-    return messages.map((message, index) => (errors[index] ? failure(message, errors[index]) : success(message)));
+    const hasFailed = messages.map((_, index) => errors[index] !== null && errors[index] !== undefined);
+    if (hasFailed.includes(true) && messages.some((message, index) => given[index] !== message)) {
+      throw new TypeError("the handler changed its array, so nobody can tell which messages have failed");
+    }
+    return messages.map((message, index) => (hasFailed[index] ? failure(message, errors[index]) : success(message)));
   } catch (error) {
     return failure(messages[0], error);
   }

@@ -71,7 +71,7 @@ impl Envelope {
         let content = &message.content;
         let mut own = BasicProperties::default();
         let mut headers = Headers::from([(SENT_AT.into(), number(epoch_millis(content.sent_at)))]);
-        for (name, value) in &content.properties {
+        for (name, value) in content.properties() {
             if name.starts_with(OURS) || is_the_brokers(name) {
                 return Err(format!("RabbitMQ keeps the property {name:?} for itself"));
             }
@@ -132,12 +132,12 @@ impl Held {
             if name.as_str().starts_with(OURS) || is_the_brokers(name.as_str()) {
                 continue;
             }
-            content.properties.extend(header_text(value).map(|value| (name.to_string(), value)));
+            content.properties_mut().extend(header_text(value).map(|value| (name.to_string(), value)));
             if !matches!(value, AMQPValue::LongString(text) if str::from_utf8(text.as_bytes()).is_ok()) {
                 content.typed_headers.insert(name.clone(), value.clone());
             }
         }
-        properties::read(&delivery, &mut content.properties);
+        properties::read(&delivery, content.properties_mut());
 
         let failures = header(own, FAILURES).map_or(Ok(0), |count| count.parse::<u32>());
         if failures.is_err() {

@@ -216,6 +216,7 @@ impl Admin for RocketAdmin {
             let [mut queues, _] = self.queues().await?;
             queues.dedup_by_key(|(_, queue)| (queue.topic.clone(), queue.broker.clone()));
             for (to, queue) in &queues {
+                self.group.check_can_consume(to, true).await?;
                 self.group.read(to, queue).await?;
                 // The broker checks the group, the topic and the rights before it finds that there is no such queue.
                 let pull = self.group.pull_command(&QueueId { number: -1, ..queue.clone() }, 0, 1, false);
@@ -242,6 +243,7 @@ impl Admin for RocketAdmin {
                 )
                 .await?;
                 if !is_dry {
+                    self.group.check_group(to, true).await?;
                     self.lock(placed).await?;
                 }
                 // Read again, now that no member can move it.

@@ -6,9 +6,10 @@
 //! topic which markers were sent back. Users keep both across releases.
 
 use std::collections::{BTreeMap, HashSet};
+use std::time::{Duration, Instant};
 
 use futures_util::future::try_join_all;
-use futures_util::{StreamExt, TryStreamExt, stream};
+use futures_util::{StreamExt, stream};
 
 use super::browse::{Placed, found, page, queues};
 use super::group::Group;
@@ -22,6 +23,8 @@ use crate::text::from_epoch_millis;
 
 /// A broker fails requests that wait for longer than 200 ms.
 const AT_ONCE: usize = 16;
+/// The broker indexes a message a moment after it has confirmed it.
+const INDEX_WAIT: Duration = Duration::from_secs(10);
 
 /// The consumer's group, and the tools'.
 type Groups<'a> = [&'a Group; 2];
@@ -39,6 +42,8 @@ struct Plot {
     replayed: HashSet<i64>,
     cursor: i64,
     end: i64,
+    /// Every marker below this has been sent back.
+    sent_to: i64,
 }
 
 impl DeadLetters {
@@ -85,13 +90,18 @@ impl DeadLetters {
         }
     }
 
-    pub async fn replay(&self, [group, reader]: Groups<'_>, letters: &[Found]) -> Result<()> {
-        let Some(Plot { placed: placed @ (to, queue), .. }) = &self.open else { return Ok(()) };
-        lock(group, placed).await?;
+    pub async fn replay(&mut self, groups @ [group, reader]: Groups<'_>, letters: &[Found]) -> Result<()> {
+        let Some(plot) = &mut self.open else { return Ok(()) };
+        lock(group, &plot.placed).await?;
         let replays: Vec<_> =
-            lanes(group, letters).map(|lane| replay_in_order(group, placed, lane)).collect();
-        let ends: Vec<i64> = stream::iter(replays).buffer_unordered(AT_ONCE).try_collect().await?;
-        Ok(reader.commit(to, queue, ends.into_iter().max().unwrap_or(0)).await?)
+            lanes(group, letters).map(|lane| replay_in_order(group, &plot.placed, lane)).collect();
+        // Each lane runs to its end, so that what it has replayed is recorded even if another fails.
+        let lanes: Vec<(Vec<i64>, Result<()>)> =
+            stream::iter(replays).buffer_unordered(AT_ONCE).collect().await;
+        let sent = lanes.iter().flat_map(|(markers, _)| markers).copied().collect();
+        let advanced = plot.advance(groups, &sent).await;
+        reader.commit(&plot.placed.0, &plot.placed.1, plot.sent_to).await?;
+        lanes.into_iter().try_for_each(|(_, ended)| ended).and(advanced)
     }
 }
 
@@ -110,20 +120,31 @@ fn lanes<'a>(group: &Group, letters: &'a [Found]) -> impl Iterator<Item = Vec<&'
     lanes.into_values()
 }
 
-/// Gives the offset after its last marker.
-async fn replay_in_order(group: &Group, (to, queue): &Placed, letters: Vec<&Found>) -> Result<i64> {
-    let mut end = 0;
-    for Found { message, place, .. } in letters {
-        let marker = group.copy(message, queue, &[(REPLAY_OF, place.to_string())])?.with("j", -1);
-        let stored = group.insist(to, marker).await?;
-        let position = frames::position(&stored.field::<String>("msgId")?)
-            .ok_or_else(|| Error::failed("the broker did not say where it stored the copy"))?;
-        let offset = stored.field("queueOffset")?;
-        let entry = Entry { offset, position, stored_at: 0, replay_of: None, message: message.clone() };
-        group.send_back(to, &entry, 1).await?;
-        end = offset + 1;
+/// Gives the offsets of the markers that it has sent back, and how it ended.
+async fn replay_in_order(group: &Group, placed: &Placed, letters: Vec<&Found>) -> (Vec<i64>, Result<()>) {
+    let mut markers = Vec::new();
+    for letter in letters {
+        match replay_one(group, placed, letter).await {
+            Ok(offset) => markers.push(offset),
+            Err(error) => return (markers, Err(error)),
+        }
     }
-    Ok(end)
+    (markers, Ok(()))
+}
+
+async fn replay_one(
+    group: &Group,
+    (to, queue): &Placed,
+    Found { message, place, .. }: &Found,
+) -> Result<i64> {
+    let marker = group.copy(message, queue, &[(REPLAY_OF, place.to_string())])?.with("j", -1);
+    let stored = group.insist(to, marker).await?;
+    let position = frames::position(&stored.field::<String>("msgId")?)
+        .ok_or_else(|| Error::failed("the broker did not say where it stored the copy"))?;
+    let offset = stored.field("queueOffset")?;
+    let entry = Entry { offset, position, stored_at: 0, replay_of: None, message: message.clone() };
+    group.send_back(to, &entry, 1).await?;
+    Ok(offset)
 }
 
 async fn lock(group: &Group, (to, queue): &Placed) -> Result<()> {
@@ -134,15 +155,45 @@ async fn lock(group: &Group, (to, queue): &Placed) -> Result<()> {
 }
 
 impl Plot {
+    /// Moves `sent_to` past these markers. What lies between them may be a marker that a failed replay has left.
+    async fn advance(
+        &mut self,
+        [group, reader]: Groups<'_>,
+        sent: &std::collections::BTreeSet<i64>,
+    ) -> Result<()> {
+        let began = Instant::now();
+        while sent.last().is_some_and(|last| self.sent_to <= *last) {
+            if sent.contains(&self.sent_to) {
+                self.sent_to += 1;
+                continue;
+            }
+            let (entries, _) = page(reader, &self.placed, self.sent_to).await?;
+            if entries.is_empty() && began.elapsed() > INDEX_WAIT {
+                return Err(Error::failed("the broker does not show what it has stored; run this again"));
+            } else if entries.is_empty() {
+                tokio::time::sleep(Duration::from_millis(10)).await;
+            }
+            for entry in entries {
+                if let Some(letter) = entry.replay_of.filter(|_| !sent.contains(&entry.offset)) {
+                    group.send_back(&self.placed.0, &entry, 1).await?;
+                    self.replayed.insert(letter);
+                }
+                self.sent_to = entry.offset + 1;
+            }
+        }
+        Ok(())
+    }
+
     /// Reads the markers. A replay first finishes one that was killed.
     async fn open([group, reader]: Groups<'_>, placed: Placed, will_replay: bool) -> Result<Self> {
         let (to, queue) = &placed;
         if will_replay {
             lock(group, &placed).await?;
+            group.check_group(to, true).await?;
         }
         let (sent_to, end) =
             (reader.read(to, queue).await?.unwrap_or(0), reader.locate(to, queue, StartFrom::Last).await?);
-        let (mut replayed, mut offset) = (HashSet::new(), 0);
+        let (mut replayed, mut offset, mut read_to) = (HashSet::new(), 0, sent_to);
         // The broker indexes a message a moment after it has confirmed it.
         while offset < end.max(sent_to) {
             let (entries, next) = page(reader, &placed, offset).await?;
@@ -159,8 +210,9 @@ impl Plot {
             if !try_join_all(unsent).await?.is_empty() {
                 reader.commit(to, queue, next).await?;
             }
+            read_to = read_to.max(entries.last().map_or(0, |last| last.offset + 1));
             offset = if entries.is_empty() { i64::MAX } else { next };
         }
-        Ok(Self { placed, replayed, cursor: 0, end })
+        Ok(Self { placed, replayed, cursor: 0, end, sent_to: read_to })
     }
 }

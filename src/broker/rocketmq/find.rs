@@ -18,8 +18,10 @@ use crate::text::from_epoch_millis;
 
 /// The most that a broker gives, unless it is set up for more.
 const MOST: usize = 64;
+/// Of 4 MiB each, which is a broker's usual limit.
+const MOST_LARGE: usize = 3;
 /// For delay levels, and on 5.x for timers.
-const DELAY_TOPICS: [&str; 2] = ["SCHEDULE_TOPIC_XXXX", "rmq_sys_wheel_timer"];
+const DELAY_TOPICS: [&str; 2] = [frames::SCHEDULE_TOPIC, "rmq_sys_wheel_timer"];
 
 struct StoredCopy {
     placed: Placed,
@@ -55,6 +57,11 @@ impl RocketAdmin {
             copies.retain(|copy| {
                 copy.bound_for.as_deref().is_none_or(|topic| own.iter().any(|own| **own == *topic))
             });
+            // A replay's marker that has been sent back has a newer copy, and one that has not will not run.
+            copies.retain(|copy| copy.entry.replay_of.is_none());
+            copies.retain(|copy| {
+                frames::system_property(&copy.entry.message.content, "TIMER_DEL_UNIQKEY").is_none()
+            });
             copies.sort_by_key(|copy| copy.entry.position);
             newest.extend(
                 copies.into_iter().map(|copy| ((to.name.clone(), copy.entry.message.id().into()), copy)),
@@ -69,10 +76,18 @@ impl RocketAdmin {
 
     async fn query(&self, to: &Master, topic: &Arc<str>, wanted: &Wanted) -> Result<Vec<StoredCopy>> {
         let (Wanted::Id(text) | Wanted::Key(text)) = wanted;
-        let query = Command::new(code::QUERY).with("topic", topic).with("key", text).with("maxNum", MOST);
-        let response =
-            self.group.pulls.ask(to, query.with("beginTimestamp", 0).with("endTimestamp", i64::MAX)).await?;
-        if response.code() == status::NO_OFFSET {
+        let query = Command::new(code::QUERY).with("topic", topic).with("key", text);
+        let query = query.with("beginTimestamp", 0).with("endTimestamp", i64::MAX);
+        let (most, response) = match self.group.pulls.ask(to, query.clone().with("maxNum", MOST)).await {
+            Ok(response) => (MOST, response),
+            // The answer may have been too large for a frame.
+            Err(_) => (MOST_LARGE, self.group.pulls.ask(to, query.with("maxNum", MOST_LARGE)).await?),
+        };
+        if response.code() == status::NOT_SUPPORTED {
+            return Err(Error::failed(
+                "the proxy cannot search; give this command a file that names the name servers",
+            ));
+        } else if response.code() == status::NO_OFFSET {
             return Ok(Vec::new());
         }
         let within = |fault| Error::from(fault).within(format_args!("searching {topic} on {}", to.name));
@@ -90,8 +105,8 @@ impl RocketAdmin {
                 StoredCopy { placed: (to.clone(), queue), entry, bound_for }
             }));
         }
-        if copies.len() >= MOST {
-            warn!("broker {} gives only the newest {MOST} of {topic}, so older ones may be missed", to.name);
+        if copies.len() >= most {
+            warn!("broker {} gives only the newest {most} of {topic}, so older ones may be missed", to.name);
         }
         // The index holds only hashes.
         copies.retain(|copy| copy.placed.1.topic == *topic && wanted.is(&copy.entry.message));
@@ -102,27 +117,24 @@ impl RocketAdmin {
     async fn locate(&self, StoredCopy { placed, entry, bound_for }: StoredCopy) -> Result<Option<Located>> {
         let (subscriptions, mut found) = (&self.group.subscriptions, found(&placed.1, &entry));
         let topic = bound_for.as_deref().unwrap_or(&placed.1.topic);
-        let is_retry = *topic == *subscriptions.retry_topic;
-        if bound_for.is_some() {
-            let first = frames::system_property(&entry.message.content, "RETRY_TOPIC").filter(|_| is_retry);
-            let first = first.as_deref().unwrap_or(topic);
-            let first = first.strip_prefix(&self.group.broker.prefix).unwrap_or(first);
-            Arc::make_mut(&mut found.message.content).topic = first.into();
+        if bound_for.is_some() && *topic != *subscriptions.retry_topic {
+            let bare = topic.strip_prefix(&self.group.broker.prefix).unwrap_or(topic);
+            Arc::make_mut(&mut found.message.content).topic = bare.into();
         }
         if subscriptions.origin_of(&found.message).is_none() {
             return Ok(None);
         }
-        if topic.starts_with("%DLQ%") && entry.replay_of.is_none() {
+        if topic.starts_with("%DLQ%") {
             let died_at = Some(from_epoch_millis(entry.stored_at));
             let found =
                 Found { died_at, error: frames::last_error(&entry.message.content), ..found }.into_dead();
             return Ok(Some(Located { standing: Standing::Dead, found }));
         }
-        let is_due = bound_for.is_none() && entry.replay_of.is_none();
+
         let standing =
             if subscriptions.config_of(topic).is_some_and(|config| !config.tags.admit(found.message.tag())) {
                 Standing::Filtered
-            } else if is_due {
+            } else if bound_for.is_none() {
                 let (stored, note) = self.progress(&placed).await?;
                 let in_place = note.as_ref().and_then(|note| *note.undone.get(&entry.offset)?);
                 found.message.attempt = in_place.map_or(found.message.attempt, |retry| retry.attempt);

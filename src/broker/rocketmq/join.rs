@@ -20,10 +20,7 @@ struct GroupSettings {
 impl Group {
     pub async fn join(&self, to: &Master, first: bool) -> Answer<()> {
         // First, so that a member that cannot consume is given no queues.
-        self.check_group(to, first).await?;
-        for topic in self.subscriptions.names().filter(|topic| first && self.expression(topic).0 == "SQL92") {
-            self.check_filter(to, topic).await?;
-        }
+        self.check_can_consume(to, first).await?;
         let from = match self.subscriptions.consumers[0].start_from {
             StartFrom::First => "CONSUME_FROM_FIRST_OFFSET",
             StartFrom::Last | StartFrom::LastUnlessRecent => "CONSUME_FROM_LAST_OFFSET",
@@ -37,6 +34,17 @@ impl Group {
         self.insist(to, Command::new(code::HEARTBEAT).with_body(body.to_string())).await.map(drop)
     }
 
+    pub async fn check_can_consume(&self, to: &Master, first: bool) -> Answer<()> {
+        // The server would log each further request that it refuses.
+        if first || !self.said_unchecked.load(Relaxed) {
+            self.check_group(to, first).await?;
+        }
+        for topic in self.subscriptions.names().filter(|topic| first && self.expression(topic).0 == "SQL92") {
+            self.check_filter(to, topic).await?;
+        }
+        Ok(())
+    }
+
     /// A pull with a filter that does not compile gets every message.
     async fn check_filter(&self, to: &Master, topic: &str) -> Answer<()> {
         let body = json!({"clientId": self.member, "group": self.name, "subscriptionData": self.subscription(topic)});
@@ -48,7 +56,7 @@ impl Group {
 
     /// A heartbeat succeeds even for a group that the broker will not create, and a send-back even
     /// for one with no retry queues.
-    async fn check_group(&self, to: &Master, first: bool) -> Answer<()> {
+    pub async fn check_group(&self, to: &Master, first: bool) -> Answer<()> {
         #[derive(Deserialize)]
         #[serde(rename_all = "camelCase")]
         struct Groups {

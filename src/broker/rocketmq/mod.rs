@@ -109,7 +109,7 @@ impl Broker for RocketMq {
 impl Sink for RocketMq {
     fn check(&self, message: &Outgoing) -> Result<()> {
         super::check(config::Kind::RocketMq, message)?;
-        for (name, value) in &message.content.properties {
+        for (name, value) in message.content.properties() {
             if wire::frames::is_system_property(name) {
                 return Err(Error::invalid(format!("RocketMQ keeps the property {name:?} for itself")));
             } else if value.is_empty() {

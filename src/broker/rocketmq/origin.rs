@@ -69,12 +69,13 @@ impl Group {
         more: &[(&str, String)],
     ) -> Answer<Command> {
         let content = &*message.content;
-        let mut more = [more, &[("RETRY_TOPIC", self.origin_topic(message))]].concat();
+        let mut more =
+            [more, &[("RETRY_TOPIC", self.origin_topic(message)), (frames::WAIT, "false".into())]].concat();
         let is_too_large =
             |content: &Content| frames::properties(content, &[]).len() > LARGEST_PROPERTIES - SMALL_PROPERTY;
         let mut copy = content.clone();
         if copy.origin.is_some() && (is_too_large(&copy) || copy.defect.is_some()) {
-            copy.properties.retain(|name, value| name.len() + value.len() <= SMALL_PROPERTY);
+            copy.properties_mut().retain(|name, value| name.len() + value.len() <= SMALL_PROPERTY);
             if is_too_large(&copy) {
                 copy = Content::new(copy.id, copy.topic, copy.body, copy.sent_at);
             }
@@ -102,12 +103,10 @@ impl Group {
             Command::new(code::SEND).with("f", stored.compression()).with("i", properties).with("m", false);
         let copy =
             send::addressed(copy.with_body(frame.slice_ref(stored.body)), &self.retry_queue(to), content);
-        // Sent to the retry topic with its retries spent, it goes to the dead letters.
-        let copy = copy.with("h", stored.producers_flag()).with("j", message.attempt()).with("l", 0);
-        let response = self.control.ask(to, copy).await?;
+        let response =
+            self.control.ask(to, self.as_dead(copy.with("h", stored.producers_flag()), message)).await?;
         match response.code() {
-            // With the last three it is stored, and as unconfirmed by a disk or a replica as any send-back.
-            status::SUCCESS | 10..=12 => Ok(true),
+            status::SUCCESS => Ok(true),
             status::BUSY => Err(response.refusal()),
             _ => {
                 let why = response.refusal().text;
@@ -115,6 +114,11 @@ impl Group {
                 Ok(false)
             }
         }
+    }
+
+    /// Sent to the retry topic with its retries spent, a copy goes to the dead letters. ACL asks for the group in `a`.
+    fn as_dead(&self, copy: Command, message: &Message) -> Command {
+        copy.with("a", &self.name).with("j", message.attempt()).with("l", 0)
     }
 
     fn retry_queue(&self, to: &Master) -> QueueId {
@@ -128,8 +132,7 @@ impl Group {
             tracing::error!(%id, "{why}, and mqrun has no whole copy of it either");
             return Ok(());
         }
-        let command =
-            self.copy(message, &self.retry_queue(to), &[])?.with("j", message.attempt()).with("l", 0);
+        let command = self.as_dead(self.copy(message, &self.retry_queue(to), &[])?, message);
         self.insist(to, command).await?;
         tracing::error!(%id, "dead: {why}, so it cannot be retried");
         Ok(())

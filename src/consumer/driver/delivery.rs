@@ -4,6 +4,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
 use super::{Driver, QUICK, Wiring};
@@ -15,6 +16,9 @@ use crate::message::Message;
 use crate::sync::lock;
 use crate::trace::Tracer;
 
+/// For a worker that acks in answer to a `cancel`. With the wait for that answer, it is less than `KILL_WAIT`.
+const LAST_SEND_WAIT: Duration = Duration::from_millis(300);
+
 /// A job that is out with a handler. Dropping it unfinished gives its messages back.
 #[must_use]
 pub(super) struct Delivery<'a> {
@@ -23,6 +27,7 @@ pub(super) struct Delivery<'a> {
     pub interrupt: CancellationToken,
     pub job: Job,
     pub began: Instant,
+    pub is_in_haste: bool,
     pub is_finished: bool,
 }
 
@@ -37,7 +42,10 @@ impl<'a> Delivery<'a> {
 
     async fn attempt(&self, messages: &[Message]) -> Report {
         let attempt = match &self.wiring.tracer {
-            None => self.handle(messages).await,
+            None if messages.iter().all(|message| message.content.follow_ups.claim()) => {
+                self.handle(messages).await
+            }
+            None => Box::pin(self.handle_copies(messages)).await,
             Some(tracer) => Box::pin(self.handle_traced(&**tracer, messages)).await,
         };
         // Asked now: by the resources' next probe, an outage would have cost many retries.
@@ -57,6 +65,12 @@ impl<'a> Delivery<'a> {
         }
     }
 
+    async fn handle_copies(&self, messages: &[Message]) -> Attempt {
+        let copy =
+            |message: &Message| Message { content: (*message.content).clone().into(), ..message.clone() };
+        self.handle(&messages.iter().map(copy).collect::<Vec<_>>()).await
+    }
+
     async fn handle_traced(&self, tracer: &dyn Tracer, messages: &[Message]) -> Attempt {
         let start = |message| tracer.start(&self.wiring.config, message, messages.len());
         let (spans, traced): (Vec<_>, Vec<_>) = messages.iter().map(start).unzip();
@@ -74,18 +88,23 @@ impl<'a> Delivery<'a> {
         messages: &[Message],
         attempt: Attempt,
     ) -> Attempt {
-        let stop = self.wiring.cut.child_token();
-        let stop_on_skip = async {
+        let stop = CancellationToken::new();
+        let skipped = async {
             self.interrupt.cancelled().await;
             while !self.driver.read(|dispatcher| dispatcher.is_skipped(self.job.slot)) {
-                tokio::time::sleep(Duration::from_millis(100)).await;
+                sleep(Duration::from_millis(100)).await;
             }
+        };
+        let stop_when_cut = async {
+            self.wiring.cut.cancelled().await;
+            sleep(LAST_SEND_WAIT).await;
             stop.cancel();
             std::future::pending().await
         };
         tokio::select! {
             attempt = sender.send(messages, attempt, stop.clone()) => attempt,
-            never = stop_on_skip => never,
+            () = skipped => Attempt::Missed,
+            never = stop_when_cut => never,
         }
     }
 

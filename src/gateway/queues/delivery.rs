@@ -32,8 +32,7 @@ pub(crate) struct Delivery {
     pub pulled_from: i64,
     start: i64,
     is_orderly: bool,
-    /// Whether the client may commit a part of the batch while the rest still waits.
-    pub commits_in_steps: bool,
+
     sent_back: Vec<Option<Outcome>>,
     /// When the commit was first N, and the count of looks then.
     empty_since: Option<(Instant, u32)>,
@@ -77,7 +76,7 @@ impl Delivery {
             pulled_from: 0,
             start: 0,
             is_orderly,
-            commits_in_steps: false,
+
             empty_since: None,
             first_look: FirstLook::default(),
             looks: 0,
@@ -120,7 +119,7 @@ impl Delivery {
             }
             // Something else has moved the client's offset, so it says nothing.
             _ if above > all => 0,
-            _ if above % 2 == 1 || (above < all && self.commits_in_steps) => return None,
+            _ if above % 2 == 1 => return None,
             _ => above as usize / 2,
         };
         let outcome = |(index, sent_back): (usize, Option<Outcome>)| match sent_back {

@@ -225,3 +225,25 @@ fn a_send_back_that_matches_no_message_is_not_confirmed() {
     }
     assert!(!send_back(offsets[0], false) && send_back(offsets[0], true));
 }
+
+#[test]
+fn a_second_send_back_is_confirmed_after_the_job_has_ended() {
+    let mut world = World::new(0);
+    world.pull(0);
+    world.deliver();
+    let offsets = world.jobs[0].offsets.clone();
+    assert!(world.queues.send_back(offsets[0], |_| true, SendBack::Resent));
+    world.queues.commit(0, 0, offsets.last().unwrap() + 1, world.now);
+    assert!(world.jobs[0].ending.try_recv().is_ok());
+    assert!(world.queues.send_back(offsets[0], |_| true, SendBack::Resent));
+}
+
+#[test]
+fn another_clients_commit_ends_no_job() {
+    let mut world = World::new(0);
+    world.pull(0);
+    world.deliver();
+    let next_start = world.queues.fresh_offset();
+    world.queues.commit(0, 0, next_start + 2, world.now);
+    assert!(world.jobs[0].ending.try_recv().is_err());
+}

@@ -111,7 +111,7 @@ impl Http {
     /// Leaves out the largest properties, then the keys, until the rest fits. None if that does not help.
     fn fewer_headers_for(&self, message: &Message) -> Option<HeaderMap> {
         let mut content = (*message.content).clone();
-        let mut by_size: Vec<_> = std::mem::take(&mut content.properties).into_iter().collect();
+        let mut by_size: Vec<_> = std::mem::take(content.properties_mut()).into_iter().collect();
         by_size.sort_by_cached_key(property_size);
         let room = |content: &Content| {
             USUAL_HEADER_BYTES.checked_sub(size(&self.headers_for(&Message::new(content.clone(), 1))))
@@ -122,7 +122,7 @@ impl Http {
         }
         by_size.truncate(fitting(by_size.iter().map(property_size), room(&content)?));
         omitted -= by_size.len();
-        content.properties.extend(by_size);
+        content.properties_mut().extend(by_size);
         let mut headers = self.headers_for(&Message::new(content, message.attempt()));
         headers.insert("ce-omitted", omitted.into());
         tracing::warn!(id = %printable(message.id()), "the service refused its headers, so {omitted} properties or keys are left out");
@@ -132,7 +132,7 @@ impl Http {
     fn headers_for(&self, message: &Message) -> HeaderMap {
         // CloudEvents needs an id, and takes two events with the same one for duplicates.
         let made_up = message.id().is_empty().then(|| uuid::Uuid::new_v4().to_string());
-        let properties = Some(&message.content.properties).filter(|all| !all.is_empty());
+        let properties = Some(message.content.properties()).filter(|all| !all.is_empty());
         let mut headers = HeaderMap::with_capacity(self.headers.len() + 9);
         for (name, value) in named! {
             "ce-id": made_up.as_deref().unwrap_or(message.id()),

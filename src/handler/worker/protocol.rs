@@ -217,6 +217,30 @@ mod tests {
     }
 
     #[test]
+    fn fuzz_a_workers_lines() {
+        let samples = [
+            r#"{"delivery": 7, "outcome": "retry", "error": "down", "delay": "30s"}"#,
+            r#"{"delivery": 7, "outcome": "ack", "send": [{"topic": "t", "body_base64": "AA==", "keys": ["k"], "delay": "1s"}]}"#,
+            r#"{"delivery": 7, "outcomes": [{"outcome": "ack"}, {"outcome": "dead"}]}"#,
+            r#"{"delivery": 7, "log": "text", "level": "warn", "index": 1}"#,
+            r#"{"ready": true, "accepts": ["cancel"]}"#,
+        ];
+        crate::fuzz::run(&samples.map(Into::into), |bytes| {
+            assert!(!matches!(read_cut(bytes), Said::Answer(_, reply) if reply.attempt.acks(0, 1)));
+            let said = read(bytes);
+            if matches!(&said, Said::Answer(_, reply) if reply.attempt.acks(0, 1) || reply.attempt.acks(0, 2))
+            {
+                let line = json::text(bytes);
+                assert!(
+                    serde_json::from_str::<&RawValue>(&line).is_ok()
+                        && line.to_lowercase().contains(r#""ack""#)
+                );
+            }
+            !matches!(said, Said::Chatter | Said::Malformed(_))
+        });
+    }
+
+    #[test]
     fn malformed_outcomes_and_sends_fail_the_attempt_with_the_reason() {
         for (fields, reason) in [
             (r#""outcomes": ["ack"]"#, "a list of objects"),

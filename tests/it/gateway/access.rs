@@ -108,3 +108,18 @@ fn a_client_with_tls_is_told_which_setting_to_change() {
     let site = super::site(Client::Java5, "tls", "");
     site.spawn(&[]).logs("turn `tlsEnable` or `useTLS` off").end(SIGUSR2);
 }
+
+#[test]
+fn a_producer_keeps_its_route_and_is_told_at_once_while_a_broker_is_down() {
+    let mut cluster = Cluster::own(Version::V4, &[]);
+    let (site, gateway) = Site::on(&cluster, 1).with_gateway();
+    let site = site.listener(Client::Go, "", "");
+    let _instance = site.start();
+    let before = route(&gateway, &site.topic);
+    cluster.servers[1].end(SIGKILL);
+    until("the name server to forget the topic", || route(&cluster.name_server, &site.topic).is_empty());
+    assert_eq!(route(&gateway, &site.topic), before);
+    let route: serde_json::Value = serde_json::from_str(&before).unwrap();
+    let stand_in = route["brokerDatas"][0]["brokerAddrs"]["0"].as_str().unwrap();
+    assert_eq!(ask(stand_in, 310, json!({"b": site.topic}), b"a").header["code"], 1);
+}

@@ -92,3 +92,25 @@ fn what_a_killed_program_was_running_runs_again() {
 fn kills_and_cuts_lose_nothing() {
     listener_under_faults(Client::Java5, 4);
 }
+
+#[test]
+fn an_orderly_go_listener_does_not_ack_past_a_message_that_it_has_given_up() {
+    let site = site(Client::Go, "orderly,later", "ordered: true, batch: 2, timeout: 1s");
+    site.send("fail:9 b", &[]);
+    let mut instance = site.start();
+    site.status_shows("returned without a commit");
+    assert_eq!((times_begun(&site, "fail:9"), times_begun(&site, "b"), committed(&site)), (1, 0, 0));
+    instance.end(SIGQUIT);
+    assert_eq!(committed(&site), 0);
+}
+
+#[test]
+fn a_message_leaves_a_consumer_that_has_shut_down_in_a_program_that_lives_on() {
+    let site = site(Client::Go, "stays", "");
+    site.send("gate:1", &[]);
+    let mut instance = site.start();
+    site.begun(1);
+    signal(site.app_pid().unwrap(), SIGUSR1);
+    instance.logs("the listener's client shut down").stop();
+    assert_eq!(committed(&site), 0);
+}

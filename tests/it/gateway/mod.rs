@@ -4,6 +4,7 @@ mod access;
 mod acks;
 mod agreement;
 mod deploys;
+mod fuzz;
 mod import;
 mod messages;
 

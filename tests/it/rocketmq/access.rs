@@ -13,6 +13,7 @@ fn works(site: &Site) -> String {
     site.done(2);
     app.stop();
     assert_eq!(["a", "fail:1", "dead"].map(|name| site.attempts(name)), [vec![1], vec![1, 2], vec![1]]);
+    until("the dead letter", || site.mqrun(&["dead", "list", "orders"]).ok().contains("error: told to"));
     app.log()
 }
 
@@ -30,7 +31,8 @@ pub fn guarded(version: Version) -> Cluster {
     };
     // Not an administrator, as in production.
     let accounts = format!(
-        "accounts:\n- {{accessKey: shop-user, secretKey: {SECRET}, admin: false, defaultTopicPerm: PUB|SUB, defaultGroupPerm: PUB|SUB}}"
+        "accounts:\n- {{accessKey: shop-user, secretKey: {SECRET}, admin: false, defaultTopicPerm: PUB|SUB, defaultGroupPerm: PUB|SUB, \
+         groupPerms: [mqrun=DENY]}}"
     );
     std::fs::create_dir(broker.folder.path().join("conf")).unwrap();
     std::fs::write(broker.folder.path().join("conf/plain_acl.yml"), accounts).unwrap();

@@ -29,7 +29,9 @@ fn killed_members_are_replaced_long_before_their_locks_expire() {
 
 #[test]
 fn a_short_cut_of_one_member_repeats_nothing() {
-    loses_nothing(faults::member_cut_off(Victims { is_ordered: true, ..USUAL }, 1), 0);
+    for is_ordered in [false, true] {
+        loses_nothing(faults::member_cut_off(Victims { is_ordered, ..USUAL }, 1), 0);
+    }
 }
 
 #[test]

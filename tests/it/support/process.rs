@@ -9,7 +9,7 @@ use tempfile::NamedTempFile;
 
 use super::until;
 
-/// Killed when dropped. A failing test shows the end of its log.
+/// Killed when dropped. A failing test shows the end of its log, as any does with `SHOW_LOGS=1`.
 pub struct Process {
     child: Child,
     log: NamedTempFile,
@@ -97,7 +97,7 @@ impl Drop for Process {
             self.child.kill().unwrap();
             self.child.wait().unwrap();
         }
-        if std::thread::panicking() {
+        if std::thread::panicking() || std::env::var_os("SHOW_LOGS").is_some() {
             let log = self.log();
             let lines: Vec<&str> = log.lines().collect();
             eprintln!("--- the log of process {}", self.pid());

@@ -3,6 +3,7 @@
 use std::io::{Read, Write};
 use std::net::TcpStream;
 
+use bytes::Buf;
 use serde_json::{Map, Value, json};
 
 pub struct Response {
@@ -24,8 +25,27 @@ pub fn ask(address: &str, code: i32, fields: Value, body: &[u8]) -> Response {
     stream.read_exact(&mut size).unwrap();
     let mut frame = vec![0; u32::from_be_bytes(size) as usize];
     stream.read_exact(&mut frame).unwrap();
-    let (header, body) = frame[4..].split_at(u32::from_be_bytes(frame[..4].try_into().unwrap()) as usize);
-    Response { header: serde_json::from_slice(header).unwrap(), body: String::from_utf8_lossy(body).into() }
+    let (header, body) = frame[4..].split_at((&frame[..]).get_u32() as usize & 0xFF_FFFF);
+    let header = if frame[0] == 0 { serde_json::from_slice(header).unwrap() } else { binary_header(header) };
+    Response { header, body: String::from_utf8_lossy(body).into() }
+}
+
+/// The gateway answers in this form.
+fn binary_header(mut bytes: &[u8]) -> Value {
+    let text = |bytes: &mut &[u8], length_bytes| {
+        let length = bytes.get_uint(length_bytes) as usize;
+        String::from_utf8(bytes.copy_to_bytes(length).into()).unwrap()
+    };
+    let code = bytes.get_i16();
+    // The language, the version, the number and the flags.
+    bytes.advance(11);
+    let mut header = json!({"code": code, "remark": text(&mut bytes, 4)});
+    bytes.advance(4);
+    while bytes.has_remaining() {
+        let name = text(&mut bytes, 2);
+        header["extFields"][name] = text(&mut bytes, 4).into();
+    }
+    header
 }
 
 /// Empty if the name server knows no such topic.

@@ -6,7 +6,7 @@ import threading
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from datetime import datetime, timezone
+from datetime import datetime, timedelta, timezone
 from typing import Any, Literal
 
 Level = Literal["debug", "info", "warn", "error"]
@@ -19,14 +19,15 @@ class Dead(Exception):
 
 
 class Retry(Exception):
-    """Retries the message with no traceback in the log, after `delay` seconds if that is given."""
+    """Retries the message with no traceback in the log, after `delay` if that is given. A number is seconds."""
 
-    def __init__(self, reason: str, delay: float | None = None) -> None:
+    def __init__(self, reason: str, delay: float | timedelta | None = None) -> None:
         super().__init__(reason)
-        self.delay = delay
+        self._delay = _duration(delay)
 
 
-def _duration(seconds: float | None) -> str | None:
+def _duration(delay: float | timedelta | None) -> str | None:
+    seconds = delay.total_seconds() if isinstance(delay, timedelta) else delay
     return None if seconds is None else f"{max(0, round(seconds * 1000))}ms"
 
 
@@ -75,19 +76,19 @@ class Message:
         tag: str | None = None,
         keys: Sequence[str] = (),
         properties: Mapping[str, str] | None = None,
-        delay: float | None = None,
+        delay: float | timedelta | None = None,
         exchange: str | None = None,
         routing_key: str | None = None,
     ) -> None:
-        """Has mqrun send this once the handler has succeeded, and before the ack. `delay` is in seconds."""
+        """Has mqrun send this once the handler has succeeded, and before the ack. A number is seconds."""
         fields = {
             "topic": topic,
             "body": body if isinstance(body, str) else None,
             "body_base64": None if isinstance(body, str) else base64.b64encode(body).decode(),
             "broker": broker,
             "tag": tag,
-            "keys": [keys] if isinstance(keys, str) else list(keys) or None,
-            "properties": dict(properties) if properties else None,
+            "keys": [keys] if isinstance(keys, str) else [str(key) for key in keys] or None,
+            "properties": {name: str(value) for name, value in properties.items()} if properties else None,
             "delay": _duration(delay),
             "exchange": exchange,
             "routing_key": routing_key,
@@ -109,17 +110,21 @@ def failure(message: Message, error: BaseException) -> Result:
     if isinstance(error, Dead):
         return Result("dead", str(error))
     if isinstance(error, Retry):
-        return Result("retry", str(error), _duration(error.delay))
+        return Result("retry", str(error), error._delay)
     message.log("".join(traceback.format_exception(error)), "error")
     return Result("retry", repr(error))
 
 
-def results(messages: list[Message], errors: Errors) -> list[Result]:
-    if errors is not None and len(errors) != len(messages):
+def results(messages: list[Message], given: list[Message], errors: Errors) -> list[Result]:
+    """`given` is the handler's own copy of the list, which it may have sorted."""
+    errors = [None] * len(messages) if errors is None else list(errors)
+    if len(errors) != len(messages):
         raise ValueError(f"the handler returned {len(errors)} results for {len(messages)} messages")
+    if given != messages and any(error is not None for error in errors):
+        raise ValueError("the handler changed its list, so nobody can tell which messages have failed")
     return [
         Result("ack", send=message._follow_ups or None) if error is None else failure(message, error)
-        for message, error in zip(messages, errors or [None] * len(messages), strict=True)
+        for message, error in zip(messages, errors, strict=True)
     ]
 
 

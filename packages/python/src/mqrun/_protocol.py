@@ -27,11 +27,14 @@ class Connection:
         self._answers = os.fdopen(os.dup(1), "w", encoding="utf-8")
         os.dup2(2, 1)
         sys.stdout = sys.stderr
+        # A child that reads its input must not get the deliveries. And the lock of sys.stdin would abort an exit.
+        self._lines = os.fdopen(os.dup(0), "rb")
+        with open(os.devnull) as nothing:
+            os.dup2(nothing.fileno(), 0)
         self._lock = threading.Lock()
         self._unanswered: dict[int, Delivery] = {}
 
     def _say(self, fields: dict[str, object], before: str = "") -> None:
-        # A UUID or a date among a follow-up's properties is sent as its text.
         line = json.dumps(fields, default=str)
         with self._lock:
             self._answers.write(f"{before}{line}\n")
@@ -43,8 +46,7 @@ class Connection:
         """Says that the worker is ready, and returns when mqrun has no more."""
         # An earlier print may have left its line open.
         self._say({"ready": True, "accepts": ["cancel", "drain"]}, before="\n")
-        # Not sys.stdin, whose lock would abort the exit if this thread were still reading.
-        with os.fdopen(os.dup(0), "rb") as lines:
+        with self._lines as lines:
             for fields in map(json.loads, lines):
                 if "delivery" in fields:
                     start(self._receive(fields))

@@ -17,7 +17,8 @@ Hook = Callable[[], object]
 
 def _attempt(handle: BatchHandler, messages: list[Message]) -> Result | list[Result]:
     try:
-        return results(messages, handle(messages))
+        given = list(messages)
+        return results(messages, given, handle(given))
     except Exception as error:  # noqa: BLE001 - whatever went wrong, mqrun decides what follows
         return failure(messages[0], error)
 
@@ -45,23 +46,21 @@ def run_batch(handle: BatchHandler, messages: list[Message]) -> list[Result]:
 def serve(
     handle: Handler,
     *,
-    threads: int = 1,
     setup: Hook | None = None,
     close: Hook | None = None,
     draining: Callable[[bool], object] | None = None,
 ) -> None:
-    """Handles messages until mqrun has no more. With one thread, handlers run on the caller's.
+    """Handles messages until mqrun has no more. Each has a thread, which is the caller's if they come one at a time.
 
     `setup` runs before the worker is ready, and `close` after the last handler. `draining` is called on another
     thread, with True when the consumer begins to drain and with False when it runs again.
     """
-    serve_batches(_singly(handle), threads=threads, setup=setup, close=close, draining=draining)
+    serve_batches(_singly(handle), setup=setup, close=close, draining=draining)
 
 
 def serve_batches(
     handle: BatchHandler,
     *,
-    threads: int = 1,
     setup: Hook | None = None,
     close: Hook | None = None,
     draining: Callable[[bool], object] | None = None,
@@ -70,19 +69,30 @@ def serve_batches(
     connection = Connection()
     deliveries: queue.SimpleQueue[Delivery | None] = queue.SimpleQueue()
 
+    idle_threads = threading.Semaphore(1)
+    others: list[threading.Thread] = []
+
+    def start(delivery: Delivery) -> None:
+        # Its timeout is running, so it must not wait for another's thread.
+        if not idle_threads.acquire(blocking=False):
+            others.append(start_thread(work))
+        deliveries.put(delivery)
+
     def listen() -> None:
-        connection.listen(deliveries.put, lambda _: None, draining or (lambda _: None))
+        connection.listen(start, lambda _: None, draining or (lambda _: None))
         deliveries.put(None)
 
     def work() -> None:
         while delivery := deliveries.get():
-            connection.answer(delivery, _attempt(handle, delivery.messages))
+            said = _attempt(handle, delivery.messages)
+            idle_threads.release()
+            connection.answer(delivery, said)
         deliveries.put(None)
 
     if setup:
         setup()
     try:
-        others = [start_thread(task) for task in [listen] + [work] * (threads - 1)]
+        start_thread(listen)
         work()
         for thread in others:
             thread.join()

@@ -16,7 +16,8 @@ Hook = Callable[[], Awaitable[object]]
 
 async def _attempt(handle: BatchHandler, messages: list[Message]) -> Result | list[Result]:
     try:
-        return results(messages, await handle(messages))
+        given = list(messages)
+        return results(messages, given, await handle(given))
     except Exception as error:  # noqa: BLE001 - whatever went wrong, mqrun decides what follows
         return failure(messages[0], error)
 

@@ -133,4 +133,19 @@ mod tests {
         assert_eq!(Beat::read(3, beat.write()), Some(beat));
         assert_eq!(Beat::read(3, i64::MAX), None);
     }
+
+    #[test]
+    fn fuzz_beats_and_holders() {
+        crate::fuzz::run(&[0x7FFF_FF17_89AB_CDEF_i64.to_be_bytes().into()], |bytes| {
+            let Some(value) = bytes.first_chunk().map(|eight| i64::from_be_bytes(*eight)) else {
+                return false;
+            };
+            // A broker takes no negative offset.
+            let successor = Holder::read(value).successor(Token(5));
+            assert!(successor >= 0 && Holder::read(successor).token == Some(Token(5)));
+            let Some(beat) = Beat::read(0, value) else { return false };
+            assert!(beat.write() == value && Beat { seat: beat.seat.next(), ..beat }.write() >= 0);
+            true
+        });
+    }
 }

@@ -79,7 +79,9 @@ impl Link {
     }
 
     pub fn lose(&mut self, now: Instant) {
-        self.next_at = now + backoff(self.failures, Duration::from_millis(50), Duration::from_secs(1));
+        // It is taken for dead 3 s after its last beat, so at first it tries often.
+        let longest = Duration::from_millis(if self.failures < 12 { 200 } else { 1000 });
+        self.next_at = now + backoff(self.failures, Duration::from_millis(50), longest);
         self.was_lost |= self.joined;
         self.watch.begin_anew();
         self.heart.doubt(now);

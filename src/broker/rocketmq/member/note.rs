@@ -190,17 +190,14 @@ mod tests {
     }
 
     #[test]
-    fn damage_never_panics() {
-        let mut random = fastrand::Rng::with_seed(2);
-        let sample = random_note(&mut random).encode(0);
-        for _ in 0..300 {
-            let mut bytes = sample[..random.usize(1..=sample.len())].to_vec();
-            let at = random.usize(..bytes.len());
-            bytes[at] = random.u8(..);
-            assert!(
-                Note::decode(&bytes, 0)
-                    .is_none_or(|note| note.undone.keys().all(|offset| *offset < note.end))
-            );
-        }
+    fn fuzz_notes() {
+        let sample = [7, 132, 7, 133, 7, 5, 6, 9, 2, 1, 3, 208, 15, 24, 1];
+        crate::fuzz::run(&[sample.into()], |bytes| {
+            let Some(note) = Note::decode(bytes, 9) else { return false };
+            assert!(note.undone.keys().all(|offset| (note.offset..note.end).contains(offset)));
+            assert!(!note.is_finished(note.next_undone(note.offset)));
+            assert!(note.finished_from(note.offset) <= (note.end - note.offset) as u64);
+            true
+        });
     }
 }

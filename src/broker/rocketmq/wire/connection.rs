@@ -8,8 +8,8 @@ use std::time::Duration;
 use rocketmq_client_rust::{AclClientRPCHook, SessionCredentials};
 use rocketmq_runtime::RuntimeContext;
 use rocketmq_transport::api::{
-    ConnectionNetEvent, OutboundRequestOutcome, RemotingRequest, RemotingResponse, RequestProcessor,
-    ResponseAction, TransportClient, TransportClientConfig,
+    CachedConnectionState, ConnectionNetEvent, OutboundRequestOutcome, RemotingRequest, RemotingResponse,
+    RequestProcessor, ResponseAction, TransportClient, TransportClientConfig,
 };
 use tokio::sync::{Semaphore, broadcast};
 
@@ -25,6 +25,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 const ROOM: usize = 256;
 const ROUTE_WEIGHT: usize = ROOM / 32;
 const BYTES_PER_WEIGHT: usize = (8 << 20) / ROOM;
+const CLOSE_CHECK: Duration = Duration::from_millis(100);
 const CLOSED: &str = "the connection was closed";
 
 /// Answers the requests that a broker makes of its client.
@@ -73,16 +74,23 @@ impl Lane {
             command = command.with("nsd", true).with("ns", namespace);
         }
         let (address, timeout) = ((*to.address).into(), self.timeout.as_millis() as u64);
-        let why = match connection.client.invoke_request(Some(&address), command.0, timeout).await {
-            Ok(OutboundRequestOutcome::Response(_))
+        let is_pull = command.code() == code::PULL;
+        let answer = tokio::select! {
+            biased;
+            answer = connection.client.invoke_request(Some(&address), command.0, timeout) => Some(answer),
+            () = connection.closed(), if !is_pull => None,
+        };
+        let why = match answer {
+            None => CLOSED.into(),
+            Some(Ok(OutboundRequestOutcome::Response(_)))
                 if self.listener.is_some() && connection.has_reconnected() =>
             {
                 CLOSED.into()
             }
-            Ok(OutboundRequestOutcome::Response(response)) => return Ok(Command(response)),
-            Ok(OutboundRequestOutcome::Rejected(rejection)) => format!("{:?}", rejection.reason()),
-            Ok(OutboundRequestOutcome::Contract(contract)) => format!("{:?}", contract.reason()),
-            Err(error) => causes(&error),
+            Some(Ok(OutboundRequestOutcome::Response(response))) => return Ok(Command(response)),
+            Some(Ok(OutboundRequestOutcome::Rejected(rejection))) => format!("{:?}", rejection.reason()),
+            Some(Ok(OutboundRequestOutcome::Contract(contract))) => format!("{:?}", contract.reason()),
+            Some(Err(error)) => causes(&error),
         };
         lock(&self.connections).retain(|_, known| !Arc::ptr_eq(known, &connection));
         connection.room.close();
@@ -156,6 +164,18 @@ fn weight(command: &Command) -> u32 {
 }
 
 impl Connection {
+    /// The request layer fails a request whose connection has closed only when the next one finds that out. With no
+    /// next one, a member would wait out its timeout, and be taken for dead meanwhile. Held pulls are too many to ask.
+    async fn closed(&self) {
+        loop {
+            tokio::time::sleep(CLOSE_CHECK).await;
+            let state = self.client.reconcile_cached_connection(&(*self.address).into());
+            if state == CachedConnectionState::UnhealthyRetired {
+                return;
+            }
+        }
+    }
+
     fn has_reconnected(&self) -> bool {
         let (events, connects) = &mut *lock(&self.connects);
         while let Ok(event) = events.try_recv() {

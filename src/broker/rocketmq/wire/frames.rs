@@ -8,7 +8,7 @@ use bytes::{Buf, BufMut, Bytes};
 
 use super::stored::Stored;
 use crate::broker::rocketmq::member::call::{Answer, Entry, Fault};
-use crate::message::{Content, MAX_BODY, Message};
+use crate::message::{Content, MAX_BODY, Message, Properties};
 use crate::text::from_epoch_millis;
 
 /// On a replay's marker, the offset of the dead letter that it is a copy of.
@@ -18,6 +18,9 @@ pub(crate) const TRIMMED: &str = "__MQRUN_TRIMMED";
 /// On a dead letter, why it died.
 const LAST_ERROR: &str = "__MQRUN_ERROR";
 const LONGEST_ERROR: usize = 1000;
+/// A send-back does not wait for the disk or a replica. A copy that did could be stored and yet be refused.
+pub(crate) const WAIT: &str = "WAIT";
+pub(crate) const SCHEDULE_TOPIC: &str = "SCHEDULE_TOPIC_XXXX";
 pub(crate) const ORIGIN: &str = "ORIGIN_MESSAGE_ID";
 /// The broker stores 32,767 bytes of properties, and adds a few hundred to a retry.
 pub(crate) const LARGEST_PROPERTIES: usize = i16::MAX as usize - 512;
@@ -79,6 +82,7 @@ pub(crate) fn decode(
     queue: &Arc<str>,
 ) -> Answer<(Vec<Entry>, bool)> {
     let (mut entries, mut bytes) = (Vec::new(), 0);
+    let mut last_topic = Arc::default();
     while frames.len() >= FIXED_BYTES && (bytes < room || entries.is_empty()) {
         let (size, offset, position) =
             ((&frames[..]).get_u32() as usize, (&frames[20..]).get_i64(), (&frames[28..]).get_i64());
@@ -92,7 +96,10 @@ pub(crate) fn decode(
             Ok(stored) => (
                 stored.stored_at,
                 replay_of(&stored),
-                (content(&stored, &frames, position, prefix)?, stored.retries.max(0) as u32 + 1),
+                (
+                    content(&stored, &frames, position, prefix, &mut last_topic)?,
+                    stored.retries.max(0) as u32 + 1,
+                ),
             ),
             Err(why) => (i64::MAX, None, (Content::unreadable(format!("at-position-{position}"), why), 1)),
         };
@@ -139,7 +146,7 @@ pub(crate) fn dead_properties(stored: &Stored, position: i64, topic: &str, error
     let error = error[..error.floor_char_boundary(LONGEST_ERROR)].replace(['\0', '\u{1}', '\u{2}'], " ");
     let mut all = BTreeMap::from([(ORIGIN, place.as_str())]);
     all.extend(stored.properties().filter(|(name, _)| is_kept(name)));
-    all.extend([("RETRY_TOPIC", topic), (LAST_ERROR, &error)]);
+    all.extend([("RETRY_TOPIC", topic), (WAIT, "false"), (LAST_ERROR, &error)]);
     Some(join(all)).filter(|text| text.len() <= LARGEST_PROPERTIES)
 }
 
@@ -154,13 +161,29 @@ pub(crate) fn original(frame: &Bytes, id: &str) -> Answer<Option<Content>> {
         ids.peek().is_none() || ids.any(|(_, own)| own == id)
     };
     let Some(stored) = Stored::read(frame).ok().filter(has_id) else { return Ok(None) };
-    content(&stored, frame, (&frame[28..]).get_i64(), "").map(Some)
+    content(&stored, frame, (&frame[28..]).get_i64(), "", &mut Arc::default()).map(Some)
 }
 
-fn content(stored: &Stored, frames: &Bytes, position: i64, prefix: &str) -> Answer<Content> {
+fn user_properties(content: &Content) -> Properties {
+    let Some(Ok(stored)) = content.stored.as_deref().map(Stored::read) else { return Properties::new() };
+    let own = stored.properties().filter(|(name, _)| !is_system_property(name));
+    own.map(|(name, value)| (name.into(), value.into())).collect()
+}
+
+/// Messages that follow each other share `last_topic`.
+fn content(
+    stored: &Stored,
+    frames: &Bytes,
+    position: i64,
+    prefix: &str,
+    last_topic: &mut Arc<str>,
+) -> Answer<Content> {
     let mut content =
-        Content::new(String::new(), String::new(), Bytes::new(), from_epoch_millis(stored.sent_at));
-    let is_copy = stored.topic.starts_with("%RETRY%") || stored.topic.starts_with("%DLQ%");
+        Content::new(String::new(), last_topic.clone(), Bytes::new(), from_epoch_millis(stored.sent_at));
+    let real_topic = || stored.properties().find(|(name, _)| *name == "REAL_TOPIC").map(|(_, topic)| topic);
+    let bound_for =
+        if stored.topic == SCHEDULE_TOPIC { real_topic().unwrap_or_default() } else { stored.topic };
+    let is_copy = bound_for.starts_with("%RETRY%") || bound_for.starts_with("%DLQ%");
     let (mut id, mut origin, mut topic, mut is_trimmed) = (None, None, stored.topic, false);
     let mut has_keys = false;
     for (name, value) in stored.properties() {
@@ -174,7 +197,7 @@ fn content(stored: &Stored, frames: &Bytes, position: i64, prefix: &str) -> Answ
             "TAGS" => content.tag = Some(value.into()),
 
             _ if is_system_property(name) => {}
-            _ => drop(content.properties.insert(name.into(), value.into())),
+            _ => content.read_properties = user_properties,
         }
     }
     content.stored = Some(frames.slice_ref(stored.frame));
@@ -183,7 +206,11 @@ fn content(stored: &Stored, frames: &Bytes, position: i64, prefix: &str) -> Answ
     }
     let place = || place_id(stored, position);
     content.id = id.or(origin).map_or_else(place, Into::into);
-    content.topic = topic.strip_prefix(prefix).unwrap_or(topic).into();
+    let topic = topic.strip_prefix(prefix).unwrap_or(topic);
+    if *content.topic != *topic {
+        content.topic = topic.into();
+        last_topic.clone_from(&content.topic);
+    }
 
     let origin = origin.filter(|_| is_copy);
     if let (Some(id), Some(origin)) = (id, origin) {
@@ -278,7 +305,7 @@ pub(crate) fn compress(body: &Bytes) -> std::io::Result<(Bytes, i32)> {
 pub(crate) fn properties(content: &Content, more: &[(&str, String)]) -> String {
     let keys = content.keys.join(" ");
     let mut all: BTreeMap<&str, &str> =
-        content.properties.iter().map(|(name, value)| (name.as_str(), value.as_str())).collect();
+        content.properties().iter().map(|(name, value)| (name.as_str(), value.as_str())).collect();
     all.extend([
         ("UNIQ_KEY", content.id.as_str()),
         ("KEYS", &keys),
@@ -313,9 +340,12 @@ mod tests {
     use super::*;
 
     fn frame(offset: i64, flags: i32, body: &[u8]) -> Vec<u8> {
-        let properties = b"UNIQ_KEY\x01id\x02colour\x01red\x02WAIT\x01true\x02";
+        frame_of("t", b"UNIQ_KEY\x01id\x02colour\x01red\x02WAIT\x01true\x02", offset, flags, body)
+    }
+
+    fn frame_of(topic: &str, properties: &[u8], offset: i64, flags: i32, body: &[u8]) -> Vec<u8> {
         let mut frame = Vec::new();
-        frame.put_u32((92 + body.len() + properties.len()) as u32);
+        frame.put_u32((91 + topic.len() + body.len() + properties.len()) as u32);
         frame.put_u32(0xDAA3_20A7);
         frame.put_bytes(0, 12);
         frame.put_i64(offset);
@@ -324,7 +354,8 @@ mod tests {
         frame.put_bytes(0, 44);
         frame.put_u32(body.len() as u32);
         frame.put_slice(body);
-        frame.put_slice(b"\x01t");
+        frame.put_u8(topic.len() as u8);
+        frame.put_slice(topic.as_bytes());
         frame.put_u16(properties.len() as u16);
         frame.put_slice(properties);
         frame
@@ -396,18 +427,38 @@ mod tests {
     }
 
     #[test]
-    fn random_damage_never_panics_or_goes_backwards() {
-        let (sample, mut random) =
-            ([frame(3, 0, b"aaaa"), frame(4, 0, b"b")].concat(), fastrand::Rng::with_seed(1));
-        for _ in 0..20_000 {
-            let mut bytes = sample[..random.usize(1..=sample.len())].to_vec();
-            for _ in 0..3 {
-                let at = random.usize(..bytes.len());
-                bytes[at] = random.u8(..);
+    fn fuzz_stored_messages() {
+        let (packed, flags) = compress(&vec![7; 100].into()).unwrap();
+        let copy = b"UNIQ_KEY\x01id\x02KEYS\x01a b\x02ORIGIN_MESSAGE_ID\x0100\x02RETRY_TOPIC\x01t\x02__MQRUN_ERROR\x01e\x02";
+        let samples = [
+            [frame(3, 0, b"aaaa"), frame(4, 0, b"b")].concat(),
+            frame(3, flags, &packed),
+            frame_of("%DLQ%g", copy, 3, 0, b"a"),
+        ];
+        crate::fuzz::run(&samples, |bytes| {
+            let bytes = Bytes::copy_from_slice(bytes);
+            assert!(split(bytes.clone()).map(|frame| frame.len()).sum::<usize>() <= bytes.len());
+            let Ok((entries, _)) = decode(bytes, 3, usize::MAX, "", &"q".into()) else { return false };
+            assert!(entries[0].offset >= 3 && entries.is_sorted_by(|a, b| a.offset < b.offset));
+            for content in entries.iter().map(|entry| &entry.message.content) {
+                let Some(stored) = content.stored.as_ref().map(|frame| Stored::read(frame).unwrap()) else {
+                    continue;
+                };
+                assert!(last_error(content).is_none_or(|error| !error.is_empty()));
+                assert!(dead_properties(&stored, 0, "t", "e\u{2}").unwrap().contains("ERROR\u{1}e \u{2}"));
+                // What the gateway writes of it must read as the same message.
+                let host = std::net::SocketAddrV4::new(std::net::Ipv4Addr::LOCALHOST, 1);
+                let mut moved = Vec::new();
+                stored.write_at(
+                    &super::super::Position { host, topic: "t", queue: 0, offset: 0 },
+                    0,
+                    &[],
+                    &mut moved,
+                );
+                let moved = Stored::read(&moved).unwrap();
+                assert!(moved.body == stored.body && moved.properties().eq(stored.properties()));
             }
-            if let Ok((entries, _)) = decode(bytes.into(), 3, usize::MAX, "", &"q".into()) {
-                assert!(entries[0].offset >= 3 && entries.is_sorted_by(|a, b| a.offset < b.offset));
-            }
-        }
+            true
+        });
     }
 }

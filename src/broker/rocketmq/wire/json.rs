@@ -52,14 +52,13 @@ mod tests {
     }
 
     #[test]
-    fn any_damage_gives_an_error_or_a_value_and_no_panic() {
-        let (sample, mut random) = (r#"{"a":{0:"é\\",{"k":[1]}:2}}"#.as_bytes(), fastrand::Rng::with_seed(1));
-        let damaged = (0..5000).map(|_| {
-            let mut bytes = sample[..random.usize(1..=sample.len())].to_vec();
-            let at = random.usize(..bytes.len());
-            bytes[at] = *random.choice(b"{}[]:,\"\\0\xff").unwrap();
-            read::<Value>(&bytes)
+    fn fuzz_the_brokers_json() {
+        let samples = [r#"{"a":{0:"é\\",{"k":[1]}:2}}"#, r#"{"a":[{"b":"{:"},1]}"#].map(Into::into);
+        crate::fuzz::run(&samples, |bytes| {
+            let value = read::<Value>(bytes).ok();
+            // Sound JSON means what it says.
+            assert!(serde_json::from_slice::<Value>(bytes).ok().is_none_or(|strict| Some(strict) == value));
+            value.is_some()
         });
-        assert!(damaged.filter(Result::is_err).count() > 4000);
     }
 }

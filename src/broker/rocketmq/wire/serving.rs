@@ -113,3 +113,29 @@ impl Command {
         Self(self.0.set_opaque(RemotingCommand::create_new_request_id()))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzz_request_frames() {
+        let mut binary = BytesMut::new();
+        Command::new(11)
+            .with("topic", "orders")
+            .with("queueId", 1)
+            .with_body("body")
+            .encode(&mut binary)
+            .unwrap();
+        let header =
+            br#"{"code":11,"language":"GO","version":1,"opaque":7,"flag":0,"extFields":{"topic":"t"}}"#;
+        let sizes = [4 + header.len(), header.len()].map(|size| (size as u32).to_be_bytes());
+        crate::fuzz::run(&[binary.into(), [sizes.as_flattened(), header].concat()], |bytes| {
+            let Ok(command) = Command::decode(&Bytes::copy_from_slice(bytes)) else { return false };
+            assert!(
+                bytes.ends_with(&command.body()) || bytes[..4] != ((bytes.len() - 4) as u32).to_be_bytes()
+            );
+            true
+        });
+    }
+}
