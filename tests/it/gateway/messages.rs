@@ -116,12 +116,14 @@ fn other_groups_and_transactions_pass_through_and_leave_no_phantom_member() {
     let cluster = Cluster::own(Version::V4, &["transactionCheckInterval=500", "transactionTimeOut=500"]);
     let (site, next) = (Site::on(&cluster, 4), Cluster::name());
     cluster.set_topic(&next, 1);
-    let app = App::new(&site, Client::Java4, &format!("forward={next},vip,trace=RMQ_SYS_TRACE_TOPIC"));
+    cluster.set_topic("traces", 1);
+    let app = App::new(&site, Client::Java4, &format!("forward={next},vip,trace=traces"));
     site.supervise(&app.and(&format!("{next},{next}")), "");
     site.send("a in-doubt", &[]);
     let mut instance = site.start();
     site.done(4);
     assert!(site.ledger().counts.contains_key("after-in-doubt"));
+    until("a trace", || cluster.brokers[0].end("traces", 0) > 0);
     assert_eq!(site.status()["resources"][0]["not_supervised"][0], next);
     assert_eq!([&site.topic, &next].map(|group| cluster.brokers[0].members(group)), [1, 1]);
     site.mqrun(&["pause"]).ok();

@@ -92,6 +92,14 @@ fn tls_checks_the_certificate() {
     let trusting = with(&tls("ca.pem"));
     trusting.until_it_can_send();
     works(&trusting);
+    // A program sends in plain text to the gateway, which encrypts it.
+    let supervised = with(&tls("ca.pem"));
+    let app = App::new(&supervised, Client::Java4, &format!("forward={}", trusting.topic));
+    supervised.supervise(&app, "");
+    supervised.send("b", &[]);
+    let mut instance = supervised.start();
+    until("the listener's send", || trusting.mqrun(&["peek", "orders"]).ok().contains("after-b"));
+    instance.stop();
     for untrusted in [&tls("stranger.pem"), "true"] {
         with(untrusted).mqrun(&["send", "orders", "a"]).exits(1, "certificate");
     }
