@@ -20,7 +20,7 @@ pub(super) struct Options {
     /// Try the brokers, stores, topics and rights, without consuming. A missing command is then an error
     #[arg(long)]
     connect: bool,
-    /// Send a trial to each of the `alerts`
+    /// Send a test alert to each of the `alerts`
     #[arg(long)]
     alerts: bool,
     /// Print JSON

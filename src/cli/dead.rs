@@ -17,9 +17,9 @@ use crate::text::printable;
 
 #[derive(clap::Subcommand)]
 pub(super) enum Command {
-    /// Show those that are not yet replayed
+    /// Show the dead letters that have not been replayed
     List(Choice),
-    /// Give them to this consumer's group again, with a fresh set of retries
+    /// Give dead letters to this consumer's group again, with a fresh set of retries
     Replay(Replay),
 }
 
@@ -45,10 +45,10 @@ pub(super) struct Choice {
 pub(super) struct Replay {
     #[command(flatten)]
     choice: Choice,
-    /// At most this many a second
+    /// Replay at most this many messages a second
     #[arg(long)]
     rate: Option<NonZeroU32>,
-    /// Change nothing
+    /// Show what would be done, and change nothing
     #[arg(long)]
     dry_run: bool,
 }

@@ -53,7 +53,7 @@ const EXIT_STATUSES: &str = "Exit status: 0 clean, 1 failure, 2 bad usage or con
 
 #[derive(Subcommand)]
 enum Command {
-    /// Supervise, in the foreground
+    /// Start the resources and consumers, and supervise them in the foreground
     Run(log::Options),
     /// With no set-up, show a stop under load on the local broker
     Demo,
@@ -72,30 +72,30 @@ enum Command {
     },
     /// Apply the changed file and replace the workers
     Reload,
-    /// Drain and leave the group until `resume`, even across restarts
+    /// Let running handlers finish, and take no more messages until `resume`, even after a restart
     Pause {
         #[command(flatten)]
         target: Scope,
-        /// Shown in the log and in `status`
+        /// Why it is paused, for the log and `status`
         #[arg(long, conflicts_with = "group")]
         reason: Option<String>,
     },
-    /// Lift a pause
+    /// End a pause, and take messages again
     Resume(Scope),
     /// Show the phase, the holds, the resources, and each queue's owner, lag and what blocks it
     Status(status::Options),
-    /// Show what is next in each queue
+    /// Show the next message of each queue
     Peek(queues::Peek),
     /// Say where a message is: waiting, passed, in retry or dead
     Find(find::Options),
-    /// Dead-letter one message that is stuck
+    /// Make a stuck message a dead letter, so that its queue moves on
     Skip(queues::Skip),
-    /// Move a RocketMQ group, whose members are all paused or stopped, to a time
+    /// Reset the offsets of a paused or stopped RocketMQ group to a point in time
     Seek(queues::Seek),
     /// Read and replay dead letters
     #[command(subcommand)]
     Dead(dead::Command),
-    /// Move a RocketMQ backlog, unhandled, to a topic with more queues
+    /// Move a RocketMQ backlog to a topic with more queues, without handling it
     Relay(relay::Options),
     /// Print a schema
     #[command(subcommand)]

@@ -13,7 +13,7 @@ use crate::supervisor::control::Request;
 pub(super) struct Peek {
     #[command(flatten)]
     target: Target,
-    /// How many of each queue
+    /// How many messages to show for each queue
     #[arg(long, short = 'n', default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=1000))]
     count: u16,
 }
@@ -22,10 +22,10 @@ pub(super) struct Peek {
 pub(super) struct Skip {
     #[command(flatten)]
     target: Target,
-    /// As `status` or `peek` shows it
+    /// The id of the message, as `status` or `peek` shows it
     #[arg(long)]
     id: String,
-    /// Change nothing
+    /// Show what would be done, and change nothing
     #[arg(long)]
     dry_run: bool,
 }
@@ -37,7 +37,7 @@ pub(super) struct Seek {
     /// A time with its zone, how long ago (`2h`), `first` or `last`
     #[arg(long, value_name = "TIME", value_parser = moment)]
     to: StartFrom,
-    /// Change nothing
+    /// Show what would be done, and change nothing
     #[arg(long)]
     dry_run: bool,
 }

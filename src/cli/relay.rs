@@ -25,13 +25,13 @@ const SURVEY_EVERY: Duration = Duration::from_millis(250);
 pub(super) struct Options {
     #[command(flatten)]
     target: Target,
-    /// The wider topic
+    /// The topic to move the messages to
     #[arg(long, value_name = "TOPIC")]
     to: String,
     /// How many queues to create it with, over all the brokers
     #[arg(long, value_parser = clap::value_parser!(u16).range(1..=16_384))]
     queues: u16,
-    /// Change nothing
+    /// Show what would be done, and change nothing
     #[arg(long)]
     dry_run: bool,
 }
