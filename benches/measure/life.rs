@@ -250,10 +250,10 @@ pub fn rabbitmq() {
 pub fn idle() {
     let cluster = Cluster::shared(Version::V5);
     let site = Site::on(&cluster, 4);
-    for (broker, top) in [
-        ("RocketMQ", format!("brokers: {{main: {{rocketmq: '{}'}}}}", cluster.name_server)),
-        ("local", String::new()),
-    ] {
+    let rocketmq = format!("brokers: {{main: {{rocketmq: '{}'}}}}", cluster.name_server);
+    for (broker, top, count) in
+        [("RocketMQ", &rocketmq[..], 100), ("RocketMQ", &rocketmq, 1024), ("local", "", 100)]
+    {
         let consumer = |number| {
             let topic = format!("{}-{number}", site.topic);
             if !top.is_empty() {
@@ -263,7 +263,7 @@ pub fn idle() {
         };
         site.write(
             "mqrun.yaml",
-            format!("{top}\nconsumers:\n{}", (0..100).map(consumer).collect::<String>()),
+            format!("{top}\nconsumers:\n{}", (0..count).map(consumer).collect::<String>()),
         );
         let mut app = site.start();
         sleep_ms(15_000);
@@ -271,8 +271,9 @@ pub fn idle() {
         // A whole number of each timer's periods.
         sleep_ms(60_000);
         let share = (app.cpu_seconds() - before) / 60.0 * 100.0;
+        let files = std::fs::read_dir(format!("/proc/{}/fd", app.pid())).unwrap().count();
         println!(
-            "100 idle consumers on {broker}: {share:.2}% of a core, {:.0} MB",
+            "{count} idle consumers on {broker}: {share:.2}% of a core, {:.0} MB, {files} open files",
             app.peak_memory_kib() as f64 / 1000.0
         );
         app.stop();

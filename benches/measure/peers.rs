@@ -121,9 +121,18 @@ fn with_handler(site: &Site, settings: &str) -> Command {
     command
 }
 
+/// One that does nothing, and its URL.
+fn endpoint(site: &Site, count: usize) -> (Process, String) {
+    let port = free_port().to_string();
+    let mut endpoint = Process::spawn(site.command(example("echo")).args([&count.to_string(), &port]));
+    endpoint.logs("listening");
+    (endpoint, format!("http://127.0.0.1:{port}/"))
+}
+
 pub fn drain() {
     let (site, count) = (backlog(BACKLOG), BACKLOG.to_string());
-    let own = ["mqrun, Rust function", "mqrun, worker"].map(String::from);
+    let own = ["mqrun, Rust function", "mqrun, worker", "mqrun, http with batches", "a bare socket"]
+        .map(String::from);
     let names: Vec<String> =
         own.into_iter().chain(PEERS.map(|(client, mode)| format!("{client}, {mode}"))).collect();
     let run = |index: usize| {
@@ -134,8 +143,18 @@ pub fn drain() {
                 let worker = format!("worker: ['{}', {count}], processes: 1", example("echo").display());
                 command = with_handler(&site, &format!("concurrency: 512, handler: {{{worker}}}"));
             }
+            2 => {
+                let (_endpoint, url) = endpoint(&site, BACKLOG);
+                let settings =
+                    format!("concurrency: 8, batch: {{size: 100}}, handler: {{http: '{url}batch'}}");
+                return measure(&site, BACKLOG, &mut with_handler(&site, &settings));
+            }
+            3 => {
+                command = site.command(example("bare"));
+                command.args([&cluster().brokers[0].0, &site.topic, &group, "8"]);
+            }
             _ => {
-                let (client, mode) = PEERS[index - 2];
+                let (client, mode) = PEERS[index - 4];
                 prepare_group(&site, &group, mode);
                 command = peer(&site, client, "count");
                 // POP acks each message by itself, and would take too long over them all.
@@ -207,10 +226,7 @@ pub fn http() {
         "ce-attempt: 1".into(),
     ];
     let run = |index: usize| {
-        let port = free_port().to_string();
-        let url = format!("http://127.0.0.1:{port}/");
-        let mut endpoint = Process::spawn(site.command(example("echo")).args([&COUNT.to_string(), &port]));
-        endpoint.logs("listening");
+        let (_endpoint, url) = endpoint(&site, COUNT);
         let mut command = site.command("wrk");
         command.args(["-t1", "-c64", "-d600s", "-s", "post.lua", &url]);
         match index {

@@ -13,7 +13,7 @@ use super::member::beat::lock_id;
 use super::member::call::{Answer, Entry, Fault, Master, QueueId, Reply};
 use super::own_offsets::OwnOffsets;
 use super::roster::KnownPause;
-use super::wire::{Command, Lane, Listener, code, frames, status};
+use super::wire::{Command, Lane, Listener, Pool, code, frames, status};
 use super::{RocketMq, java_hash};
 use crate::broker::Subscription;
 use crate::config;
@@ -26,6 +26,21 @@ const PULL_TIMEOUT: Duration = Duration::from_secs(30);
 const CONTROL_TIMEOUT: Duration = Duration::from_secs(8);
 const PULL_MAY_WAIT: i32 = 2;
 const PULL_HAS_SUBSCRIPTION: i32 = 4;
+
+/// The connections that the members of different groups share.
+pub(super) struct Pools {
+    control: Arc<Pool>,
+    pulls: Arc<Pool>,
+}
+
+impl Pools {
+    pub fn new(config: &Arc<config::RocketMq>) -> Self {
+        Self {
+            control: Pool::new(config, CONTROL_TIMEOUT).into(),
+            pulls: Pool::for_held_pulls(config, PULL_TIMEOUT).into(),
+        }
+    }
+}
 
 pub(super) struct Group {
     pub broker: Arc<RocketMq>,
@@ -79,12 +94,16 @@ impl Group {
             all.iter().filter(|_| own_offsets.is_none()).flat_map(|one| one.previous.clone()).collect();
         let pause = crate::sync::lock(&broker.pauses).entry(name.clone()).or_default().clone();
         let consumers = all.into_iter().map(|one| one.config).collect();
+        // An operator's command must not fill or break a member's connection.
+        let pools = if listener.is_some() { &broker.pools } else { &Pools::new(&broker.config) };
+        let control = Lane::of_group(&pools.control, &name, listener);
+        let pulls = Lane::of_group(&pools.pulls, &name, None);
         Self {
             subscriptions: Subscriptions::new(consumers, &name, &broker.prefix).into(),
             member,
             previous,
-            control: Lane::new(&broker.config, CONTROL_TIMEOUT, listener),
-            pulls: Lane::new(&broker.config, PULL_TIMEOUT, None),
+            control,
+            pulls,
             began: epoch_millis(SystemTime::now()),
             said_unchecked: AtomicBool::new(false),
             history: History::default(),

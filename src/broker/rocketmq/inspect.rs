@@ -68,7 +68,7 @@ pub(crate) async fn inspect(broker: &config::RocketMq, group: &str) -> Result<In
         ));
     }
     let mut inspector =
-        Inspector { lane: Lane::new(&broker, TIMEOUT, None), prefix, group, found: Inspection::default() };
+        Inspector { lane: Lane::new(&broker, TIMEOUT), prefix, group, found: Inspection::default() };
     for master in &masters {
         if inspector.found.topics.is_empty() {
             inspector.ask_members(master).await?;

@@ -44,6 +44,7 @@ pub(crate) struct RocketMq {
     config: Arc<config::RocketMq>,
     name_servers: wire::NameServers,
     sender: send::Sender,
+    pools: group::Pools,
     /// `namespace%`, or nothing.
     prefix: String,
     /// By group. They outlast each stay in a group, so that a pause that a broker loses is written back.
@@ -57,6 +58,7 @@ impl RocketMq {
         Self {
             name_servers: wire::NameServers::new(&config),
             sender: send::Sender::new(&config),
+            pools: group::Pools::new(&config),
             prefix,
             pauses: Mutex::default(),
             config,

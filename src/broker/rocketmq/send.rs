@@ -64,7 +64,7 @@ impl Sender {
         // Each run of `mqrun send` starts at another queue.
         let turn = AtomicUsize::new(uuid::Uuid::new_v4().as_fields().0 as usize);
         Self {
-            lane: Lane::new(config, Duration::from_secs(10), None),
+            lane: Lane::new(config, Duration::from_secs(10)),
             routes: Mutex::default(),
             turn,
             in_flight: Semaphore::new(8),

@@ -8,4 +8,5 @@ pub mod java;
 mod notes;
 mod offsets;
 mod others;
+mod shared_connections;
 mod topics;

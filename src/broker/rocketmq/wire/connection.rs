@@ -1,4 +1,4 @@
-//! Connections, by way of rocketmq-client-rust's request layer.
+//! One connection, by way of rocketmq-client-rust's request layer.
 
 use std::collections::HashMap;
 use std::path::PathBuf;
@@ -14,7 +14,7 @@ use rocketmq_transport::api::{
 use tokio::sync::{Semaphore, broadcast};
 
 use super::{Command, code, status};
-use crate::broker::rocketmq::member::call::{Answer, Fault, Master};
+use crate::broker::rocketmq::member::call::{Answer, Fault};
 use crate::config;
 use crate::error::causes;
 use crate::sync::lock;
@@ -31,21 +31,12 @@ const CLOSED: &str = "the connection was closed";
 /// Answers the requests that a broker makes of its client.
 pub(crate) type Listener = Arc<dyn Fn(&Command) -> Command + Send + Sync>;
 
-/// One connection to each server, or more for many pulls. A request that times out closes its
-/// connection, so requests with different timeouts go by different lanes.
-pub(crate) struct Lane {
-    config: Arc<config::RocketMq>,
-    timeout: Duration,
-    /// A lane that has one carries a membership, which ends with its connection.
-    listener: Option<Listener>,
-    connections: Mutex<HashMap<Place, Arc<Connection>>>,
-}
+/// The groups that use a connection, by name.
+type Groups = Mutex<HashMap<String, Option<Listener>>>;
 
-/// A server's name, and which of the connections to it.
-type Place = (Arc<str>, usize);
-
-struct Connection {
-    address: Arc<str>,
+pub(super) struct Connection {
+    pub address: Arc<str>,
+    pub groups: Arc<Groups>,
     room: Semaphore,
     client: TransportClient<Processor>,
     /// The client connects again by itself, and only these events tell.
@@ -53,71 +44,11 @@ struct Connection {
     _context: RuntimeContext,
 }
 
-impl Lane {
-    pub fn new(config: &Arc<config::RocketMq>, timeout: Duration, listener: Option<Listener>) -> Self {
-        Self { config: config.clone(), timeout, listener, connections: Mutex::default() }
-    }
-
-    /// Fails only if no response came.
-    pub async fn ask(&self, to: &Master, command: Command) -> Answer<Command> {
-        let (mut connection, mut number) = (self.connection(to, 0)?, 0);
-        // A broker holds pulls for many seconds, so one must not wait for another.
-        while command.code() == code::PULL && connection.room.available_permits() == 0 {
-            number += 1;
-            connection = self.connection(to, number)?;
-        }
-        let lost = |why: &str| Fault::lost(format_args!("no answer from {}: {why}", to.address));
-        let _room = connection.room.acquire_many(weight(&command)).await.map_err(|_| lost(CLOSED))?;
-        // The proxy finds the broker by this.
-        let mut command = command.with("bname", &to.name);
-        if let Some(namespace) = &self.config.namespace_v2 {
-            command = command.with("nsd", true).with("ns", namespace);
-        }
-        let (address, timeout) = ((*to.address).into(), self.timeout.as_millis() as u64);
-        let is_pull = command.code() == code::PULL;
-        let answer = tokio::select! {
-            biased;
-            answer = connection.client.invoke_request(Some(&address), command.0, timeout) => Some(answer),
-            () = connection.closed(), if !is_pull => None,
-        };
-        let why = match answer {
-            None => CLOSED.into(),
-            Some(Ok(OutboundRequestOutcome::Response(_)))
-                if self.listener.is_some() && connection.has_reconnected() =>
-            {
-                CLOSED.into()
-            }
-            Some(Ok(OutboundRequestOutcome::Response(response))) => return Ok(Command(response)),
-            Some(Ok(OutboundRequestOutcome::Rejected(rejection))) => format!("{:?}", rejection.reason()),
-            Some(Ok(OutboundRequestOutcome::Contract(contract))) => format!("{:?}", contract.reason()),
-            Some(Err(error)) => causes(&error),
-        };
-        lock(&self.connections).retain(|_, known| !Arc::ptr_eq(known, &connection));
-        connection.room.close();
-        connection.client.shutdown_now();
-        Err(lost(&why))
-    }
-
-    fn connection(&self, to: &Master, number: usize) -> Answer<Arc<Connection>> {
-        let (mut connections, place) = (lock(&self.connections), (to.name.clone(), number));
-        if let Some(known) = connections.get(&place).filter(|known| known.address == to.address) {
-            return Ok(known.clone());
-        }
-        // The proxy stands for several brokers, and lists a member once for each of its connections.
-        let shared =
-            connections.iter().find(|(place, known)| place.1 == number && known.address == to.address);
-        let connection = match shared {
-            Some((_, shared)) => shared.clone(),
-            None => Arc::new(self.open(to.address.clone())?),
-        };
-        connections.insert(place, connection.clone());
-        Ok(connection)
-    }
-
-    fn open(&self, address: Arc<str>) -> Answer<Connection> {
+impl Connection {
+    pub fn open(config: &config::RocketMq, address: Arc<str>) -> Answer<Self> {
         let mut settings = TransportClientConfig::default();
         (settings.connect.timeout, settings.maintenance.idle_scan_interval) = (CONNECT_TIMEOUT, None);
-        if let Some(files) = &self.config.tls {
+        if let Some(files) = &config.tls {
             let (tls, text) = (&mut settings.tls, |path: &Option<PathBuf>| {
                 Some(path.as_ref()?.to_string_lossy().into_owned())
             });
@@ -131,21 +62,23 @@ impl Lane {
             Fault::lost(format_args!("cannot set up a connection: {}", causes(error)))
         };
         let context = RuntimeContext::try_from_current("mqrun").map_err(|error| failed(&error))?;
+        let groups = Arc::<Groups>::default();
         let (events, connects) = broadcast::channel(8);
         let builder = TransportClient::builder(
             Arc::new(settings),
-            Processor(self.listener.clone()),
+            Processor(groups.clone()),
             context.service_context("connection"),
         );
         let client = builder.connection_events(events).build().map_err(|error| failed(&*error))?;
-        if let Some((user, secret)) = &self.config.credentials {
+        if let Some((user, secret)) = &config.credentials {
             client.register_rpc_hook(Arc::new(AclClientRPCHook::new(SessionCredentials::with_keys(
                 user.as_str(),
                 secret.as_str(),
             ))));
         }
-        Ok(Connection {
+        Ok(Self {
             address,
+            groups,
             room: Semaphore::new(ROOM),
             client,
             connects: Mutex::new((connects, 0)),
@@ -153,17 +86,37 @@ impl Lane {
         })
     }
 
-    pub fn close(&self) {
-        lock(&self.connections).clear();
+    /// Fails, with the reason, only if no response came. A membership ends with its socket, so for a member
+    /// a response over a later socket does not count.
+    pub async fn ask(&self, command: Command, timeout: Duration, is_member: bool) -> Result<Command, String> {
+        let _room = self.room.acquire_many(weight(&command)).await.map_err(|_| CLOSED)?;
+        let (address, is_pull) = ((*self.address).into(), command.code() == code::PULL);
+        let outcome = tokio::select! {
+            biased;
+            outcome = self.client.invoke_request(Some(&address), command.0, timeout.as_millis() as u64) => outcome,
+            () = self.closed(), if !is_pull => return Err(CLOSED.into()),
+        };
+        match outcome.map_err(|error| causes(&error))? {
+            OutboundRequestOutcome::Response(_) if is_member && self.has_reconnected() => Err(CLOSED.into()),
+            OutboundRequestOutcome::Response(response) => Ok(Command(response)),
+            OutboundRequestOutcome::Rejected(rejection) => Err(format!("{:?}", rejection.reason())),
+            OutboundRequestOutcome::Contract(contract) => Err(format!("{:?}", contract.reason())),
+        }
     }
-}
 
-fn weight(command: &Command) -> u32 {
-    let least = if command.code() == code::ROUTE { ROUTE_WEIGHT } else { 1 };
-    command.body().len().div_ceil(BYTES_PER_WEIGHT).clamp(least, ROOM) as u32
-}
+    pub fn is_full(&self) -> bool {
+        self.room.available_permits() == 0
+    }
 
-impl Connection {
+    pub fn is_closed(&self) -> bool {
+        self.room.is_closed()
+    }
+
+    pub fn close(&self) {
+        self.room.close();
+        self.client.shutdown_now();
+    }
+
     /// The request layer fails a request whose connection has closed only when the next one finds that out. With no
     /// next one, a member would wait out its timeout, and be taken for dead meanwhile. Held pulls are too many to ask.
     async fn closed(&self) {
@@ -191,8 +144,24 @@ impl Drop for Connection {
     }
 }
 
+fn weight(command: &Command) -> u32 {
+    let least = if command.code() == code::ROUTE { ROUTE_WEIGHT } else { 1 };
+    command.body().len().div_ceil(BYTES_PER_WEIGHT).clamp(least, ROOM) as u32
+}
+
 #[derive(Clone)]
-struct Processor(Option<Listener>);
+struct Processor(Arc<Groups>);
+
+impl Processor {
+    fn listener_of(&self, request: &Command) -> Option<Listener> {
+        let groups = lock(&self.0);
+        if groups.len() == 1 {
+            return groups.values().next()?.clone();
+        }
+        // An offset reset names its group by the second.
+        groups.get(request.text("consumerGroup").or(request.text("group"))?)?.clone()
+    }
+}
 
 impl RequestProcessor for Processor {
     async fn process(
@@ -200,8 +169,10 @@ impl RequestProcessor for Processor {
         request: &mut RemotingRequest,
     ) -> Result<ResponseAction, rocketmq_error::SharedError> {
         let request = Command(request.command().clone());
-        let mut response =
-            self.0.as_ref().map_or_else(|| Command::new(status::NOT_SUPPORTED), |listen| listen(&request)).0;
+        let mut response = self
+            .listener_of(&request)
+            .map_or_else(|| Command::new(status::NOT_SUPPORTED), |listen| listen(&request))
+            .0;
         response.mark_response_type_ref();
         let invalid =
             |error| Arc::new(rocketmq_error::Error::caused_by(&rocketmq_error::CORE_INTERNAL_FAILURE, error));

@@ -4,6 +4,7 @@ mod connection;
 pub(crate) mod frames;
 pub(crate) mod heartbeat;
 pub(crate) mod json;
+mod lane;
 mod route;
 mod serving;
 mod stored;
@@ -15,7 +16,8 @@ use rocketmq_protocol::protocol::SerializeType;
 use rocketmq_protocol::protocol::remoting_command::RemotingCommand;
 
 use super::member::call::{Answer, Fault, FaultKind, QueueId};
-pub(crate) use connection::{Lane, Listener};
+pub(crate) use connection::Listener;
+pub(crate) use lane::{Lane, Pool};
 pub(crate) use route::NameServers;
 pub(crate) use stored::{Position, Stored};
 

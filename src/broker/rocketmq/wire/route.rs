@@ -55,7 +55,7 @@ impl NameServers {
         Self {
             servers: servers.collect(),
             preferred: AtomicUsize::new(0),
-            lane: Lane::new(config, Duration::from_secs(4), None),
+            lane: Lane::new(config, Duration::from_secs(4)),
         }
     }
 
