@@ -3,6 +3,8 @@
 //! Loading stops at its first error. So this takes the setting to blame out, or puts a sound one in its place, and
 //! loads again. What only follows from such a change is not reported.
 
+use std::cell::Cell;
+
 use super::yaml::{self, Node, Step};
 use super::{Additions, File, Loader, Plan, typos};
 use crate::error::{Error, Result};
@@ -43,6 +45,7 @@ pub(crate) struct Review {
     pub plan: Option<Plan>,
     text: String,
     written: Option<Node>,
+    bytes_searched: Cell<usize>,
 }
 
 impl Review {
@@ -62,9 +65,12 @@ impl Review {
         Ok(review)
     }
 
-    /// Something about the setting with this path.
+    /// Something about the setting with this path. Finding its line reads the file again, so after many
+    /// findings the path alone says where.
     pub fn finding(&self, key: &str, text: impl std::fmt::Display) -> Finding {
-        Finding { line: self.line_of(key), text: format!("{key}: {text}") }
+        self.bytes_searched.update(|bytes| bytes + self.text.len());
+        let line = if self.bytes_searched.get() <= MOST_BYTES_READ { self.line_of(key) } else { None };
+        Finding { line, text: format!("{key}: {text}") }
     }
 
     fn has_enough(&self) -> bool {

@@ -34,8 +34,6 @@ fn a_wrong_file_is_refused_before_anything_starts() {
         ("signals: {stop: [KILL]}".into(), "signals.stop: SIGKILL cannot be caught"),
         ("signals: {stop: [USR3]}".into(), "signals.stop[0]: unknown signal"),
         ("consumers: {c: {topic: t}}".into(), "consumers.c.handler: this is missing"),
-        ("\tgrace: 1s".into(), "line 3 is indented with a tab"),
-        ("grace:\u{a0}1s\nstate_dir: x".into(), "line 3 has a no-break or wide space"),
         (format!("grace: {}", "[".repeat(100_000)), "nested more than 128 deep"),
         (format!("#{}", " ".repeat(1 << 20)), "limit of 1 MiB"),
         (
@@ -53,10 +51,22 @@ fn a_wrong_file_is_refused_before_anything_starts() {
 }
 
 #[test]
+fn a_hidden_character_is_named_with_its_line() {
+    for (line, cause) in
+        [("\tgrace: 1s", "is indented with a tab"), ("grace:\u{a0}1s\nstate_dir: x", "has a no-break space")]
+    {
+        let site = Site::new(&format!("resources:\n  first: {{start: touch started}}\n{line}\n"));
+        site.mqrun(&["check"]).exits(2, &format!("mqrun.yaml:3: it {cause}"));
+        site.mqrun(&["run"]).exits(2, &format!("line 3 {cause}"));
+        assert!(!site.path("started").exists(), "{cause}");
+    }
+}
+
+#[test]
 fn a_file_means_the_same_however_it_is_saved() {
-    let clean = "grace: 7s\nsignals: {stop: [SIGUSR2]}\nresources:\n  a: {start: x, stop: {timeout: 2s}}\n  b: {start: x, stop: {timeout: 2s}}\n";
+    let clean = "grace: 7s\nsignals: {stop: [SIGUSR2]}\nresources:\n  a: {start: cat, stop: {timeout: 2s}}\n  b: {start: cat, stop: {timeout: 2s}}\n";
     let check = |text: &str| Site::new(text).mqrun(&["check"]).ok();
-    let merged = "grace: ${UNSET:-7s}\nx-base: &base {start: x, stop: &stop {timeout: 2s}}\nresources:\n  a: *base\n  b: {<<: *base, stop: *stop}\n";
+    let merged = "grace: ${UNSET:-7s}\nx-base: &base {start: cat, stop: &stop {timeout: 2s}}\nresources:\n  a: *base\n  b: {<<: *base, stop: *stop}\n";
     for text in [
         &format!("\u{feff}{}", clean.replace('\n', "\r\n")),
         &format!("---\n\n# a note\n{}", clean.replace('\n', "  \n\n")),

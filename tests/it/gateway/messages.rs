@@ -116,20 +116,31 @@ fn other_groups_and_transactions_pass_through_and_leave_no_phantom_member() {
     let cluster = Cluster::own(Version::V4, &["transactionCheckInterval=500", "transactionTimeOut=500"]);
     let (site, next) = (Site::on(&cluster, 4), Cluster::name());
     cluster.set_topic(&next, 1);
-    cluster.set_topic("traces", 1);
-    let app = App::new(&site, Client::Java4, &format!("forward={next},vip,trace=traces"));
+    let app = App::new(&site, Client::Java4, &format!("forward={next},vip"));
     site.supervise(&app.and(&format!("{next},{next}")), "");
     site.send("a in-doubt", &[]);
     let mut instance = site.start();
     site.done(4);
     assert!(site.ledger().counts.contains_key("after-in-doubt"));
-    until("a trace", || cluster.brokers[0].end("traces", 0) > 0);
     assert_eq!(site.status()["resources"][0]["not_supervised"][0], next);
     assert_eq!([&site.topic, &next].map(|group| cluster.brokers[0].members(group)), [1, 1]);
     site.mqrun(&["pause"]).ok();
     assert_eq!([&site.topic, &next].map(|group| cluster.brokers[0].members(group)), [0, 1]);
     instance.stop();
     site.assert_exactly_once(4);
+}
+
+/// Not with 4.7.1, which writes no traces on a machine that has only loopback.
+#[test]
+fn a_listeners_traces_pass_through() {
+    let (cluster, traces) = (Cluster::shared(Version::V5), Cluster::name());
+    cluster.set_topic(&traces, 1);
+    let site = site(Client::Java5, &format!("trace={traces}"), "");
+    site.send("a", &[]);
+    let mut instance = site.start();
+    site.done(1);
+    until("a trace", || cluster.brokers[0].end(&traces, 0) > 0);
+    instance.stop();
 }
 
 #[test]

@@ -145,8 +145,10 @@ fn mark_busy(mut frames: &mut [u8], text: &[u8]) {
         && let Some(frame) = frames.split_off_mut(..size)
     {
         if frame.windows(text.len()).any(|part| part == text) {
-            // The code leads the binary header.
-            frame[8..10].copy_from_slice(&2_u16.to_be_bytes());
+            // The broker answers in JSON, whichever header the request has.
+            let header = &mut frame[8..];
+            assert!(header.starts_with(br#"{"code":0,"#), "{}", header.escape_ascii());
+            header[8] = b'2';
         }
     }
 }
