@@ -94,8 +94,12 @@ impl World {
                     self.switch_pause();
                 }
                 self.restart(0);
-                (0..NODES)
-                    .for_each(|node| self.signal(node, Event::Lift(Scope::Everything, Cause::Operator)));
+                for node in 0..NODES {
+                    // A frozen process takes no signal.
+                    if self.nodes[node].frozen_until <= self.now {
+                        self.signal(node, Event::Lift(Scope::Everything, Cause::Operator));
+                    }
+                }
                 self.plan(GRACE, Step::Mend);
             }
             Step::Tick => {

@@ -1,5 +1,6 @@
 //! How a member shows on each broker that it is there, and acts on others that are not.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use tracing::{info, warn};
@@ -14,6 +15,7 @@ const DENIED_FOR_LONG: Duration = Duration::from_millis(100);
 impl Member {
     /// The heartbeat or the leave, the beat, and the looks at others.
     pub(super) fn poll_liveness(&mut self, broker: &str, stay: bool, clock: &mut Clock) -> Vec<Request> {
+        let foreseen = self.foreseen_queues(broker, clock.now);
         let Some(link) = self.links.get_mut(broker) else { return Vec::new() };
         let queues = || self.queues.iter().filter(|queue| *queue.id.broker == *broker);
         let holds_any = queues().any(|queue| !queue.is_given_up());
@@ -39,9 +41,9 @@ impl Member {
             let denied = wanted.filter(|queue| {
                 queue.claim.denied_since.is_some_and(|at| clock.is_due(at + DENIED_FOR_LONG))
             });
-            let (denied, before): (Vec<QueueId>, _) =
-                (denied.map(|queue| queue.id.clone()).collect(), link.watch.silent.clone());
-            link.watch.poll(&self.ring, &denied, clock, &mut requests);
+            let denied = denied.map(|queue| queue.id.clone()).collect();
+            let before = link.watch.silent.clone();
+            link.watch.poll(&self.ring, denied, foreseen, clock, &mut requests);
             for member in self.members.iter().filter(|_| before != link.watch.silent) {
                 match Token::of(member)
                     .map(|token| (before.contains(&token), link.watch.silent.contains(&token)))
@@ -57,6 +59,18 @@ impl Member {
             }
         }
         requests
+    }
+
+    /// The queues in the shares of suspects, less those that this member has taken already.
+    fn foreseen_queues(&self, broker: &str, now: Instant) -> BTreeSet<QueueId> {
+        let Some(link) = self.links.get(broker) else { return BTreeSet::new() };
+        if !self.ring.first().is_some_and(|next| link.watch.is_suspect(next)) {
+            return BTreeSet::new();
+        }
+        let is_suspect = |member: &str| Token::of(member).is_some_and(|token| link.watch.is_suspect(&token));
+        let is_held =
+            |id: &QueueId| self.places.get(id).is_some_and(|place| self.queues[*place].claim.is_recent(now));
+        self.queues_where(|member, id| *id.broker == *broker && is_suspect(member) && !is_held(id))
     }
 
     pub(super) fn is_silent(&self, member: &str, broker: &str) -> bool {
@@ -95,11 +109,12 @@ impl Member {
             (Request::Evict { last, queues }, answer) => {
                 link.watch.is_evicting = false;
                 if matches!(answer, Ok(Reply::Evicted(true))) {
-                    warn!(
-                        "taking {} queues on {broker} from {}, which has gone silent",
-                        queues.len(),
-                        last.token.lock_id()
-                    );
+                    if link.watch.note_eviction(last.token) {
+                        warn!(
+                            "ending the locks on {broker} of {}, which has gone silent",
+                            last.token.lock_id()
+                        );
+                    }
                     self.each(&queues, |queue| queue.evicted(now));
                 }
             }

@@ -12,16 +12,23 @@ use super::{AFTER_FAULT, Member};
 use crate::config::{self, Prefetch};
 
 impl Member {
-    pub(super) fn share_out(&mut self) {
-        let Some(index) = self.members.iter().position(|member| *member == self.id) else { return };
-        let mut mine = BTreeSet::new();
+    /// `is_chosen` gets each queue, with the member in whose share it lies.
+    pub(super) fn queues_where(&self, is_chosen: impl Fn(&str, &QueueId) -> bool) -> BTreeSet<QueueId> {
+        let mut chosen = BTreeSet::new();
         for topic in &self.topics {
             let all: Vec<QueueId> = topic.shares.iter().flat_map(|share| share.queues(&topic.name)).collect();
             for (place, member) in self.members.iter().enumerate() {
-                let is_mine = |queue: &&QueueId| place == index || self.is_silent(member, &queue.broker);
-                mine.extend(all[block(all.len(), self.members.len(), place)].iter().filter(is_mine).cloned());
+                let share = &all[block(all.len(), self.members.len(), place)];
+                chosen.extend(share.iter().filter(|queue| is_chosen(member, queue)).cloned());
             }
         }
+        chosen
+    }
+
+    pub(super) fn share_out(&mut self) {
+        let Some(index) = self.members.iter().position(|member| *member == self.id) else { return };
+        let mine =
+            self.queues_where(|member, queue| member == self.id || self.is_silent(member, &queue.broker));
         if self.queues.iter().any(|queue| queue.is_wanted() != mine.contains(&queue.id)) {
             let retry_topic = &self.subscriptions.retry_topic;
             let topics = self.topics.iter().filter(|topic| topic.name != *retry_topic);
@@ -58,6 +65,11 @@ impl Member {
                 members.sort();
                 members.dedup();
                 if members != self.members {
+                    let departed =
+                        self.members.iter().filter(|member| members.binary_search(member).is_err());
+                    for token in departed.filter_map(|member| Token::of(member)) {
+                        self.links.values_mut().for_each(|link| link.watch.note_departure(token));
+                    }
                     let (before, after) =
                         members.split_at(members.partition_point(|member| *member < self.id));
                     self.ring =
