@@ -58,7 +58,7 @@ fn a_hidden_character_is_named_with_its_line() {
         let site = Site::new(&format!("resources:\n  first: {{start: touch started}}\n{line}\n"));
         site.mqrun(&["check"]).exits(2, &format!("mqrun.yaml:3: it {cause}"));
         site.mqrun(&["run"]).exits(2, &format!("line 3 {cause}"));
-        assert!(!site.path("started").exists(), "{cause}");
+        assert!(!site.path("started").exists() && !site.path(".mqrun").exists(), "{cause}");
     }
 }
 
