@@ -31,11 +31,13 @@ pub(super) enum Route {
     Pooled,
 }
 
-fn postgres_settings() -> [(&'static str, String); 5] {
+fn postgres_settings() -> [(&'static str, String); 6] {
     [
         // A queue's table is often all but empty when it is planned for, and large soon after.
         ("enable_seqscan", "off".into()),
         ("jit", "off".into()),
+        // For single statements. A stricter one fails those that meet another member's.
+        ("default_transaction_isolation", "read committed".into()),
         ("idle_in_transaction_session_timeout", format!("{SILENCE_SECONDS}s")),
         // For a client that stops reading in the middle of an answer.
         ("tcp_user_timeout", format!("{SILENCE_SECONDS}s")),

@@ -2,6 +2,7 @@
 
 mod claims;
 pub(crate) mod key;
+mod postgres;
 #[cfg(feature = "redis")]
 pub(crate) mod redis;
 mod sql;
@@ -18,8 +19,8 @@ use key::Digest;
 const ROUND_KEYS: usize = 512;
 
 pub(crate) trait Store: Send + Sync {
-    /// Does all of it or none, in the order of its fields, and answers for each wanted key. Doing a
-    /// round twice is harmless.
+    /// Does it in the order of its fields, and answers for each wanted key. One that fails may have done
+    /// some of it. Doing a round twice is harmless.
     fn round<'a>(&'a self, round: &'a Round<'a>) -> BoxFuture<'a, Result<Vec<Verdict>>>;
 
     /// Removes some of what has expired, and says whether more may be left.

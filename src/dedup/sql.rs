@@ -7,7 +7,7 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 
 use super::key::Digest;
-use super::{ROUND_KEYS, Round, Store, Verdict};
+use super::{ROUND_KEYS, Round, Store, Verdict, postgres};
 use crate::database::row::millis;
 use crate::database::{Database, Dialect, Session, Statement, sql};
 use crate::error::Result;
@@ -29,10 +29,19 @@ enum Found {
 impl Store for Database {
     fn round<'a>(&'a self, round: &'a Round<'a>) -> BoxFuture<'a, Result<Vec<Verdict>>> {
         async move {
-            let mut session = self.begin().await?;
-            finish(&mut session, round).await?;
-            let verdicts = claim(&mut session, round).await?;
-            session.commit().await.map(|()| verdicts)
+            if self.dialect != Dialect::Postgres || !round.renewed.is_empty() {
+                return portable_round(self, round).await;
+            }
+            let quick = postgres::quick_round(self, round).await?;
+            let open = round.wanted.iter().zip(&quick).filter(|(_, verdict)| verdict.is_none());
+            let open: Vec<Digest> = open.map(|(key, _)| *key).collect();
+            let mut rest = Vec::new().into_iter();
+            if !open.is_empty() {
+                let (finished, renewed) = (Vec::new(), Vec::new());
+                let again = Round { finished, released: open.clone(), renewed, wanted: open, ..*round };
+                rest = portable_round(self, &again).await?.into_iter();
+            }
+            Ok(quick.into_iter().filter_map(|verdict| verdict.or_else(|| rest.next())).collect())
         }
         .boxed()
     }
@@ -69,12 +78,19 @@ impl Store for Database {
     }
 }
 
+async fn portable_round(database: &Database, round: &Round<'_>) -> Result<Vec<Verdict>> {
+    let mut session = database.begin().await?;
+    finish(&mut session, round).await?;
+    let verdicts = claim(&mut session, round).await?;
+    session.commit().await.map(|()| verdicts)
+}
+
 fn among<'a>(statement: Statement, keys: impl IntoIterator<Item = &'a Digest, IntoIter: Clone>) -> Statement {
     statement.push(" digest IN ").list(keys.into_iter().map(|key| &key[..]))
 }
 
 /// Members that lock rows in one order cannot deadlock.
-fn sorted<'a>(keys: impl IntoIterator<Item = &'a Digest>) -> Vec<Digest> {
+pub(super) fn sorted<'a>(keys: impl IntoIterator<Item = &'a Digest>) -> Vec<Digest> {
     let mut keys: Vec<Digest> = keys.into_iter().copied().collect();
     keys.sort_unstable();
     keys
