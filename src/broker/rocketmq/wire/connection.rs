@@ -91,9 +91,12 @@ impl Connection {
     pub async fn ask(&self, command: Command, timeout: Duration, is_member: bool) -> Result<Command, String> {
         let _room = self.room.acquire_many(weight(&command)).await.map_err(|_| CLOSED)?;
         let (address, is_pull) = ((*self.address).into(), command.code() == code::PULL);
+        // It takes 8 KB. Unboxed, each call would keep room for the most requests that any call makes at once.
+        let request =
+            Box::pin(self.client.invoke_request(Some(&address), command.0, timeout.as_millis() as u64));
         let outcome = tokio::select! {
             biased;
-            outcome = self.client.invoke_request(Some(&address), command.0, timeout.as_millis() as u64) => outcome,
+            outcome = request => outcome,
             () = self.closed(), if !is_pull => return Err(CLOSED.into()),
         };
         match outcome.map_err(|error| causes(&error))? {

@@ -34,6 +34,8 @@ const INNER_BATCH: i32 = 1 << 7;
 const ZLIB: i32 = 3 << 8;
 /// Up to the end of the position, which is all that a dead letter needs.
 const FIXED_BYTES: usize = 36;
+/// The most messages that a broker gives for one pull, by default.
+const USUAL_PULL: usize = 32;
 
 /// Whether the broker or its clients keep this property for themselves.
 pub(crate) fn is_system_property(name: &str) -> bool {
@@ -81,7 +83,7 @@ pub(crate) fn decode(
     prefix: &str,
     queue: &Arc<str>,
 ) -> Answer<(Vec<Entry>, bool)> {
-    let (mut entries, mut bytes) = (Vec::new(), 0);
+    let (mut entries, mut bytes) = (Vec::with_capacity(USUAL_PULL), 0);
     let mut last_topic = Arc::default();
     while frames.len() >= FIXED_BYTES && (bytes < room || entries.is_empty()) {
         let (size, offset, position) =
@@ -316,11 +318,12 @@ pub(crate) fn properties(content: &Content, more: &[(&str, String)]) -> String {
 }
 
 fn join(properties: BTreeMap<&str, &str>) -> String {
-    properties
-        .into_iter()
-        .filter(|(_, value)| !value.is_empty())
-        .flat_map(|(name, value)| [name, "\u{1}", value, "\u{2}"])
-        .collect()
+    let mut text =
+        String::with_capacity(properties.iter().map(|(name, value)| name.len() + value.len() + 2).sum());
+    for (name, value) in properties.into_iter().filter(|(_, value)| !value.is_empty()) {
+        text.extend([name, "\u{1}", value, "\u{2}"]);
+    }
+    text
 }
 
 /// Adds a message to the body of a batch.
