@@ -170,6 +170,30 @@ fn a_record_in_the_handlers_transaction_books_exactly_once() {
 }
 
 #[test]
+fn a_key_that_another_finishes_while_it_is_being_claimed_is_skipped() {
+    let store = Place::new(Kind::Postgres);
+    let site = site(&store, "dedup: {store: STORE, key: keys}");
+    let mut app = site.start();
+    site.send("first", &["--key", "k"]);
+    until("the first to be acked", || count(&site, ".mqrun", "acked") == 1);
+    store.sql("CREATE TABLE known AS SELECT * FROM mqrun_done; DELETE FROM mqrun_done");
+
+    let mut other = store.connect().unwrap();
+    let claim = "BEGIN; INSERT INTO mqrun_claims SELECT digest, 'other', ends_at FROM known";
+    run_sql(&mut other, claim).unwrap();
+    site.send("copy", &["--key", "k"]);
+    until("its claim to wait for the other's", || {
+        store.count("pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'") == 1
+    });
+    run_sql(&mut other, "DELETE FROM mqrun_claims; INSERT INTO mqrun_done SELECT * FROM known; COMMIT")
+        .unwrap();
+
+    until("the copy to be skipped", || count(&site, ".mqrun", "duplicates") == 1);
+    app.stop();
+    assert_eq!((site.seen().len(), store.count("mqrun_claims")), (1, 0));
+}
+
+#[test]
 fn without_a_store_one_key_takes_turns_within_the_instance() {
     let site = Site::local().worker("serial_by: keys");
     site.send("gate behind", &["--key", "a"]);
