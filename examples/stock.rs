@@ -5,6 +5,7 @@
 //! cargo run --example stock
 //! ```
 
+use std::io::{IsTerminal, stderr};
 use std::process::ExitCode;
 
 use mqrun::{Failure, Message, Supervisor};
@@ -51,7 +52,7 @@ async fn run() -> Result<(), mqrun::Error> {
 
 #[tokio::main]
 async fn main() -> ExitCode {
-    tracing_subscriber::fmt().with_writer(std::io::stderr).init();
+    tracing_subscriber::fmt().with_writer(stderr).with_ansi(stderr().is_terminal()).init();
     match run().await {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
