@@ -12,6 +12,7 @@ use rocketmq_transport::api::{
     RequestProcessor, ResponseAction, TransportClient, TransportClientConfig,
 };
 use tokio::sync::{Semaphore, broadcast};
+use tokio_util::sync::CancellationToken;
 
 use super::{Command, code, status};
 use crate::broker::rocketmq::member::call::{Answer, Fault};
@@ -38,6 +39,8 @@ pub(super) struct Connection {
     pub address: Arc<str>,
     pub groups: Arc<Groups>,
     room: Semaphore,
+    /// A client that is shut down leaves its requests to time out, and they may be those of other groups.
+    shut_down: CancellationToken,
     client: TransportClient<Processor>,
     /// The client connects again by itself, and only these events tell.
     connects: Mutex<(broadcast::Receiver<ConnectionNetEvent>, usize)>,
@@ -80,6 +83,7 @@ impl Connection {
             address,
             groups,
             room: Semaphore::new(ROOM),
+            shut_down: CancellationToken::new(),
             client,
             connects: Mutex::new((connects, 0)),
             _context: context,
@@ -97,6 +101,7 @@ impl Connection {
         let outcome = tokio::select! {
             biased;
             outcome = request => outcome,
+            () = self.shut_down.cancelled() => return Err(CLOSED.into()),
             () = self.closed(), if !is_pull => return Err(CLOSED.into()),
         };
         match outcome.map_err(|error| causes(&error))? {
@@ -117,6 +122,7 @@ impl Connection {
 
     pub fn close(&self) {
         self.room.close();
+        self.shut_down.cancel();
         self.client.shutdown_now();
     }
 
@@ -180,5 +186,43 @@ impl RequestProcessor for Processor {
         let invalid =
             |error| Arc::new(rocketmq_error::Error::caused_by(&rocketmq_error::CORE_INTERNAL_FAILURE, error));
         RemotingResponse::from_command(response).map(ResponseAction::Reply).map_err(invalid)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::AsyncReadExt;
+    use tokio::net::TcpListener;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn closing_fails_the_requests_that_wait_for_an_answer() {
+        let config = config::RocketMq {
+            name_servers: Vec::new(),
+            credentials: None,
+            namespace: None,
+            namespace_v2: None,
+            group_records: true,
+            gateway_port: 0,
+            tls: None,
+        };
+        for code in [code::COMMIT, code::PULL] {
+            let server = TcpListener::bind("127.0.0.1:0").await.unwrap();
+            let address = server.local_addr().unwrap().to_string();
+            let connection = Connection::open(&config, address.into()).unwrap();
+            let ask = connection.ask(Command::new(code), Duration::from_secs(3600), false);
+            let close = async {
+                let (mut socket, _) = server.accept().await.unwrap();
+                socket.read_u8().await.unwrap();
+                // Lets the request go from writing to waiting.
+                tokio::time::sleep(CLOSE_CHECK).await;
+                connection.close();
+                socket
+            };
+            let both = tokio::time::timeout(Duration::from_secs(20), async { tokio::join!(ask, close) });
+            let (answer, _socket) = both.await.expect("the request still waits");
+            assert_eq!(answer.err().as_deref(), Some(CLOSED));
+        }
     }
 }
