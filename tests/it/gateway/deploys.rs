@@ -23,19 +23,19 @@ rolls! {
     go_orderly: Go, true;
 }
 
-/// Its handlers write through the pool for 4 s, and then send to the topic that this gives.
-fn busy_spring(cluster: &Cluster) -> (Site, App, String) {
+/// Its handlers write through the pool for so long, and then send to the topic that this gives.
+fn busy_spring(cluster: &Cluster, millis: &str) -> (Site, App, String) {
     let (site, next) = (Site::on(cluster, 4), Cluster::name());
     cluster.set_topic(&next, 1);
     site.send_numbers(0..200);
-    let app = App::new(&site, Client::Spring, "").env("WORK_MS", "4000").env("FORWARD", &next);
+    let app = App::new(&site, Client::Spring, "").env("WORK_MS", millis).env("FORWARD", &next);
     (site, app, next)
 }
 
 #[test]
 fn spring_finishes_its_writes_and_sends_before_its_pool_closes() {
     let cluster = Cluster::shared(Version::V5);
-    let (site, app, next) = busy_spring(&cluster);
+    let (site, app, next) = busy_spring(&cluster, "4000");
     site.supervise(&app, "start_from: first");
     let mut instance = site.start();
     site.begun(25);
@@ -50,10 +50,10 @@ fn spring_finishes_its_writes_and_sends_before_its_pool_closes() {
 #[test]
 fn spring_by_itself_closes_its_pool_under_running_handlers() {
     let cluster = Cluster::shared(Version::V5);
-    let (site, app, _) = busy_spring(&cluster);
-    // The starter waits up to two seconds for its handlers, so these must have longer to go.
+    // The starter gives handlers two seconds, and a busy machine adds more. These must still run after that.
+    let (site, app, _) = busy_spring(&cluster, "600000");
     let mut program = app.start(&site, &cluster.name_server);
-    site.begun(21);
+    site.begun(20);
     program.end(SIGTERM);
     assert!(site.ledger().begins.len() > site.ledger().ends.len());
     program.logs("the write failed");
