@@ -52,7 +52,7 @@ fn spring_by_itself_closes_its_pool_under_running_handlers() {
     let cluster = Cluster::shared(Version::V5);
     // The starter gives handlers two seconds, and a busy machine adds more. These must still run after that.
     let (site, app, _) = busy_spring(&cluster, "600000");
-    let mut program = app.start(&site, &cluster.name_server);
+    let mut program = app.env("LINGER", "1").start(&site, &cluster.name_server);
     site.begun(20);
     program.end(SIGTERM);
     assert!(site.ledger().begins.len() > site.ledger().ends.len());
