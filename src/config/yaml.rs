@@ -1,5 +1,8 @@
 //! YAML text in, a plain tree out. The only file that names serde_yaml.
 
+use std::cell::{Cell, RefCell};
+use std::collections::HashSet;
+
 use serde::de::{DeserializeSeed, Deserializer, Error as _, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde_yaml::Value;
 
@@ -54,8 +57,8 @@ pub(super) fn parse(text: &str) -> Result<Node> {
 }
 
 fn read(text: &str) -> serde_yaml::Result<Node> {
-    let budget = std::cell::Cell::new(MAX_EXPANDED_BYTES);
-    Weigh(&budget).deserialize(serde_yaml::Deserializer::from_str(text))?;
+    let budget = Cell::new(MAX_EXPANDED_BYTES);
+    Weigh { budget: &budget, earlier_keys: None }.deserialize(serde_yaml::Deserializer::from_str(text))?;
     let shape: Value = serde_yaml::from_str(text)?;
     if shape.is_null() {
         return Ok(Node::Null);
@@ -244,12 +247,16 @@ fn merge(mapping: Vec<(Node, Node)>) -> Result<Vec<(String, Node)>> {
 
 /// Walks a document with its aliases expanded, keeps nothing, and fails once the budget is spent.
 #[derive(Clone, Copy)]
-struct Weigh<'a>(&'a std::cell::Cell<usize>);
+struct Weigh<'a> {
+    budget: &'a Cell<usize>,
+    /// Set while a key is read. serde_yaml refuses a repeated key too, but at its mapping's first line.
+    earlier_keys: Option<&'a RefCell<HashSet<String>>>,
+}
 
 impl Weigh<'_> {
     fn spend<E: serde::de::Error>(self, bytes: usize) -> Result<(), E> {
-        let left = self.0.get().checked_sub(bytes + size_of::<Value>());
-        self.0.set(left.ok_or_else(|| E::custom("its aliases expand to more than 16 MiB"))?);
+        let left = self.budget.get().checked_sub(bytes + size_of::<Value>());
+        self.budget.set(left.ok_or_else(|| E::custom("its aliases expand to more than 16 MiB"))?);
         Ok(())
     }
 }
@@ -280,6 +287,9 @@ impl<'de> serde::de::Visitor<'de> for Weigh<'_> {
     weigh_scalars!(visit_unit() visit_none() visit_bool(bool) visit_i64(i64) visit_u64(u64) visit_f64(f64));
 
     fn visit_str<E: serde::de::Error>(self, text: &str) -> Result<(), E> {
+        if self.earlier_keys.is_some_and(|keys| !keys.borrow_mut().insert(text.into())) {
+            return Err(E::custom(format_args!("duplicate key {text:?}")));
+        }
         self.spend(text.len())
     }
 
@@ -289,7 +299,9 @@ impl<'de> serde::de::Visitor<'de> for Weigh<'_> {
     }
 
     fn visit_map<A: serde::de::MapAccess<'de>>(self, mut entries: A) -> Result<(), A::Error> {
-        while entries.next_entry_seed(self, self)?.is_some() {}
+        let keys = RefCell::default();
+        let [key, value] = [Some(&keys), None].map(|earlier_keys| Weigh { earlier_keys, ..self });
+        while entries.next_entry_seed(key, value)?.is_some() {}
         self.spend(0)
     }
 }

@@ -76,6 +76,18 @@ fn an_error_does_not_bring_others_that_only_follow_from_it() {
 }
 
 #[test]
+fn a_key_that_is_written_twice_is_blamed_on_its_second_line() {
+    let consumer = "consumers:\n  a:\n    topic: t\n    handler: {exec: cat}";
+    for (again, error) in [
+        ("    topic: u", r#"5: not valid YAML: consumers.a: duplicate key "topic""#),
+        ("  a: {topic: u}", r#"5: not valid YAML: consumers: duplicate key "a""#),
+        ("consumers: {}", r#"5: not valid YAML: duplicate key "consumers""#),
+    ] {
+        assert_errors(&format!("{consumer}\n{again}"), &[error]);
+    }
+}
+
+#[test]
 fn a_character_that_cannot_be_seen_and_a_value_that_needs_quotes_are_named() {
     let file = "consumers:
   a:
