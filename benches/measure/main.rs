@@ -13,7 +13,7 @@ mod support;
 
 type Named<T> = (&'static str, fn() -> T);
 
-const BENCHMARKS: [Named<()>; 33] = [
+const BENCHMARKS: [Named<()>; 34] = [
     ("picture", picture::draw),
     ("follow-ups", handlers::follow_ups),
     ("leak", handlers::leak),
@@ -30,6 +30,7 @@ const BENCHMARKS: [Named<()>; 33] = [
     ("batches", dispatch::batches),
     ("rate", dispatch::rate),
     ("releases", peers::releases),
+    ("tracing", peers::tracing),
     ("drain", peers::drain),
     ("http", peers::http),
     ("drill", peers::drill),

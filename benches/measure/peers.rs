@@ -210,6 +210,19 @@ pub fn releases() {
     compare(&names.map(String::from), run);
 }
 
+/// What the feature `opentelemetry` costs while no collector is named.
+pub fn tracing() {
+    let (site, count) = (backlog(BACKLOG), BACKLOG.to_string());
+    let programs = [example("count"), format!("{ROOT}/target/untraced/count").into()];
+    let run = |index: usize| {
+        let mut command = site.command(&programs[index]);
+        measure(&site, BACKLOG, command.args([&cluster().name_server, &site.topic, &Cluster::name(), &count]))
+    };
+    // Warms the broker up.
+    run(0);
+    compare(&["with the feature", "without it"].map(String::from), run);
+}
+
 pub fn http() {
     const COUNT: usize = 400_000;
     const POST: &str = r#"wrk.method = "POST"; wrk.body = string.rep("x", 256)"#;
