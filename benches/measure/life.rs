@@ -152,8 +152,8 @@ pub fn faults() {
         .collect();
     for (name, runs) in running {
         let cells = runs.map(|run| match run.join() {
-            Ok(Damage { lost: 0, repeated, stalled_ms, .. }) => {
-                format!("{:.1} s, {repeated}", stalled_ms as f64 / 1000.0)
+            Ok(Damage { lost: 0, repeated, sent_again, stalled_ms, .. }) => {
+                format!("{:.1} s, {}", stalled_ms as f64 / 1000.0, repeated - sent_again)
             }
             Ok(damage) => format!("LOST: {damage:?}"),
             Err(_) => "FAILED".into(),

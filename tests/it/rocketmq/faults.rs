@@ -35,6 +35,12 @@ fn a_short_cut_of_one_member_repeats_nothing() {
 }
 
 #[test]
+fn a_frozen_broker_repeats_only_what_the_producer_sent_again() {
+    let damage = faults::broker_frozen(USUAL, 10);
+    assert!(damage.lost == 0 && damage.repeated == damage.sent_again, "{damage:?}");
+}
+
+#[test]
 fn a_killed_broker_loses_nothing() {
     // Offsets reach its disk every 5 s, and the producer sends its last batch again.
     loses_nothing(faults::broker_ended(USUAL, SIGKILL), 6 * faults::RATE);

@@ -11,6 +11,8 @@ pub struct Damage {
     pub sent: usize,
     pub lost: usize,
     pub repeated: usize,
+    /// Second copies on the broker, from sends that got no answer in time. They are among the repeats.
+    pub sent_again: usize,
     pub stalled_ms: u64,
 }
 
@@ -57,7 +59,8 @@ fn strike(
     (0..group.members.len()).for_each(|_| group.leave());
     let ledger = site.ledger();
     let Tally { missing, twice, .. } = ledger.tally(sent);
-    Damage { sent, lost: missing, repeated: twice, stalled_ms: ledger.longest_stall_ms() }
+    let sent_again = site.stored(8).saturating_sub(sent);
+    Damage { sent, lost: missing, repeated: twice, sent_again, stalled_ms: ledger.longest_stall_ms() }
 }
 
 fn on_shared(victims: Victims, fault: impl FnOnce(&Site, &mut Group)) -> Damage {

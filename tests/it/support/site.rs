@@ -320,6 +320,13 @@ impl Site {
         Output::of(self.command("python3").args(["-c", script, file, statement])).ok().trim().into()
     }
 
+    /// How many messages RocketMQ has in the topic, which has this many queues on each broker.
+    pub fn stored(&self, queues: usize) -> usize {
+        let ends =
+            self.brokers.iter().flat_map(|broker| (0..queues).map(|queue| broker.end(&self.topic, queue)));
+        ends.sum::<u64>() as usize
+    }
+
     /// As the broker counts them.
     pub fn dead_letters(&self) -> u64 {
         match (&self.broker, &self.place) {
