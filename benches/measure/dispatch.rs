@@ -67,33 +67,27 @@ pub fn key_rolls() {
 }
 
 pub fn slow_crash() {
-    let run = |kind: Member| {
-        let site = Site::on(&cluster(), 1).worker("concurrency: 32");
-        site.send("gate", &[]);
-        let (load, mut group) = (Load::start(&site, 340), Group::new(&site, kind, 1));
-        sleep_ms(60_000);
-        let killed_at = now_ms();
-        group.members[0].0.end(SIGKILL);
-        let sent = load.finish() + 1;
-        site.write("gate", "");
-        let mut member = group.spawn("member1");
-        within(Duration::from_secs(300), "the last commit", || {
-            cluster().brokers[0].committed(&site.topic, 0) == sent as u64
-        });
-        member.stop();
-        let ledger = site.ledger();
-        let oldest =
-            ledger.ends.iter().find(|(body, _)| ledger.counts[body] > 1).map_or(killed_at, |(_, at)| *at);
-        let Tally { missing, twice, .. } = ledger.tally(sent);
-        format!(
-            "{sent} sent, {missing} missing, {twice} twice, the oldest from {} ms before the kill",
-            killed_at.saturating_sub(oldest)
-        )
-    };
-    std::thread::scope(|scope| {
-        scope.spawn(|| println!("now: {}", run(Member::Worker)));
-        scope.spawn(|| println!("the first release: {}", run(Member::Released)));
+    let site = Site::on(&cluster(), 1).worker("concurrency: 32");
+    site.send("gate", &[]);
+    let (load, mut group) = (Load::start(&site, 340), Group::new(&site, Member::Worker, 1));
+    sleep_ms(60_000);
+    let killed_at = now_ms();
+    group.members[0].0.end(SIGKILL);
+    let sent = load.finish() + 1;
+    site.write("gate", "");
+    let mut member = group.spawn("member1");
+    within(Duration::from_secs(300), "the last commit", || {
+        cluster().brokers[0].committed(&site.topic, 0) == sent as u64
     });
+    member.stop();
+    let ledger = site.ledger();
+    let oldest =
+        ledger.ends.iter().find(|(body, _)| ledger.counts[body] > 1).map_or(killed_at, |(_, at)| *at);
+    let Tally { missing, twice, .. } = ledger.tally(sent);
+    println!(
+        "{sent} sent, {missing} missing, {twice} twice, the oldest from {} ms before the kill",
+        killed_at.saturating_sub(oldest)
+    );
 }
 
 pub fn batches() {

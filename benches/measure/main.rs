@@ -29,7 +29,7 @@ const BENCHMARKS: [Named<()>; 34] = [
     ("slow-crash", dispatch::slow_crash),
     ("batches", dispatch::batches),
     ("rate", dispatch::rate),
-    ("releases", peers::releases),
+    ("many-keys", peers::many_keys),
     ("tracing", peers::tracing),
     ("drain", peers::drain),
     ("http", peers::http),

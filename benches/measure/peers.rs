@@ -169,8 +169,8 @@ pub fn drain() {
     compare(&names, run);
 }
 
-/// The drain beside the first release's, and with as many keys as messages.
-pub fn releases() {
+/// The drain with as many keys as messages.
+pub fn many_keys() {
     const COUNT: usize = 1_000_000;
     let (site, count) = (Site::on(&cluster(), 8), COUNT.to_string());
     Output::of(peer(&site, "Java", "send").arg(&count).env("NUMBERED", "1")).ok();
@@ -178,36 +178,13 @@ pub fn releases() {
         "concurrency: 512, handler: {{worker: ['{}', {count}], processes: 1}}",
         example("echo").display()
     );
-    let released = |name: &str| format!("{ROOT}/target/released/release/{name}");
     let run = |index: usize| {
-        let mut command = match index {
-            0 | 1 => {
-                let mut command =
-                    site.command(if index == 0 { example("count") } else { released("count").into() });
-                command.args([&cluster().name_server, &site.topic, &Cluster::name(), &count]);
-                command
-            }
-            2 => with_handler(&site, &worker),
-            3 => {
-                with_handler(&site, &worker);
-                let mut command = site.command(released("mqrun"));
-                command.arg("run");
-                command
-            }
-            _ => with_handler(&site, &format!("order_by: 'property:number', {worker}")),
-        };
-        measure(&site, COUNT, &mut command)
+        let order = ["", "order_by: 'property:number', "][index];
+        measure(&site, COUNT, &mut with_handler(&site, &format!("{order}{worker}")))
     };
     // Warms the broker up.
     run(0);
-    let names = [
-        "Rust function",
-        "the same, first release",
-        "worker",
-        "the same, first release",
-        "worker, a million keys",
-    ];
-    compare(&names.map(String::from), run);
+    compare(&["worker", "worker, a million keys"].map(String::from), run);
 }
 
 /// What the feature `opentelemetry` costs while no collector is named.

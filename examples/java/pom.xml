@@ -11,7 +11,7 @@
   <artifactId>java-worker</artifactId>
   <version>1</version>
   <dependencies>
-    <dependency><groupId>mqrun</groupId><artifactId>mqrun-worker</artifactId><version>0.1.0</version></dependency>
+    <dependency><groupId>mqrun</groupId><artifactId>mqrun-worker</artifactId><version>0.2.0</version></dependency>
   </dependencies>
   <build>
     <finalName>stock</finalName>

@@ -2,7 +2,7 @@
   <modelVersion>4.0.0</modelVersion>
   <groupId>mqrun</groupId>
   <artifactId>mqrun-worker</artifactId>
-  <version>0.1.0</version>
+  <version>0.2.0</version>
   <description>Write a worker for mqrun</description>
   <licenses><license><name>Apache-2.0</name></license></licenses>
   <properties>

@@ -8,15 +8,12 @@ pub(crate) struct SourceStatus {
     #[serde(rename = "troubles")]
     pub problems: Vec<String>,
     /// What works now, and can lose messages or records.
-    #[serde(default)]
     pub warnings: Vec<String>,
     /// What this member does less well than it could, and why.
-    #[serde(default)]
     pub degraded: Vec<String>,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
 pub(crate) struct QueueStatus {
     pub name: String,
     /// Whether this member has it, or is about to. Only then has it a `state`.
@@ -43,7 +40,6 @@ pub(crate) struct Head {
 
 /// One member of a group, as far as it and its broker tell.
 #[derive(Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
 pub(crate) struct MemberStatus {
     pub id: Option<String>,
     pub host: Option<String>,
@@ -55,7 +51,6 @@ pub(crate) struct MemberStatus {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
 pub(crate) struct Work {
     pub running: u64,
     /// The id of the message that has been running longest, and for how long.

@@ -45,7 +45,9 @@ pub(super) fn try_ask(loader: &Loader, request: &Request) -> Result<Asked> {
     if talked.context("lost the instance")? == 0 {
         return Err(Error::failed("the instance ended without an answer"));
     }
-    let reply: Reply = serde_json::from_str(&line).context("cannot read the instance's answer")?;
+    let reply: Reply = serde_json::from_str(&line).context(
+        "cannot read the instance's answer; if it runs another version of mqrun, use that version's command",
+    )?;
     match reply.error {
         None => Ok(Asked::Answered(reply.into())),
         Some(error) => Err(Error::new(crate::error::ErrorKind::of_exit_code(reply.exit_code), error)),

@@ -44,7 +44,7 @@ pub(super) fn pause(loader: &Loader, consumer: String) -> Result<()> {
 async fn refuse_stranger(admin: &mut dyn Admin) -> Result<()> {
     admin.stranger().await?.map_or(Ok(()), |who| {
         Err(Error::failed(format!(
-            "{who} would go on consuming; stop it, or run it under this release of mqrun"
+            "{who} would go on consuming; stop it, or run it under mqrun with group records"
         )))
     })
 }

@@ -7,7 +7,6 @@ use super::Dialect;
 
 /// In its text `?` is a value, `{now}` the database's clock and `{integer}` a type to cast to.
 /// `{lock}` locks the rows that are read, and `{skip}` also passes over those that another has locked.
-/// `{share}` keeps them only from those who would `{lock}` them.
 /// Data goes in only through `bind`.
 #[must_use]
 pub(crate) struct Statement {
@@ -51,7 +50,6 @@ impl Statement {
         let text = self.text.replace("{now}", dialect.now());
         let text = text.replace("{integer}", dialect.pick(["INTEGER", "SIGNED", "BIGINT"]));
         let mut text = text
-            .replace("{share}", dialect.pick(["", "LOCK IN SHARE MODE", "FOR SHARE"]))
             .replace("{lock}", locking("FOR UPDATE"))
             .replace("{skip}", locking("FOR UPDATE SKIP LOCKED"));
         if dialect == Dialect::Postgres {

@@ -8,7 +8,6 @@ use crate::outbox::OutboxStatus;
 use crate::resource::ResourceStatus;
 
 #[derive(Default, Serialize, Deserialize)]
-#[serde(default)]
 pub(crate) struct Status {
     /// None if no instance is running.
     pub pid: Option<u32>,
@@ -41,10 +40,9 @@ pub(crate) struct ConsumerStatus {
     /// The causes of the holds on it.
     pub held_by: Vec<String>,
     /// Whether it has joined, and its broker has not shown it the topic.
-    #[serde(default)]
     pub lacks_topic: bool,
     /// How many its group has, on any machine. Only where no instance is running.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub members: Option<usize>,
     /// Of all the queues that are known.
     pub lag: Option<u64>,

@@ -91,7 +91,6 @@ pub(crate) struct ResourceStatus {
     #[serde(rename = "troubles")]
     pub problems: Vec<String>,
     /// The groups that consume through its gateway, and that the file does not name.
-    #[serde(default)]
     pub not_supervised: Vec<String>,
 }
 

@@ -24,7 +24,6 @@ use crate::state_dir::SocketPath;
 
 const MAX_REQUEST_BYTES: usize = 16 << 10;
 
-/// A command may meet an older instance across an upgrade, so this only ever grows.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "command", rename_all = "lowercase")]
 pub(crate) enum Request {
@@ -52,8 +51,7 @@ pub(crate) enum Request {
     Status,
 }
 
-#[derive(Default, Serialize, Deserialize)]
-#[serde(default)]
+#[derive(Serialize, Deserialize)]
 pub(crate) struct Reply {
     pub exit_code: u8,
     pub error: Option<String>,

@@ -69,18 +69,6 @@ fn the_python_worker_books_orders_from_rocketmq() {
 }
 
 #[test]
-fn workers_on_the_first_releases_helper_files_book_orders() {
-    for language in ["python", "node", "java"] {
-        let site = Site::local().worker("");
-        books_orders(
-            &site,
-            &mut run(&site, &format!("../target/released/examples/{language}/mqrun.yaml"), ".mqrun"),
-        );
-        assert_eq!(site.dead_letters(), 1, "{language}");
-    }
-}
-
-#[test]
 fn the_axum_service_consumes_and_can_be_paused_over_http() {
     let (site, port) = (Site::local(), free_port().to_string());
     let mut service = Process::spawn(site.command(example("service")).env("PORT", &port));

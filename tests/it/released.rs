@@ -123,27 +123,3 @@ fn a_program_on_its_api_runs() {
         .logs("MQ_RUN=1")
         .stop();
 }
-
-#[test]
-fn a_group_rolls_from_it_and_back_with_nothing_lost_or_repeated() {
-    let mut with_store = Site::on(&Cluster::shared(Version::V5), 8);
-    let store = Place::new(Kind::MariaDb);
-    with_store.store(&store);
-    for (site, rate) in [
-        (with_store.worker("concurrency: 8, dedup: shop"), 200),
-        (Site::on_rabbit("quorum").worker("concurrency: 8"), 200),
-        (Site::on_sql(Kind::Postgres).worker("ordered: true"), 25),
-    ] {
-        let load = Load::start(&site, rate);
-        let mut group = Group::new(&site, Member::Released, 2);
-        for kind in [Member::Worker, Member::Worker, Member::Released, Member::Released] {
-            let done = site.ledger().counts.len();
-            site.done(done + rate / 2);
-            group.kind = kind;
-            group.roll(1);
-        }
-        site.assert_exactly_once(group.finish(load));
-        assert_eq!(site.retries(), 0);
-        assert!(rate > 25 || site.ledger().out_of_order() == 0);
-    }
-}

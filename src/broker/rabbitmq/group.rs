@@ -18,8 +18,8 @@ use crate::broker::{Event, MemberStatus, Subscription, VERSION};
 use crate::error::{Context, Error, Result};
 use crate::sync::lock;
 
-/// Ends the consumer tag of a member that obeys a pause.
-pub(super) const OBEYS_PAUSE: &str = "-group";
+/// Begins a member's consumer tag.
+pub(super) const OWN_TAG: &str = "mqrun-";
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 /// The broker's own way to answer a request without a queue.
 pub(super) const DIRECT_REPLY: &str = "amq.rabbitmq.reply-to";

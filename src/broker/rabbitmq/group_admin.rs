@@ -7,7 +7,7 @@ use lapin::BasicProperties;
 use tokio::time::timeout;
 
 use super::admin::RabbitAdmin;
-use super::group::{DIRECT_REPLY, OBEYS_PAUSE, consume_without_acks, publish};
+use super::group::{DIRECT_REPLY, OWN_TAG, consume_without_acks, publish};
 use super::link::{bounded, fault, find};
 use super::side_queue::SideQueue;
 use crate::broker::MemberStatus;
@@ -72,7 +72,7 @@ impl RabbitAdmin {
         };
         let mut consumers = described["consumer_details"].as_array().into_iter().flatten();
         let stranger =
-            consumers.find(|one| !one["consumer_tag"].as_str().is_some_and(|tag| tag.ends_with(OBEYS_PAUSE)));
+            consumers.find(|one| !one["consumer_tag"].as_str().is_some_and(|tag| tag.starts_with(OWN_TAG)));
         let connection = stranger.and_then(|one| one["channel_details"]["connection_name"].as_str());
         connection.map_or("`management` does not show it yet".into(), |name| {
             format!("on the connection {}", printable(name))
@@ -87,7 +87,7 @@ impl GroupAdmin for RabbitAdmin {
             let mut all = if asks && members > 0 { self.call_the_roll(members).await? } else { Vec::new() };
             let unknown = |note: &str| MemberStatus { note: Some(note.into()), ..MemberStatus::default() };
             all.resize_with(members, || unknown("it did not answer"));
-            all.resize_with(members + strangers, || unknown("it is another client, or an older mqrun"));
+            all.resize_with(members + strangers, || unknown("it is another client"));
             Ok(all)
         }
         .boxed()

@@ -15,7 +15,7 @@ use tracing::Instrument;
 
 use super::RabbitMq;
 use super::envelope::{Envelope, Held};
-use super::group::OBEYS_PAUSE;
+use super::group::OWN_TAG;
 use super::link::{bounded, fault, find, is_refusal, look};
 use super::side_queue::SideQueue;
 use super::source::{OPENED, RabbitSource};
@@ -126,7 +126,7 @@ impl RabbitSource {
         let prefetch = config.demand().min(config.prefetch.messages).try_into().unwrap_or(u16::MAX);
         bounded(channel.basic_qos(prefetch, Default::default())).await?;
         // On 3.10, using a tag again can crash the channel of a quorum queue.
-        let tag = format!("mqrun-{}{OBEYS_PAUSE}", uuid::Uuid::new_v4().simple());
+        let tag = format!("{OWN_TAG}{}", uuid::Uuid::new_v4().simple());
         bounded(channel.basic_consume(
             config.topic().as_str().into(),
             tag.into(),

@@ -1,7 +1,6 @@
 //! What the consumers of one topic share beside its messages: who they are, and whether they are paused.
 //!
-//! Both are rows of `mqrun_claims`, under digests that no key has. So they need no new table, and older releases
-//! leave them alone.
+//! Both are rows of `mqrun_claims`, under digests that no key has. So they need no table of their own.
 
 use std::time::{Duration, Instant};
 
@@ -17,8 +16,6 @@ use crate::dedup::key::{Digest, digest};
 use crate::error::{Error, Result};
 use crate::text::{ascii, printable};
 
-/// Ends the id of a member that obeys a pause.
-pub(super) const OBEYS_PAUSE: &str = "-group";
 /// A member starts what it has claimed only if it has looked for a pause within this time. A pause waits it out.
 const LOOK_LASTS: Duration = Duration::from_millis(500);
 const REPORT_EVERY: Duration = Duration::from_secs(1);
@@ -210,12 +207,9 @@ impl GroupAdmin for SqlAdmin {
         .boxed()
     }
 
+    /// Only mqrun reads its tables.
     fn stranger(&mut self) -> Task<'_, Option<String>> {
-        async {
-            let older = self.holders().await?.into_iter().find(|holder| !holder.ends_with(OBEYS_PAUSE));
-            Ok(older.map(|holder| format!("member {}", printable(&holder))))
-        }
-        .boxed()
+        std::future::ready(Ok(None)).boxed()
     }
 
     fn is_paused(&mut self) -> Task<'_, bool> {

@@ -54,10 +54,6 @@ impl Broker for Sql {
         source::SqlSource::start(self, subscription)
     }
 
-    fn member_suffix(&self) -> &'static str {
-        group::OBEYS_PAUSE
-    }
-
     fn admin(self: Arc<Self>, config: config::Consumer) -> Box<dyn Admin> {
         Box::new(admin::SqlAdmin::new(self.database.clone(), config))
     }

@@ -132,8 +132,6 @@ pub(super) async fn lag(database: &Database, config: &config::Consumer) -> Resul
 
 /// Rows can commit out of order, so without this two members could each see another one first.
 async fn lock_topic(session: &mut Session<'_>, topic: &str) -> Result<()> {
-    // Members of the first release lock this row in place of the topic's.
-    session.rows(sql("SELECT version FROM mqrun_schema {share}")).await?;
     let key = digest(&[b"order", topic.as_bytes()]);
     let take = || sql("SELECT ends_at FROM mqrun_claims WHERE digest = ? {lock}").bind(&key[..]);
     if session.rows(take()).await?.is_empty() {

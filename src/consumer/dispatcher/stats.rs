@@ -32,7 +32,6 @@ pub(crate) struct Stats {
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
 pub(crate) struct Counts {
     pub running: u64,
     pub acked: u64,

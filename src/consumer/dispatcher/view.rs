@@ -16,7 +16,6 @@ use crate::dedup::key;
 const MOST_KEYS_SHOWN: usize = 20;
 
 #[derive(Default, Serialize, Deserialize)]
-#[serde(default)]
 pub(crate) struct Activity {
     /// Messages settled in a second, lately.
     pub rate: f64,

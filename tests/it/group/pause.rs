@@ -5,10 +5,7 @@ use serde_json::{Value, json};
 use super::{member, status_of, switch};
 use crate::support::*;
 
-super::on_each_kind!(
-    a_pause_waits_for_every_member_and_holds_one_that_starts_later,
-    a_pause_is_refused_while_the_first_release_consumes,
-);
+super::on_each_kind!(a_pause_waits_for_every_member_and_holds_one_that_starts_later,);
 
 fn members(site: &Site) -> Vec<Value> {
     let status: Value = serde_json::from_str(&site.mqrun(&["status", "--group", "--json"]).ok()).unwrap();
@@ -57,16 +54,19 @@ fn a_pause_waits_for_every_member_and_holds_one_that_starts_later(site: Site) {
     assert_eq!(members(&site), [] as [Value; 0]);
 }
 
-fn a_pause_is_refused_while_the_first_release_consumes(site: Site) {
-    site.send("gate", &[]);
-    let mut old = Process::spawn(site.command(released_program()).arg("run"));
-    site.begun(1);
-    let is_rabbit = site.read("mqrun.yaml").contains("rabbitmq:");
-    let name = if is_rabbit { "another consumer of".into() } else { format!("@{}#mqrun-", old.pid()) };
-    switch(&site, "pause").exits(1, &name);
+#[test]
+fn a_pause_is_refused_while_a_member_keeps_no_records() {
+    let site = Site::on(&Cluster::shared(Version::V5), 1);
+    site.write(
+        "deaf.yaml",
+        site.read("mqrun.yaml").replace("{rocketmq:", "{group_records: false, rocketmq:"),
+    );
+    site.send("a", &[]);
+    let mut deaf = site.start_with(&[("MQRUN_CONFIG", "deaf.yaml")]);
+    site.done(1);
+    switch(&site, "pause").exits(1, &format!("@{}#mqrun-", deaf.pid()));
     assert!(!site.mqrun(&["status", "--group"]).exits(0, "has 1 member").contains("paused"));
-    site.write("gate", "");
-    old.stop();
+    deaf.stop();
 }
 
 #[test]

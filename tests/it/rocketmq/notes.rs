@@ -65,13 +65,17 @@ fn a_seek_to_the_notes_own_offset_or_another_filter_runs_everything_again() {
 }
 
 #[test]
-fn the_first_release_in_between_loses_nothing() {
+fn a_member_without_records_in_between_loses_nothing() {
     let cluster = Cluster::shared(Version::V5);
     let site = behind_a_stuck_key(Site::on(&cluster, 1)).worker("ordered: true");
     site.write("unstuck", "");
-    let mut group = Group::new(&site, Member::Released, 1);
+    site.write(
+        "mqrun.yaml",
+        site.read("mqrun.yaml").replace("{rocketmq:", "{group_records: false, rocketmq:"),
+    );
+    let mut between = site.start();
     site.done(52);
-    group.leave();
+    between.stop();
     let site = site.worker(BY_KEY);
     site.send("new", &[]);
     let _app = site.start();

@@ -137,7 +137,7 @@ fn members_that_take_other_tags_are_noticed() {
     for cluster in [Version::V5, Version::V4].map(Cluster::shared) {
         let site = Site::on(&cluster, 4).worker("tags: a");
         let (_hooks, url) = site.stand_in("webhooks.py");
-        let mut group = Group::new(&site, Member::Released, 1);
+        let mut group = Group::new(&site, Member::Worker, 1);
         let alerts = format!("alerts: [{}]", alert("slack", &url, "every: 1s"));
         site.configure(&alerts, &format!("tags: b || a, {}", Site::WORKER));
         let mut app = site.start();
@@ -147,7 +147,6 @@ fn members_that_take_other_tags_are_noticed() {
         site.alerted(&warning);
 
         group.leave();
-        group.kind = Member::Worker;
         group.join();
         let _java = Process::spawn(&mut java(&site, &cluster, "consume"));
         let new = &mut group.members[0].0;

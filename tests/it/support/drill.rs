@@ -70,8 +70,6 @@ pub enum Member {
     Java,
     Worker,
     Rust,
-    /// The first release, with the file's worker.
-    Released,
 }
 
 /// Members that share a file and a ledger. Each message takes 20 ms.
@@ -96,7 +94,6 @@ impl<'a> Group<'a> {
         let (program, argument) = match self.kind {
             Member::Java => return self.spawn_java(),
             Member::Worker => (program().into(), "run"),
-            Member::Released => (super::released_program(), "run"),
             Member::Rust => (example("member"), "mqrun.yaml"),
         };
         let env =

@@ -27,7 +27,7 @@ pub use process::{Output, Process, cpu_seconds, is_alive, signal};
 pub use remoting::{Broker, ask, route};
 pub use server::{Cluster, Server, Version, launcher};
 pub use service::{Kind, PASSWORD, Place, Rabbit, Service, block_on, run_sql};
-pub use site::{Site, example, installed, program, released_program};
+pub use site::{Site, example, installed, program};
 pub use web::{Nacos, alert, http};
 
 pub const ROOT: &str = env!("CARGO_MANIFEST_DIR");

@@ -13,11 +13,6 @@ pub fn program() -> &'static Path {
     Path::new(env!("CARGO_BIN_EXE_mqrun"))
 }
 
-/// The first release, which `tests/released/build` builds.
-pub fn released_program() -> PathBuf {
-    format!("{ROOT}/target/released/mqrun").into()
-}
-
 /// Something of the worker packages, as `tests/packages/install` has installed them.
 pub fn installed(name: &str) -> String {
     let cache =

@@ -1,4 +1,4 @@
-//! Written against the first release, and never to be changed: it uses all of that release's public API.
+//! Written against 0.1.0, and never to be changed: it uses all of that release's public API.
 
 use std::error::Error;
 use std::sync::atomic::Ordering;
