@@ -57,3 +57,9 @@ pub(crate) fn epoch_millis(time: SystemTime) -> i64 {
 pub(crate) fn from_epoch_millis(millis: i64) -> SystemTime {
     SystemTime::UNIX_EPOCH + Duration::from_millis(millis.clamp(0, 253_402_300_799_999) as u64)
 }
+
+/// Whether this name or path is that of a shell.
+pub(crate) fn is_shell(program: &str) -> bool {
+    let name = program.rsplit('/').next().unwrap_or_default();
+    ["sh", "ash", "bash", "busybox", "dash", "ksh", "zsh"].contains(&name)
+}

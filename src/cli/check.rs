@@ -4,10 +4,11 @@ mod connect;
 
 use super::{block_on, say};
 use crate::config::{
-    Additions, CommandLine, File, Finding, Handler, HumanDuration, LOCAL, Loader, Place, Plan, Review,
+    Additions, CommandLine, Consumer, File, Finding, Handler, HumanDuration, Loader, Place, Plan, Review,
 };
 use crate::error::{Error, Result};
 use crate::observe::alert::Webhook;
+use crate::text::printable;
 
 #[derive(clap::Args)]
 pub(super) struct Options {
@@ -33,8 +34,6 @@ pub(super) fn check(loader: &Loader, options: &Options) -> Result<()> {
     let mut review = Review::new(loader, additions)?;
     let plan = review.plan.take();
     let missing = plan.iter().flat_map(|plan| missing_commands(plan, &review)).collect::<Vec<_>>();
-    let groups = plan.iter().flat_map(|plan| groups_without_broker(plan, &review)).collect::<Vec<_>>();
-    review.warnings.extend(groups);
     // The file may be checked on another machine than the one that has its programs.
     if options.connect { &mut review.errors } else { &mut review.warnings }.extend(missing);
     let shown = |Finding { line, text }: &Finding| {
@@ -57,16 +56,23 @@ pub(super) fn check(loader: &Loader, options: &Options) -> Result<()> {
     start.extend(Some(consumers).filter(|consumers| !consumers.is_empty()));
     let stop: Vec<_> = start.iter().rev().cloned().collect();
 
+    let subscriptions: Vec<String> =
+        plan.consumers.iter().map(|(name, consumer)| subscription(name, consumer)).collect();
+
     if options.json {
         let seconds = bound.total().as_secs_f64();
         say(serde_json::json!({
             "start_order": start, "stop_order": stop, "longest_stop_seconds": seconds, "warnings": warnings,
+            "subscriptions": subscriptions,
         }))?;
     } else {
         let chain = |stages: &[Vec<&str>]| {
             stages.iter().map(|stage| stage.join(", ")).collect::<Vec<_>>().join(" -> ")
         };
         say(format_args!("{} is valid", loader.path.display()))?;
+        for subscription in subscriptions {
+            say(format_args!("consumer:     {subscription}"))?;
+        }
         say(format_args!("start order:  {}", chain(&start)))?;
         say(format_args!("stop order:   {}", chain(&stop)))?;
         let [total, grace, settle, workers, resources] =
@@ -120,13 +126,15 @@ fn missing_commands(plan: &Plan, review: &Review) -> Vec<Finding> {
     commands.into_iter().filter_map(missing).collect()
 }
 
-fn groups_without_broker(plan: &Plan, review: &Review) -> Vec<Finding> {
-    let why = "the file has no `brokers`, so this consumes from the embedded one and not from RocketMQ; add the broker, \
-               or write `broker: local`";
-    let grouped = plan.file.consumers.iter().filter(|(name, section)| {
-        !section.group.is_empty() && section.broker.is_empty() && plan.consumers[*name].broker == LOCAL
-    });
-    grouped.map(|(name, _)| review.finding(&format!("consumers.{name}.group"), why)).collect()
+/// Each tag is quoted by itself, so that a slip shows.
+fn subscription(name: &str, consumer: &Consumer) -> String {
+    let tags: Vec<String> = consumer.tags.0.iter().map(|tag| format!("{tag:?}")).collect();
+    let which = match &consumer.filter {
+        Some(filter) => format!("messages where {}", printable(filter)),
+        None if tags.is_empty() => "every message".into(),
+        None => format!("messages with the tag {}", tags.join(" or ")),
+    };
+    format!("{name} takes {which} from {} on {}", consumer.topics.join(", "), consumer.broker)
 }
 
 async fn try_alerts(file: &File, is_quiet: bool) -> Result<()> {

@@ -42,7 +42,7 @@ pub(super) fn run(options: &Options) -> Result<()> {
     };
     lines.extend(["resources:".into(), "  app:".into()]);
     lines.push(match &options.command {
-        Some(command) => format!("    command: {}", quote(command)),
+        Some(command) => format!("    command: {}", crate::config::quote_script(command)),
         None => format!("    command: java -jar app.jar{}", unknown("the command that starts the program")),
     });
     lines.extend(["    start_timeout: 2m".into(), "consumers:".into()]);
@@ -126,8 +126,8 @@ fn selection(selector: Option<&Selector>, is_disputed: bool) -> Option<String> {
     let all = |why: &str| Some(format!("tags: \"*\"{}", unknown(why)));
     match selector {
         None => all("the tags; `run` prints the line to write if the listener's differ"),
-        Some(tags @ Selector::Tags(_)) if tags.expression().parse::<Tags>().is_err() => {
-            all(&format!("mqrun does not take the listener's {}", tags.yaml()))
+        Some(selector @ Selector::Tags(tags)) if !tags.is_empty() && Tags::of_list(tags).is_err() => {
+            all(&format!("mqrun does not take the listener's {}", selector.yaml()))
         }
         Some(selector) if is_disputed => Some(selector.yaml() + &unknown("the members do not agree on this")),
         Some(Selector::Tags(tags)) if tags.is_empty() => None,

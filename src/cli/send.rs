@@ -5,6 +5,8 @@ use std::io::Read;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
+use serde::de::IgnoredAny;
+
 use super::{block_on, say};
 use crate::config::{HumanDuration, Loader};
 use crate::error::{Context, Error, Result};
@@ -154,12 +156,21 @@ async fn next_body(
     if line.cut {
         return Err(Error::invalid("a body may have 64 MiB at most"));
     }
-    let not_text = || {
-        Error::invalid("it is not UTF-8 text; save it as UTF-8, or send its bytes as they are with --file")
-    };
-    let text = str::from_utf8(line.bytes).ok().filter(|text| !text.contains('\0')).ok_or_else(not_text)?;
+    let refuse = |what: &str| Error::invalid(format!("{what}, or send the bytes as one message with --file"));
+    let text = str::from_utf8(line.bytes).map_err(|_| refuse("it is not UTF-8 text; save it as UTF-8"))?;
+    if text.contains('\0') {
+        return Err(refuse("it has a NUL byte, as UTF-16 and binary files do; save it as UTF-8 text"));
+    }
     if text.trim_end().contains('\r') {
         return Err(Error::invalid("it has a carriage return inside; end lines with LF or CRLF"));
     }
-    Ok(Some(if is_first { text.trim_start_matches('\u{feff}') } else { text }.trim_end_matches('\r').into()))
+    let text = if is_first { text.trim_start_matches('\u{feff}') } else { text }.trim_end_matches('\r');
+    if text.trim_start().starts_with(['[', '{'])
+        && serde_json::from_str::<IgnoredAny>(text).is_err_and(|error| error.is_eof())
+    {
+        return Err(refuse(
+            "it begins JSON that does not end on that line; give each message one line, as `jq -c` does",
+        ));
+    }
+    Ok(Some(text.into()))
 }

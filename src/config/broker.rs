@@ -43,6 +43,9 @@ pub(crate) struct BrokerSection {
     namespace_v2: Option<String>,
     /// Whether mqrun may keep notes for a RocketMQ group in the broker's table of offsets. Default: `true`.
     group_records: Option<bool>,
+    /// RocketMQ brokers that are gone for good. A send with a key waits for any other broker that its topic has had.
+    #[serde(default)]
+    retired: Vec<String>,
     /// Where the gateway listens for programs with a `listener`, as `127.0.0.1:9877`. Default: any free port.
     gateway: Option<String>,
     /// For RocketMQ and `amqps://`. The server's certificate and name are always checked.
@@ -80,6 +83,7 @@ pub(crate) struct RocketMq {
     pub namespace: Option<String>,
     pub namespace_v2: Option<String>,
     pub group_records: bool,
+    pub retired: Vec<String>,
     /// On 127.0.0.1. With 0, it is any free one.
     pub gateway_port: u16,
     pub tls: Option<Tls>,
@@ -165,6 +169,7 @@ impl BrokerSection {
                 namespace: section.namespace,
                 namespace_v2: section.namespace_v2,
                 group_records: section.group_records.unwrap_or(true),
+                retired: section.retired,
                 tls: section.tls,
             }),
             None => Broker::RabbitMq(RabbitMq {
@@ -241,6 +246,7 @@ impl BrokerSection {
             ("namespace", self.namespace.is_some(), rocket, "RocketMQ"),
             ("namespace_v2", self.namespace_v2.is_some(), rocket, "RocketMQ"),
             ("group_records", self.group_records.is_some(), rocket, "RocketMQ"),
+            ("retired", !self.retired.is_empty(), rocket, "RocketMQ"),
             ("gateway", self.gateway.is_some(), rocket, "RocketMQ"),
             ("exchange", self.exchange.is_some(), rabbit, "RabbitMQ"),
             ("management", self.management.is_some(), rabbit, "RabbitMQ"),
@@ -261,9 +267,13 @@ impl BrokerSection {
         }
         for (key, file) in [("tls.ca", &mut tls.ca), ("tls.cert", &mut tls.cert), ("tls.key", &mut tls.key)] {
             let Some(file) = file else { continue };
+            if file.as_os_str().as_encoded_bytes().starts_with(b"-----BEGIN") {
+                return wrong(key, "expected the path of a file, and not its content");
+            }
+            let given = super::shown(&file.file_name().unwrap_or_default().to_string_lossy());
             *file = folder.join(&file);
             if let Err(error) = std::fs::File::open(&file) {
-                return wrong(key, format_args!("cannot read {}: {error}", file.display()));
+                return wrong(key, format_args!("cannot read {given}: {error}"));
             }
         }
         Ok(())

@@ -6,10 +6,12 @@ use std::time::Duration;
 use super::consumer::{ConsumerSection, Retry};
 use super::dedup::Dedup;
 use super::{
-    Batch, Breaker, File, Forward, Handler, HumanDuration, KeyForm, Kind, Listener, Prefetch, Rate, SerialBy,
-    StartFrom, StoreName, Tags, check_name, nested, suggest, usual_backoff, wrong,
+    Batch, Breaker, File, Forward, Handler, HumanDuration, KeyForm, Kind, Limit, Listener, Prefetch, Rate,
+    SerialBy, StartFrom, StoreName, Tags, check_name, nested, suggest, usual_backoff, wrong,
 };
 use crate::error::{Error, Result};
+
+const USUAL_RETRIES: u32 = 16;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Consumer {
@@ -54,6 +56,8 @@ impl Default for Consumer {
 impl Consumer {
     fn new(section: ConsumerSection, kind: Kind, handler: Handler) -> Self {
         let concurrency = section.concurrency();
+        // Each new instance of a broadcast consumer is new to the topic.
+        let usual_start = if section.broadcast { StartFrom::Last } else { StartFrom::First };
         let order = match section.order_by {
             Some(key) => Order::Key(key),
             None if section.ordered => Order::Queue,
@@ -66,7 +70,7 @@ impl Consumer {
             group: section.group,
             tags: section.tags,
             filter: section.filter,
-            start_from: section.start_from.unwrap_or(StartFrom::First),
+            start_from: section.start_from.unwrap_or(usual_start),
             broadcast: None,
             session_timeout: section.session_timeout.unwrap_or(super::DEFAULT_SESSION_TIMEOUT).0,
             concurrency,
@@ -97,6 +101,20 @@ impl Consumer {
         self.order != Order::None
     }
 
+    /// Whether a message that has failed this often runs again. A dead letter would let later ones overtake it.
+    pub fn allows_retry(&self, failures: u32) -> bool {
+        let usual = Limit((!self.keeps_order()).then_some(USUAL_RETRIES));
+        self.retry.max.unwrap_or(usual).allows(failures)
+    }
+
+    pub fn dedup_store(&self) -> Option<&StoreName> {
+        self.dedup.as_ref()?.store.as_ref()
+    }
+
+    pub fn serial_store(&self) -> Option<&StoreName> {
+        self.serial_by.as_ref()?.store.as_ref()
+    }
+
     /// A listener cannot be cut off, and an ordered queue must not be handed over while it runs.
     pub fn may_leave_late(&self) -> bool {
         self.keeps_order() && self.listener().is_some()
@@ -104,7 +122,7 @@ impl Consumer {
 
     /// Whether a message's keys must be claimed in a store before it runs.
     pub fn uses_store(&self) -> bool {
-        self.dedup.is_some() || self.serial_by.as_ref().is_some_and(|serial| serial.store.is_some())
+        self.dedup.is_some() || self.serial_store().is_some()
     }
 
     pub fn batch_size(&self) -> usize {
@@ -160,6 +178,13 @@ impl File {
 
     fn check_consumer(&self, mut section: ConsumerSection) -> Result<Consumer> {
         let given = Some(section.broker.as_str()).filter(|broker| !broker.is_empty());
+        if given.is_none() && self.brokers.is_empty() && !section.group.is_empty() {
+            return wrong(
+                "group",
+                "the file has no `brokers`, so this would consume from the embedded one and not from RocketMQ; add the \
+                 broker, or write `broker: local`",
+            );
+        }
         section.broker = self.choose_broker(given).map_err(|error| error.at("broker"))?;
         let kind = self.kind_of(&section.broker);
         section.check(kind)?;
@@ -173,7 +198,7 @@ impl File {
         if let Handler::Forward(forward) = &mut handler {
             self.check_forward(forward, &section)?;
         }
-        self.check_stores(&mut section)?;
+        self.check_stores(&mut section, kind)?;
         section.session_timeout.get_or_insert(self.session_timeout);
         let offsets = || self.state_dir.join(format!("broadcast.{}.{}.json", section.broker, section.group));
         let broadcast = section.broadcast.then(offsets);
@@ -210,19 +235,34 @@ impl File {
         Ok(())
     }
 
-    /// Also gives `serial_by` its default store.
-    fn check_stores(&self, consumer: &mut ConsumerSection) -> Result<()> {
-        let dedup = consumer.dedup.as_ref().map(|dedup| dedup.store.clone());
-        let serial = consumer.serial_by.as_mut().and_then(|serial| {
-            serial.store = serial.store.take().or_else(|| dedup.clone());
-            serial.store.clone()
-        });
-        for (key, store) in [("dedup.store", dedup), ("serial_by.store", serial)] {
-            if let Some(StoreName::Sql(broker)) = store {
-                self.check_sql(&broker, key)?;
+    /// Also fills in their defaults, which every member of the group must be able to see.
+    fn check_stores(&self, consumer: &mut ConsumerSection, kind: Kind) -> Result<()> {
+        let mut usual = (kind == Kind::Sql).then(|| StoreName::Sql(consumer.broker.clone()));
+        if let Some(dedup) = &mut consumer.dedup {
+            let own = usual.or(consumer.broadcast.then(StoreName::local));
+            dedup.store = dedup.store.take().or(own);
+            self.check_store(dedup.store.as_ref(), "dedup.store")?;
+            usual = dedup.store.clone();
+        }
+        if let Some(serial) = &mut consumer.serial_by {
+            serial.store = serial.store.take().or(usual);
+            if serial.store.is_some() || !consumer.broadcast {
+                self.check_store(serial.store.as_ref(), "serial_by.store")?;
             }
         }
         Ok(())
+    }
+
+    fn check_store(&self, store: Option<&StoreName>, key: &str) -> Result<()> {
+        match store {
+            Some(StoreName::Sql(broker)) => self.check_sql(broker, key),
+            Some(StoreName::Redis(_)) => Ok(()),
+            None => wrong(
+                key,
+                "this is missing; give an `sql` broker or a `redis://` URL that every member can reach, or `local` if \
+                 only one instance ever runs",
+            ),
+        }
     }
 
     fn check_order(&self, consumer: &Consumer) -> Result<()> {

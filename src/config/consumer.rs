@@ -1,6 +1,5 @@
 //! The `consumers` section.
 
-use std::collections::BTreeSet;
 use std::str::FromStr;
 use std::time::{Duration, SystemTime};
 
@@ -10,7 +9,7 @@ use super::dedup::{Dedup, KeyForm, SerialBy};
 use super::dispatch::{Batch, MAX_BATCH, Rate};
 use super::handler::HandlerSection;
 use super::values::{HumanDuration, Limit, Size, deserialize_from_text};
-use super::{Kind, wrong};
+use super::{Kind, Tags, wrong};
 use crate::error::Result;
 
 const MAX_CONCURRENCY: usize = 10_000;
@@ -32,12 +31,12 @@ pub(crate) struct ConsumerSection {
     /// The consumer group. Required on RocketMQ, where consumers with one group and different topics are one
     /// member.
     pub group: String,
-    /// The tags to take, as `paid || refunded`. Default: all.
+    /// The tags to take, as `paid || refunded` or as a list. Default: all.
     pub tags: Tags,
     /// An SQL92 condition on properties, in place of `tags`. RocketMQ only.
     pub filter: Option<String>,
     /// Where a new RocketMQ group starts: `first`, `last` or a time such as `2026-01-02T03:04:05+08:00`.
-    /// Default: `first`, or a listener's own setting.
+    /// Default: `first`, `last` with `broadcast`, or a listener's own setting.
     pub start_from: Option<StartFrom>,
     /// Every instance gets every message, and keeps its offsets in its state folder. RocketMQ only.
     pub broadcast: bool,
@@ -101,21 +100,15 @@ impl Default for ConsumerSection {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[cfg_attr(feature = "cli", derive(schemars::JsonSchema))]
 #[serde(default, rename = "Retry|max")]
 pub(crate) struct Retry {
-    /// Retries after the first attempt, or `forever`.
-    pub max: Limit,
+    /// Retries after the first attempt, or `forever`. Default: `16`, or `forever` with `ordered` or `order_by`.
+    pub max: Option<Limit>,
     /// The wait before each retry; the last one repeats. Default: `10s`, `30s`, `1m` and on to `2h`, or `1s`
     /// with `ordered` or `order_by`.
     pub backoff: Vec<HumanDuration>,
-}
-
-impl Default for Retry {
-    fn default() -> Self {
-        Self { max: Limit(Some(16)), backoff: Vec::new() }
-    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
@@ -247,7 +240,8 @@ impl ConsumerSection {
     }
 
     fn check_broadcast(&self, kind: Kind) -> Result<()> {
-        let is_shared = |dedup: &Dedup| dedup.store != super::StoreName::Sql(super::LOCAL.into());
+        let is_shared =
+            |dedup: &Dedup| dedup.store.as_ref().is_some_and(|store| *store != super::StoreName::local());
         let why = match kind {
             _ if !self.broadcast => return Ok(()),
             Kind::RabbitMq => {
@@ -297,43 +291,6 @@ impl ConsumerSection {
     }
 }
 
-/// The tags to take. None means all.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Tags(pub BTreeSet<String>);
-
-impl Tags {
-    pub fn admit(&self, tag: Option<&str>) -> bool {
-        self.0.is_empty() || tag.is_some_and(|tag| self.0.contains(tag))
-    }
-
-    pub fn overlap(&self, other: &Self) -> bool {
-        self.0.is_empty() || other.0.is_empty() || !self.0.is_disjoint(&other.0)
-    }
-}
-
-impl std::fmt::Display for Tags {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let tags: Vec<&str> = self.0.iter().map(String::as_str).collect();
-        if tags.is_empty() { f.write_str("*") } else { f.write_str(&tags.join(" || ")) }
-    }
-}
-
-impl FromStr for Tags {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        if text == "*" {
-            return Ok(Self::default());
-        }
-        let tags: BTreeSet<String> = text.split("||").map(|tag| tag.trim().to_owned()).collect();
-        // A slip here would skip messages for good.
-        match tags.iter().any(|tag| tag.is_empty() || tag == "*" || tag.contains(['|', ','])) {
-            true => Err("expected `*`, or tags separated by `||`, as in `paid || refunded`".into()),
-            false => Ok(Self(tags)),
-        }
-    }
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum StartFrom {
     First,
@@ -361,5 +318,3 @@ impl FromStr for StartFrom {
 }
 
 deserialize_from_text!(StartFrom);
-// A tag is taken as it is written, even if YAML would read it as a number.
-deserialize_from_text!(@ deserialize_str: Tags);

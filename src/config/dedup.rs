@@ -12,8 +12,9 @@ use super::{LOCAL, check_name};
 #[cfg_attr(feature = "cli", derive(schemars::JsonSchema))]
 #[serde(default, rename = "Dedup|store")]
 pub(crate) struct Dedup {
-    /// An `sql` broker, or a `redis://` or `redis+sentinel://` URL. No other instance sees `local`. Default: `local`.
-    pub store: StoreName,
+    /// An `sql` broker, or a `redis://` or `redis+sentinel://` URL. No other instance sees `local`. Required on RocketMQ
+    /// and RabbitMQ, except with `broadcast`. Default: the consumer's own `sql` broker.
+    pub store: Option<StoreName>,
     /// What makes two messages the same: `id`, `keys`, `property:NAME`, `body:/json/pointer` or
     /// `regex:PATTERN`. Default: `id`.
     pub key: KeyForm,
@@ -23,7 +24,7 @@ pub(crate) struct Dedup {
 
 impl Default for Dedup {
     fn default() -> Self {
-        Self { store: StoreName::Sql(LOCAL.into()), key: KeyForm::Id, keep: HumanDuration::secs(3 * 86_400) }
+        Self { store: None, key: KeyForm::Id, keep: HumanDuration::secs(3 * 86_400) }
     }
 }
 
@@ -33,7 +34,7 @@ impl Default for Dedup {
 pub(crate) struct SerialBy {
     /// Messages for which this is the same never run at once. It has the forms of `dedup.key`.
     pub key: KeyForm,
-    /// Makes that hold across instances. Default: the store of `dedup`, if there is one.
+    /// Where the members claim keys, as `dedup.store`. Default: the store of `dedup`, or the consumer's own `sql` broker.
     pub store: Option<StoreName>,
 }
 
@@ -41,6 +42,12 @@ pub(crate) struct SerialBy {
 pub(crate) enum StoreName {
     Sql(String),
     Redis(RedisUrl),
+}
+
+impl StoreName {
+    pub fn local() -> Self {
+        Self::Sql(LOCAL.into())
+    }
 }
 
 impl FromStr for StoreName {

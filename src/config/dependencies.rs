@@ -87,5 +87,9 @@ impl Dependencies {
 }
 
 fn unknown<'a>(name: &str, known: impl Iterator<Item = &'a String>) -> Error {
-    Error::invalid(format!("there is no resource `{name}`; {}", suggest(name, known.map(String::as_str))))
+    Error::invalid(format!(
+        "there is no resource `{}`; {}",
+        super::shown(name),
+        suggest(name, known.map(String::as_str))
+    ))
 }

@@ -8,7 +8,7 @@ pub(super) enum Unexpanded {
     Malformed,
 }
 
-/// A `$` before anything but `{` or `$` stays, so that a shell command can say `$MQ_ID`.
+/// A `$` before anything but `{` or `$` stays.
 pub(super) fn expand(mut text: &str, environment: Environment) -> Result<String, Unexpanded> {
     let mut expanded = String::new();
     while let Some((before, after)) = text.split_once('$') {
@@ -37,8 +37,12 @@ pub(super) fn expand(mut text: &str, environment: Environment) -> Result<String,
 
 /// A value as a file must write it, to get exactly this text.
 pub(crate) fn quote(text: &str) -> String {
+    quote_script(&text.replace('$', "$$"))
+}
+
+/// The same for a string command, in which mqrun fills in nothing.
+pub(crate) fn quote_script(text: &str) -> String {
     let escape = |c: char| match c {
-        '$' => "$$".into(),
         '"' | '\\' => format!("\\{c}"),
         _ if c.is_control()
             || matches!(c, '\u{2028}' | '\u{2029}' | '\u{feff}' | '\u{fffe}' | '\u{ffff}') =>

@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use reqwest::header::{HeaderMap, HeaderName, HeaderValue};
 use serde::Deserialize;
 
-use super::values::{CommandLine, HumanDuration, Scalar, Size, Url};
-use super::{exactly_one, wrong};
+use super::values::{HumanDuration, Scalar, Size, Url};
+use super::{CommandLine, exactly_one, shown, wrong};
 use crate::error::Result;
 
 const MAX_PROCESSES: usize = 512;
@@ -43,9 +43,10 @@ pub(crate) struct HandlerSection {
     headers: BTreeMap<String, String>,
     /// The statuses that dead-letter a message at once.
     dead_on: Vec<u16>,
-    /// What a 2xx answer's JSON must hold to be an ack, as `{/pointer: value}`.
-    #[cfg_attr(feature = "cli", schemars(with = "BTreeMap<String, String>"))]
-    ack_when: BTreeMap<String, Scalar>,
+    /// What a 2xx answer's JSON must hold to be an ack, as `{/pointer: value}`; `{}` takes any. Default: no `success` or
+    /// `ok` of false, and no `code` from 400 to 599.
+    #[cfg_attr(feature = "cli", schemars(with = "Option<BTreeMap<String, String>>"))]
+    ack_when: Option<BTreeMap<String, Scalar>>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -92,6 +93,17 @@ pub(crate) enum Handler {
     Listener(Listener),
 }
 
+impl Handler {
+    /// Whether it makes no difference which of the two gets a message. Of two Rust functions that cannot be known.
+    pub fn does_the_same_as(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Worker(own), Self::Worker(other)) => own.command == other.command,
+            (Self::Function, _) => false,
+            _ => self == other,
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Listener {
     pub resource: String,
@@ -120,7 +132,7 @@ pub(crate) struct Http {
     pub url: Url,
     pub headers: HeaderMap,
     pub dead_on: Vec<u16>,
-    pub ack_when: BTreeMap<String, Scalar>,
+    pub ack_when: Option<BTreeMap<String, Scalar>>,
 }
 
 impl HandlerSection {
@@ -130,7 +142,7 @@ impl HandlerSection {
             let (Ok(header), Ok(mut value)) =
                 (HeaderName::try_from(name), HeaderValue::try_from(value.trim()))
             else {
-                return wrong(format_args!("handler.headers.{name}"), "not a valid HTTP header");
+                return wrong(format_args!("handler.headers.{}", shown(name)), "not a valid HTTP header");
             };
             value.set_sensitive(true);
             headers.insert(header, value);
@@ -160,7 +172,7 @@ impl HandlerSection {
             ("recycle", self.recycle.is_some(), worker, "`worker`"),
             ("headers", !self.headers.is_empty(), http, "`http`"),
             ("dead_on", !self.dead_on.is_empty(), http, "`http`"),
-            ("ack_when", !self.ack_when.is_empty(), http, "`http`"),
+            ("ack_when", self.ack_when.is_some(), http, "`http`"),
         ] {
             if given && !fits {
                 return wrong(format_args!("handler.{key}"), format_args!("this is only for {kinds}"));
@@ -183,7 +195,7 @@ impl HandlerSection {
         if self.dead_on.iter().any(|status| !(300..600).contains(status)) {
             return wrong("handler.dead_on", "expected HTTP statuses from 300 to 599");
         }
-        if self.ack_when.keys().any(|pointer| !pointer.starts_with('/')) {
+        if self.ack_when.iter().flatten().any(|(pointer, _)| !pointer.starts_with('/')) {
             return wrong("handler.ack_when", "each key is a JSON pointer, such as `/code`");
         }
         if let Some(resource) = self.listener {

@@ -2,6 +2,7 @@
 
 mod broker;
 mod checked;
+mod command;
 mod consumer;
 mod declare;
 mod dedup;
@@ -20,6 +21,7 @@ mod review;
 pub(crate) mod schema;
 mod secret_url;
 mod signals;
+mod tags;
 mod typos;
 mod values;
 mod yaml;
@@ -35,14 +37,15 @@ use serde::Deserialize;
 use crate::error::{Error, Result};
 pub(crate) use broker::{Broker, Kind, LOCAL, RabbitMq, RocketMq, Tls};
 pub(crate) use checked::{Consumer, Order};
+pub(crate) use command::CommandLine;
 pub(crate) use consumer::{
-    Breaker, DELAY_LEVELS, MAX_LISTENER_CONCURRENCY, Prefetch, Retry, StartFrom, Tags, usual_backoff,
+    Breaker, DELAY_LEVELS, MAX_LISTENER_CONCURRENCY, Prefetch, Retry, StartFrom, usual_backoff,
 };
 pub(crate) use declare::Declare;
 pub(crate) use dedup::{KeyForm, SerialBy, StoreName};
 pub(crate) use dependencies::Dependencies;
 pub(crate) use dispatch::{Batch, MAX_BATCH, Rate};
-pub(crate) use expand::quote;
+pub(crate) use expand::{quote, quote_script};
 pub(crate) use handler::{Command, Forward, Handler, Http, Listener, Worker};
 pub(crate) use nacos::Nacos;
 pub(crate) use observe::{Alert, MAX_ALERT_RETRIES, Occasion, Service};
@@ -53,7 +56,8 @@ pub(crate) use resource::{Ready, Resource, Steps, When};
 pub(crate) use review::{Finding, Review};
 pub(crate) use secret_url::{RedisUrl, SecretUrl, SqlUrl};
 pub(crate) use signals::Action;
-pub(crate) use values::{CommandLine, HumanDuration, Limit, Place, Scalar, Url};
+pub(crate) use tags::Tags;
+pub(crate) use values::{HumanDuration, Limit, Place, Scalar, Url};
 use yaml::Node;
 
 /// RocketMQ lets a lock go after this long anyway.
@@ -68,7 +72,7 @@ const ONLY_FOR_RUNNING: [&str; 7] =
 #[cfg_attr(feature = "cli", derive(schemars::JsonSchema))]
 #[serde(default)]
 pub(crate) struct File {
-    /// How long running handlers get to finish, in a stop or a hold.
+    /// How long running handlers get to finish in a stop. A hold or a reload waits for their `timeout`.
     pub grace: HumanDuration,
     /// How long a member may be silent before others take over its queues, messages and claims. From `5s` to `60s`.
     pub session_timeout: HumanDuration,
@@ -236,6 +240,11 @@ impl File {
         self.brokers.get(name).map_or(Broker::Local, broker::BrokerSection::checked)
     }
 
+    /// Whether the sends to this broker are stored in the state folder, always or while it is down.
+    pub fn sends_locally(&self, broker: &str) -> bool {
+        self.brokers.get(broker).is_none_or(|section| section.outbox.as_deref() == Some(LOCAL))
+    }
+
     /// Of a broker that exists.
     pub fn kind_of(&self, broker: &str) -> Kind {
         self.brokers.get(broker).map_or(Kind::Sql, broker::BrokerSection::kind)
@@ -254,9 +263,11 @@ impl File {
         let known = || self.brokers.keys().map(String::as_str).chain([LOCAL]);
         match given {
             Some(name) if known().any(|known| known == name) => Ok(name.into()),
-            Some(name) => {
-                Err(Error::invalid(format!("there is no broker `{name}`; {}", suggest(name, known()))))
-            }
+            Some(name) => Err(Error::invalid(format!(
+                "there is no broker `{}`; {}",
+                shown(name),
+                suggest(name, known())
+            ))),
             None if self.brokers.len() > 1 => {
                 Err(Error::invalid(format!("say which broker: {}", known().collect::<Vec<_>>().join(", "))))
             }
@@ -284,9 +295,23 @@ fn exactly_one<const N: usize>(key: &str, kinds: [(&str, bool); N]) -> Result<()
 
 /// Names end up in file names and in logs.
 fn check_name(section: &str, name: &str) -> Result<()> {
-    let allowed = |c: char| c.is_alphanumeric() || "_-.".contains(c);
-    if (1..=128).contains(&name.len()) && name.chars().all(allowed) && !name.starts_with('.') {
+    if (1..=128).contains(&name.len()) && name.chars().all(is_of_name) && !name.starts_with('.') {
         return Ok(());
     }
-    wrong(section, format_args!("{name:?} is not a usable name; use up to 128 letters, digits and `_ - .`"))
+    wrong(
+        section,
+        format_args!("{:?} is not a usable name; use up to 128 letters, digits and `_ - .`", shown(name)),
+    )
+}
+
+fn is_of_name(c: char) -> bool {
+    c.is_alphanumeric() || "_-.".contains(c)
+}
+
+/// As much of a name or a key as an error may quote. What follows a slip, as in `secret_key:VALUE`, may be a secret.
+pub(crate) fn shown(name: &str) -> String {
+    match name.char_indices().find(|(_, c)| !is_of_name(*c)) {
+        Some((at, slip)) if at + slip.len_utf8() < name.len() => format!("{}{slip}…", &name[..at]),
+        _ => name.into(),
+    }
 }

@@ -187,9 +187,22 @@ fn check_neighbours(consumer: &Consumer, earlier: &IndexMap<String, Consumer>) -
                 format_args!("`{name}` has it too, with the same topic and a listener; keep one"),
             );
         }
-        if !on_rocketmq && !same_group && shares_topic && other.tags.overlap(&consumer.tags) {
+        if !shares_topic || !other.tags.overlap(&consumer.tags) {
+            continue;
+        }
+        if !on_rocketmq && !same_group {
             let why = "this broker is a work queue, which gives each message to one consumer";
             return wrong("group", format_args!("`{name}` takes the same messages in another group; {why}"));
+        }
+        if same_group && !consumer.handler.does_the_same_as(&other.handler) {
+            let advice =
+                if on_rocketmq { "give each a group of its own" } else { "give each a topic of its own" };
+            return wrong(
+                "handler",
+                format_args!(
+                    "`{name}` takes the same messages with another handler, so each would get only some; {advice}"
+                ),
+            );
         }
     }
     Ok(())
@@ -199,7 +212,10 @@ fn check_listener(file: &File, consumer: &Consumer, earlier: &IndexMap<String, C
     let Some(resource) = consumer.listener().map(|listener| &listener.resource) else { return Ok(()) };
     if !file.resources.contains_key(resource) {
         let hint = suggest(resource, file.resources.keys().map(String::as_str));
-        return wrong("handler.listener", format_args!("there is no resource `{resource}`; {hint}"));
+        return wrong(
+            "handler.listener",
+            format_args!("there is no resource `{}`; {hint}", super::shown(resource)),
+        );
     }
     let is_elsewhere = |other: &Consumer| {
         other.broker != consumer.broker && other.listener().is_some_and(|other| other.resource == *resource)

@@ -10,18 +10,33 @@ use serde::de::{self, Deserializer, Error as _, IntoDeserializer, Visitor};
 
 use super::expand::{Environment, Unexpanded, expand};
 use super::yaml::Node;
+use super::{command, shown};
 
 #[derive(Debug)]
 pub(super) struct Misread {
-    path: Option<String>,
+    path: Option<KeyPath>,
     text: String,
+}
+
+#[derive(Clone, Debug, Default)]
+struct KeyPath {
+    exact: String,
+    /// Without what may be a secret.
+    shown: String,
+}
+
+impl KeyPath {
+    fn join(&self, exact: &str, shown: &str) -> Self {
+        let dot = if self.exact.is_empty() || exact.starts_with('[') { "" } else { "." };
+        Self { exact: format!("{}{dot}{exact}", self.exact), shown: format!("{}{dot}{shown}", self.shown) }
+    }
 }
 
 impl Display for Misread {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.path.as_deref() {
-            None | Some("") => f.write_str(&self.text),
-            Some(path) => write!(f, "{path}: {}", self.text),
+        match self.path.as_ref().filter(|path| !path.exact.is_empty()) {
+            None => f.write_str(&self.text),
+            Some(path) => write!(f, "{}: {}", path.shown, self.text),
         }
     }
 }
@@ -29,8 +44,12 @@ impl Display for Misread {
 impl std::error::Error for Misread {}
 
 impl From<Misread> for crate::error::Error {
-    fn from(Misread { path, text }: Misread) -> Self {
-        path.iter().filter(|path| !path.is_empty()).fold(Self::invalid(text), Self::at)
+    fn from(misread: Misread) -> Self {
+        let text = misread.to_string();
+        match misread.path.filter(|path| !path.exact.is_empty()) {
+            None => Self::invalid(text),
+            Some(path) => Self::invalid("").at(path.exact).reworded(text),
+        }
     }
 }
 
@@ -68,18 +87,40 @@ pub(crate) fn suggest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) 
 
 pub(super) struct Reader<'a> {
     node: &'a Node,
-    path: String,
+    path: KeyPath,
     environment: Environment<'a>,
 }
 
 impl<'a> Reader<'a> {
     pub fn new(node: &'a Node, environment: Environment<'a>) -> Self {
-        Self { node, path: String::new(), environment }
+        Self { node, path: KeyPath::default(), environment }
     }
 
     fn child(&self, key: &str, node: &'a Node) -> Self {
-        let path = if self.path.is_empty() { key.into() } else { format!("{}.{key}", self.path) };
+        let path = self.path.join(key, &crate::text::printable(&shown(key)));
         Self { node, path, environment: self.environment }
+    }
+
+    fn item(&self, index: usize, node: &'a Node) -> Self {
+        let step = format!("[{index}]");
+        Self { node, path: self.path.join(&step, &step), environment: self.environment }
+    }
+
+    fn script(&self, script: &str) -> Result<String, Misread> {
+        command::check_script(script).or_else(|why| self.refuse(why))?;
+        Ok(script.into())
+    }
+
+    fn words(&self, items: &'a [Node]) -> Result<Vec<String>, Misread> {
+        let mut words = Vec::new();
+        for (index, node) in items.iter().enumerate() {
+            let item = self.item(index, node);
+            words.push(match node {
+                Node::Scalar(script) if command::is_before_script(&words) => item.script(script)?,
+                _ => item.text("text")?,
+            });
+        }
+        Ok(words)
     }
 
     fn locate<T>(&self, result: Result<T, Misread>) -> Result<T, Misread> {
@@ -100,15 +141,10 @@ impl<'a> Reader<'a> {
             _ => return self.refuse(format_args!("expected {expected}")),
         };
         expand(text, self.environment).or_else(|problem| {
-            let in_command = self.path.split(['.', '[']).any(|key| COMMAND_KEYS.contains(&key));
-            let escape = |what: &str| match in_command {
-                true => format!("; to leave it to the shell, write `$${{{what}}}`, as `$$` is a dollar"),
-                false => String::new(),
-            };
             self.refuse(match problem {
-                Unexpanded::Missing(name) => format!("the variable {name} is not set{}", escape(&name)),
+                Unexpanded::Missing(name) => format!("the variable {name} is not set"),
                 Unexpanded::Malformed => {
-                    format!("expected `${{NAME}}` or `${{NAME:-default}}`{}", escape("..."))
+                    "expected `${NAME}` or `${NAME:-default}`; write `$$` for a dollar".into()
                 }
             })
         })
@@ -130,8 +166,6 @@ impl<'a> Reader<'a> {
         }
     }
 }
-
-const COMMAND_KEYS: [&str; 5] = ["command", "start", "stop", "exec", "worker"];
 
 impl<'de> IntoDeserializer<'de, Misread> for Reader<'_> {
     type Deserializer = Self;
@@ -195,12 +229,21 @@ impl<'de> Deserializer<'de> for Reader<'_> {
             Node::Null => &[],
             one => std::slice::from_ref(one),
         };
-        let readers = items.iter().enumerate().map(|(index, node)| Reader {
-            node,
-            path: format!("{}[{index}]", self.path),
-            environment: self.environment,
-        });
+        let readers = items.iter().enumerate().map(|(index, node)| self.item(index, node));
         self.locate(visitor.visit_seq(SeqDeserializer::new(readers)))
+    }
+
+    fn deserialize_newtype_struct<V: Visitor<'de>>(
+        self,
+        name: &'static str,
+        visitor: V,
+    ) -> Result<V::Value, Misread> {
+        match self.node {
+            _ if name != command::TYPE_NAME => self.deserialize_any(visitor),
+            Node::Scalar(script) => self.locate(visitor.visit_string(self.script(script)?)),
+            Node::List(items) => self.locate(visitor.visit_seq(self.words(items)?.into_deserializer())),
+            _ => self.deserialize_any(visitor),
+        }
     }
 
     fn deserialize_map<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Misread> {
@@ -224,9 +267,13 @@ impl<'de> Deserializer<'de> for Reader<'_> {
         let mut entries = Vec::new();
         // Keys that start with `x-` are places to keep anchors.
         for (key, node) in self.entries()?.iter().filter(|(key, _)| !key.starts_with("x-")) {
-            let child = self.child(&crate::text::printable(key), node);
+            let child = self.child(key, node);
             let Some(known) = keys.iter().find(|known| known.eq_ignore_ascii_case(key)) else {
-                return child.refuse(format_args!("unknown key; {}", suggest(key, keys.iter().copied())));
+                let hint = match key.contains(':') {
+                    true => "put a space after the colon".into(),
+                    false => suggest(key, keys.iter().copied()),
+                };
+                return child.refuse(format_args!("unknown key; {hint}"));
             };
             entries.push((Cow::from(*known), child));
         }
@@ -247,7 +294,7 @@ impl<'de> Deserializer<'de> for Reader<'_> {
     }
 
     serde::forward_to_deserialize_any! {
-        i8 i16 i32 i64 u8 f32 f64 char bytes byte_buf unit unit_struct newtype_struct tuple tuple_struct
+        i8 i16 i32 i64 u8 f32 f64 char bytes byte_buf unit unit_struct tuple tuple_struct
         identifier ignored_any
     }
 }

@@ -7,8 +7,8 @@ use std::time::Duration;
 use nix::sys::signal::Signal;
 use serde::Deserialize;
 
-use super::values::{CommandLine, HumanDuration, Limit, SignalName, Url, check_address};
-use super::{exactly_one, wrong};
+use super::values::{HumanDuration, Limit, SignalName, Url, check_address};
+use super::{CommandLine, exactly_one, wrong};
 use crate::error::Result;
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -44,7 +44,7 @@ pub(crate) struct Resource {
 #[cfg_attr(feature = "cli", derive(schemars::JsonSchema))]
 #[serde(default, rename = "Stop|command")]
 pub(crate) struct Stop {
-    /// Sent to its process group. Default: SIGTERM.
+    /// Sent to its main process, and then to what that leaves behind. Default: SIGTERM.
     pub signal: Option<SignalName>,
     /// Run in place of the signal.
     pub command: Option<CommandLine>,

@@ -7,8 +7,8 @@ use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Serialize, Serializer};
 use serde_json::{Map, Value, json};
 
-use super::File;
-use super::values::{CommandLine, HumanDuration, Limit, Size};
+use super::values::{HumanDuration, Limit, Size};
+use super::{CommandLine, File, Tags};
 
 /// Draft 7, which every editor reads, and with no references.
 pub(crate) fn file() -> Value {
@@ -81,6 +81,16 @@ impl JsonSchema for CommandLine {
 
     fn json_schema(_: &mut SchemaGenerator) -> Schema {
         json_schema!({"type": "array", "items": {"type": "string"}})
+    }
+}
+
+impl JsonSchema for Tags {
+    fn schema_name() -> Cow<'static, str> {
+        "Tags".into()
+    }
+
+    fn json_schema(generator: &mut SchemaGenerator) -> Schema {
+        CommandLine::json_schema(generator)
     }
 }
 

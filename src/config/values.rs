@@ -1,4 +1,4 @@
-//! The kinds of value that many keys share: durations, sizes, signals, commands and URLs.
+//! The kinds of value that many keys share: durations, sizes, signals and URLs.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use nix::sys::signal::Signal;
 use serde::Deserialize;
-use serde::de::{self, Deserializer, Visitor};
+use serde::de::{self, Visitor};
 
 /// Reads a `FromStr` type inside a visitor, so that its error gets the key's path.
 pub(super) struct FromText<T>(pub PhantomData<T>);
@@ -31,13 +31,10 @@ impl<T: FromStr<Err = String>> Visitor<'_> for FromText<T> {
 }
 
 macro_rules! deserialize_from_text {
-    ($($type:ty),*) => {
-        deserialize_from_text!(@ deserialize_any: $($type),*);
-    };
-    (@ $method:ident: $($type:ty),*) => {$(
+    ($($type:ty),*) => {$(
         impl<'de> serde::Deserialize<'de> for $type {
             fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-                deserializer.$method($crate::config::values::FromText(std::marker::PhantomData))
+                deserializer.deserialize_any($crate::config::values::FromText(std::marker::PhantomData))
             }
         }
 
@@ -183,41 +180,6 @@ impl FromStr for Url {
 impl fmt::Debug for Url {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.address())
-    }
-}
-
-/// A program and its arguments: a list, or a string for `sh -c`.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct CommandLine(pub Vec<String>);
-
-impl<'de> Deserialize<'de> for CommandLine {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_any(CommandLineVisitor)
-    }
-}
-
-struct CommandLineVisitor;
-
-impl<'de> Visitor<'de> for CommandLineVisitor {
-    type Value = CommandLine;
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("a command: a string, or a list of words")
-    }
-
-    fn visit_str<E: de::Error>(self, script: &str) -> Result<CommandLine, E> {
-        if script.trim().is_empty() {
-            return Err(E::custom("the command is empty"));
-        }
-        Ok(CommandLine(vec!["/bin/sh".into(), "-c".into(), script.into()]))
-    }
-
-    fn visit_seq<A: de::SeqAccess<'de>>(self, items: A) -> Result<CommandLine, A::Error> {
-        let words = Vec::<String>::deserialize(de::value::SeqAccessDeserializer::new(items))?;
-        if words.first().is_none_or(String::is_empty) {
-            return Err(de::Error::custom("the command is empty"));
-        }
-        Ok(CommandLine(words))
     }
 }
 

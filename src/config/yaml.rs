@@ -288,7 +288,7 @@ impl<'de> serde::de::Visitor<'de> for Weigh<'_> {
 
     fn visit_str<E: serde::de::Error>(self, text: &str) -> Result<(), E> {
         if self.earlier_keys.is_some_and(|keys| !keys.borrow_mut().insert(text.into())) {
-            return Err(E::custom(format_args!("duplicate key {text:?}")));
+            return Err(E::custom(format_args!("duplicate key {:?}", super::shown(text))));
         }
         self.spend(text.len())
     }

@@ -22,19 +22,22 @@ const LARGEST_VARIABLE: usize = 64 << 10;
 
 pub(crate) struct Exec {
     name: String,
+    /// As the file has it.
+    written: CommandLine,
     words: CommandLine,
     place: Place,
     is_batched: bool,
 }
 
 impl Exec {
-    pub fn new(name: &str, command: &config::Command, place: &Place, is_batched: bool) -> Self {
+    pub fn new(name: &str, command: &config::Command, place: &Place, is_batched: bool) -> Result<Self> {
         let place = place.with(&command.cwd, &command.env);
-        Self { name: name.into(), words: command.words.clone(), place, is_batched }
+        let words = crate::process::strict(&command.words)?;
+        Ok(Self { name: name.into(), written: command.words.clone(), words, place, is_batched })
     }
 
     pub(super) fn probe(&self) -> Result<()> {
-        crate::process::find_program(&self.words, &self.place)
+        crate::process::find_program(&self.written, &self.place)
     }
 
     /// The command's environment and its input.

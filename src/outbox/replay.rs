@@ -26,7 +26,7 @@ fn settings() -> config::Consumer {
         concurrency: 1,
         batch: Some(Batch { size: ROWS_AT_ONCE + 1, wait: HumanDuration(Duration::ZERO) }),
         timeout: HumanDuration(HumanDuration::LONGEST),
-        retry: config::Retry { max: config::Limit(None), backoff },
+        retry: config::Retry { max: Some(config::Limit(None)), backoff },
         ..Default::default()
     }
 }

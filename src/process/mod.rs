@@ -22,7 +22,7 @@ use crate::pace::backoff;
 use crate::sync::lock;
 pub(crate) use linux::{raise_file_limit, release_memory, unread_bytes};
 pub(crate) use output::{Lines, Log};
-pub(crate) use program::{find_likely_program, find_program};
+pub(crate) use program::{find_likely_program, find_program, strict};
 pub(crate) use table::{reap_orphans, resident_bytes};
 
 /// systemd means these for mqrun alone.

@@ -70,7 +70,7 @@ impl Audit {
     pub fn dead(&mut self, scenario: &Scenario, id: u64) {
         let history = *self.of(id);
         let has_earned_it =
-            history.is_done || !scenario.config.retry.max.allows(history.failures + history.crashes);
+            history.is_done || !scenario.config.allows_retry(history.failures + history.crashes);
         self.require(!scenario.is_fair() || has_earned_it, || {
             format!("message {id} was charged a retry, and is dead")
         });

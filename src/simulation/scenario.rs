@@ -50,7 +50,7 @@ impl Scenario {
                 .then(|| config::SerialBy { key: KeyForm::Property("user".into()), store: None }),
             timeout: HumanDuration::secs(if weather == Weather::Storm { 40 } else { 10 }),
             retry: config::Retry {
-                max: Limit(Some(random.u32(..12))),
+                max: Some(Limit(Some(random.u32(..12)))),
                 backoff: vec![millis(300), millis(1500)],
             },
             handler: Handler::Worker(config::Worker {

@@ -209,10 +209,10 @@ impl Consumers {
     async fn set_up(&self, plan: &Plan, name: &str, backends: &mut Backends) -> Result<Setup> {
         let (file, config) = (&plan.file, plan.consumers[name].clone());
         let (broker, mut stores) = (backends.broker(file, &config.broker).await?, Stores::default());
-        if let Some(dedup) = &config.dedup {
-            stores.dedup = Some(backends.store(file, &dedup.store).await?);
+        if let Some(store) = config.dedup_store() {
+            stores.dedup = Some(backends.store(file, store).await?);
         }
-        if let Some(store) = config.serial_by.as_ref().and_then(|serial| serial.store.as_ref()) {
+        if let Some(store) = config.serial_store() {
             stores.serial = Some(backends.store(file, store).await?);
         }
         let is_batched = config.batch.is_some();
@@ -223,7 +223,7 @@ impl Consumers {
                 Handler::Worker(Pool::start(name, worker, &self.place, is_batched, recoveries))
             }
             config::Handler::Exec(command) => {
-                Handler::Exec(Exec::new(name, command, &self.place, is_batched))
+                Handler::Exec(Exec::new(name, command, &self.place, is_batched)?)
             }
             config::Handler::Http(http) => Handler::Http(Http::new(http, is_batched)?.into()),
             config::Handler::Listener(_) => Handler::Listener(self.gateways.listener(name, &config)?),

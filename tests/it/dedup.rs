@@ -311,3 +311,28 @@ fn records_outlive_a_failover_by_sentinel() {
     app.logs("holding orders (store)").stop();
     assert!(site.attempts("copy").is_empty() && !app.log().contains("hush") && !app.log().contains(PASSWORD));
 }
+
+#[test]
+fn on_an_sql_broker_the_members_share_their_records_by_default() {
+    let site = Site::on_sql(Kind::Postgres).worker("dedup: {key: keys}");
+    for member in ["one", "other"] {
+        site.send("request", &["--key", "r-1"]);
+        let mut app = site.start_with(&[("MQRUN_STATE_DIR", member)]);
+        until("its ack", || site.place().count("mqrun_messages") == 0);
+        app.stop();
+    }
+    site.assert_exactly_once(1);
+}
+
+#[test]
+fn on_an_sql_broker_the_members_take_turns_by_default() {
+    let increment = "n=$(cat count); sleep 0.02; echo $((n + 1)) > count";
+    let site =
+        Site::on_sql(Kind::Postgres).with("", &format!("serial_by: keys, handler: {{exec: '{increment}'}}"));
+    site.write("count", "0");
+    let mut members = ["one", "other"].map(|member| site.start_with(&[("MQRUN_STATE_DIR", member)]));
+    site.send(&"x ".repeat(60), &["--key", "account"]);
+    until("every ack", || site.place().count("mqrun_messages") == 0);
+    members.iter_mut().for_each(Process::stop);
+    assert_eq!(site.read("count"), "60\n");
+}

@@ -260,3 +260,16 @@ fn a_row_that_blocks_a_key_can_be_skipped_from_elsewhere() {
     app.stop();
     assert_eq!((site.attempts("stuck"), site.dead_letters()), (vec![1], 1));
 }
+
+#[test]
+fn with_an_order_a_long_outage_lets_nothing_overtake() {
+    for order in ["ordered: true", "order_by: keys"] {
+        let site = Site::local().worker(&format!("{order}, retry: {{backoff: 1ms}}"));
+        site.send("fail:30:created paid shipped", &["--key", "o-1"]);
+        let mut app = site.start();
+        until("the last", || site.ledger().counts.contains_key("shipped"));
+        app.stop();
+        let ends: Vec<String> = site.ledger().ends.iter().map(|(body, _)| body.clone()).collect();
+        assert_eq!(ends, ["fail:30:created", "paid", "shipped"]);
+    }
+}

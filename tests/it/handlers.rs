@@ -208,3 +208,38 @@ fn http_keeps_to_what_servers_take_and_ask() {
         json!(["1", "1", "{%22colour%22:%22red%22}"])
     );
 }
+
+#[test]
+fn a_script_fails_when_any_of_its_commands_does() {
+    for (script, dead) in
+        [("false | tee log", 1), ("false\\necho booked", 1), ("false || echo handled | cat", 0)]
+    {
+        let site = Site::local().with("", &format!("retry: 0, handler: {{exec: \"{script}\"}}"));
+        site.send("a", &[]);
+        let mut app = site.start();
+        until("its outcome", || !site.mqrun(&["status"]).ok().contains("0 acked, 0 retried, 0 dead"));
+        app.stop();
+        assert_eq!(site.dead_letters(), dead, "{script}");
+    }
+}
+
+#[test]
+fn a_failure_inside_an_answer_of_200_is_retried() {
+    let failures = [r#"{"success":false,"code":500}"#, r#"{"ok":false}"#, r#"{"code":"404"}"#];
+    let successes =
+        [r#"{"code":200,"data":{"ok":false}}"#, r#"{"code":10000}"#, r#"[{"ok":false}]"#, "false"];
+    for (setting, failures_take) in [("", vec![1, 2]), (", ack_when: {}", vec![1])] {
+        let site = Site::local();
+        let (_service, url) = site.stand_in("service.py");
+        site.configure("", &format!("retry: {{backoff: 1ms}}, handler: {{http: '{url}'{setting}}}"));
+        site.send(
+            &failures.iter().chain(&successes).map(|answer| format!("200:{answer} ")).collect::<String>(),
+            &[],
+        );
+        let mut app = site.start();
+        site.status_shows("7 acked");
+        app.stop();
+        assert!(failures.iter().all(|answer| site.attempts(&format!("200:{answer}")) == failures_take));
+        assert!(successes.iter().all(|answer| site.attempts(&format!("200:{answer}")) == [1]));
+    }
+}

@@ -39,6 +39,7 @@ mod recycle;
 mod released;
 mod resources;
 mod rocketmq;
+mod slips;
 mod stop;
 mod strain;
 mod support;

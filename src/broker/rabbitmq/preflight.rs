@@ -13,7 +13,7 @@ impl RabbitMq {
     /// What would stall or drop this consumer's failed messages.
     pub(super) async fn preflight(&self, connection: &Connection, config: &config::Consumer) -> Vec<String> {
         let mut queues = vec![SideQueue::Dead(config.topic().clone())];
-        if !config.keeps_order() && config.retry.max.allows(1) {
+        if !config.keeps_order() && config.allows_retry(1) {
             queues.push(SideQueue::for_backoff(config.topic(), config.backoff(1)));
         }
         let mut warnings = Vec::new();

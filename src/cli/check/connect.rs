@@ -29,10 +29,7 @@ pub(super) async fn try_all(plan: &Plan, is_quiet: bool) -> Result<()> {
         let what =
             format!("consumer {name}: reading {} from {}", consumer.topics.join(", "), consumer.broker);
         trials.push((what, Trial::Consume(consumer)));
-        let serial = consumer.serial_by.as_ref().and_then(|serial| serial.store.as_ref());
-        for (key, store) in
-            [("dedup", consumer.dedup.as_ref().map(|dedup| &dedup.store)), ("serial_by", serial)]
-        {
+        for (key, store) in [("dedup", consumer.dedup_store()), ("serial_by", consumer.serial_store())] {
             trials.extend(
                 store.map(|store| (format!("consumer {name}: the store of `{key}`"), Trial::Store(store))),
             );

@@ -271,7 +271,7 @@ impl Dispatcher {
             self.hold(Cause::Breaker, format!("{} failures in a row, the last: {error:.200}", self.failures));
         }
         let attempt = item.message.attempt();
-        if !self.config.retry.max.allows(attempt) {
+        if !self.config.allows_retry(attempt) {
             return Some(self.dead(item, error));
         }
         let is_sent_back = item.lane.is_none() && self.config.broadcast.is_none();

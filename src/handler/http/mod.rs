@@ -9,6 +9,7 @@ use std::time::{Duration, SystemTime};
 use hyper::header::{CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use serde_json::Value;
+use serde_json::value::RawValue;
 
 use super::Attempt;
 use super::answer::Reply;
@@ -31,7 +32,7 @@ pub(crate) struct Http {
     endpoint: Endpoint,
     headers: HeaderMap,
     dead_on: Vec<u16>,
-    ack_when: BTreeMap<String, config::Scalar>,
+    ack_when: Option<BTreeMap<String, config::Scalar>>,
     is_batched: bool,
 }
 
@@ -192,7 +193,8 @@ impl Http {
     }
 
     fn check_answer(&self, answer: &[u8]) -> Result<()> {
-        if self.ack_when.is_empty() {
+        let Some(conditions) = &self.ack_when else { return check_envelope(answer) };
+        if conditions.is_empty() {
             return Ok(());
         }
         if answer.len() > MAX_ANSWER_BYTES {
@@ -200,7 +202,7 @@ impl Http {
         }
         let text = json::text(answer);
         let answer = serde_json::from_str(&text).context("`ack_when` needs an answer in JSON")?;
-        for (pointer, wanted) in &self.ack_when {
+        for (pointer, wanted) in conditions {
             let missing = || Error::failed(format!("the answer has no {pointer}"));
             let raw = json::find(answer, &json::steps(pointer)).ok_or_else(missing)?;
             let found = match serde_json::from_str(raw.get()) {
@@ -213,6 +215,26 @@ impl Http {
         }
         Ok(())
     }
+}
+
+/// Many services answer 200, and put their failure inside.
+fn check_envelope(answer: &[u8]) -> Result<()> {
+    let text = json::text(answer);
+    let Ok(fields) = serde_json::from_str::<BTreeMap<String, &RawValue>>(&text) else { return Ok(()) };
+    for (name, value) in fields {
+        let value = json::plain(value);
+        let is_failure = match name.to_ascii_lowercase().as_str() {
+            "success" | "ok" => value.eq_ignore_ascii_case("false"),
+            "code" => value.parse().is_ok_and(|code: u16| (400..600).contains(&code)),
+            _ => false,
+        };
+        if is_failure {
+            return Err(Error::failed(format!(
+                "the answer's /{name} is {value}; if that is a success, give `ack_when`"
+            )));
+        }
+    }
+    Ok(())
 }
 
 fn size(headers: &HeaderMap) -> usize {

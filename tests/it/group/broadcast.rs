@@ -105,3 +105,15 @@ fn check_says_what_to_use_where_it_cannot_work() {
     refusal("sql: 'sqlite://x.db'", "", "a topic for each instance");
     refusal("rocketmq: '127.0.0.1:1'", "dedup: {store: 'redis://127.0.0.1'}", "only one instance would run");
 }
+
+#[test]
+fn a_new_instance_does_not_replay_the_topic() {
+    let site = Site::on(&Cluster::shared(Version::V5), 1).worker("broadcast: true");
+    site.send("old", &[]);
+    let mut app = site.start();
+    until("its queue", || site.queues_of(".mqrun") == 1);
+    site.send("new", &[]);
+    until("the new message", || site.attempts("new") == [1]);
+    app.stop();
+    assert!(site.attempts("old").is_empty());
+}

@@ -204,6 +204,7 @@ mod tests {
             namespace: None,
             namespace_v2: None,
             group_records: true,
+            retired: Vec::new(),
             gateway_port: 0,
             tls: None,
         };

@@ -7,6 +7,7 @@ use serde_json::Value;
 
 use super::Command;
 use crate::broker::rocketmq::member::call::Answer;
+use crate::config::{Tags, quote};
 
 #[derive(Clone, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -86,15 +87,22 @@ impl Selector {
 
     pub fn expression(&self) -> String {
         match self {
-            Self::Tags(tags) => crate::config::Tags(tags.clone()).to_string(),
+            Self::Tags(tags) => Tags(tags.clone()).to_string(),
             Self::Sql(filter) => filter.clone(),
         }
     }
 
     /// The line of a file that says the same.
     pub fn yaml(&self) -> String {
-        let key = if matches!(self, Self::Sql(_)) { "filter" } else { "tags" };
-        format!("{key}: {}", crate::config::quote(&self.expression()))
+        match self {
+            Self::Sql(filter) => format!("filter: {}", quote(filter)),
+            Self::Tags(_) if self.expression().parse::<Tags>().is_ok() => {
+                format!("tags: {}", quote(&self.expression()))
+            }
+            Self::Tags(tags) => {
+                format!("tags: [{}]", tags.iter().map(|tag| quote(tag)).collect::<Vec<_>>().join(", "))
+            }
+        }
     }
 }
 
