@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use futures_util::future::join_all;
 
-use crate::broker::{self, Broker};
+use crate::broker::{self, Broker, Sink};
 use crate::config::{self, File, SqlUrl, StoreName};
 use crate::database::Database;
 use crate::dedup::Store;
@@ -34,6 +34,13 @@ impl Backends {
         }
         self.brokers.insert(name.into(), broker.clone());
         Ok(broker)
+    }
+
+    /// For sends that an ack rests on. The state folder may be thrown away, so they do not wait in a `local` outbox.
+    pub async fn lasting_sink(&mut self, file: &File, name: &str) -> Result<Arc<dyn Sink>> {
+        let broker = self.broker(file, name).await?;
+        let outbox = self.outboxes.get(name).filter(|_| file.sends_locally(name));
+        Ok(outbox.map_or(broker, |outbox| outbox.broker.clone()))
     }
 
     pub async fn open_outboxes(&mut self, file: &File) -> Result<()> {
@@ -67,8 +74,7 @@ impl Backends {
         }
         let url = match file.broker(name) {
             config::Broker::Sql(url) => url,
-            _ => crate::state_dir::create(&file.state_dir)
-                .map(|()| SqlUrl::Sqlite(file.state_dir.join("local.db")))?,
+            _ => SqlUrl::Sqlite(crate::state_dir::local_database(&file.state_dir)?),
         };
         let database =
             Database::open(&url).await.map_err(|error| error.within(format_args!("broker {name}")))?;

@@ -13,6 +13,8 @@ pub struct Error {
     text: String,
     /// The setting that is wrong, as in `consumers.stock.topic`.
     key: Option<Box<str>>,
+    /// The broker is well, and has no queue for this one message.
+    is_unroutable: bool,
     /// It is only ever read, so a panic cannot leave it half changed.
     source: Option<Arc<AssertUnwindSafe<BoxError>>>,
 }
@@ -54,7 +56,7 @@ impl ErrorKind {
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, text: impl Display) -> Self {
-        Self { kind, text: text.to_string(), key: None, source: None }
+        Self { kind, text: text.to_string(), key: None, is_unroutable: false, source: None }
     }
 
     pub(crate) fn unclean(text: impl Display) -> Self {
@@ -85,6 +87,14 @@ impl Error {
 
     pub(crate) fn of_destination(self) -> Self {
         Self { kind: ErrorKind::Destination, ..self }
+    }
+
+    pub(crate) fn unroutable(self) -> Self {
+        Self { is_unroutable: true, ..self.of_destination() }
+    }
+
+    pub(crate) fn is_unroutable(&self) -> bool {
+        self.is_unroutable
     }
 
     /// What a caller can do about it.

@@ -1,6 +1,10 @@
 //! Member ids, noted in the state folder so that a restart can free what a crash left claimed.
+//!
+//! The folder's lock shows that the last instance on it is gone. It shows nothing of one that runs on the folder that
+//! this is a copy of, so the file's first line says where it was written.
 
 use std::io::ErrorKind;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use crate::error::{Context, Result};
@@ -33,10 +37,25 @@ impl Identity {
         }
     }
 
-    /// Learns the previous ids, and adds this one to them.
+    /// No copy of the folder has the same, on this machine or another.
+    fn location(&self) -> Result<String> {
+        const BOOT: &str = "/proc/sys/kernel/random/boot_id";
+        let folder = self.file.parent().unwrap_or(&self.file);
+        let found = folder.metadata().context(folder.display())?;
+        Ok(format!(
+            "{} {} {}\n",
+            std::fs::read_to_string(BOOT).context(BOOT)?.trim(),
+            found.dev(),
+            found.ino()
+        ))
+    }
+
+    /// Learns the previous ids that are known to be gone, and adds this one to them.
     pub fn note(&mut self) -> Result<()> {
-        self.previous = self.read()?.lines().take(KEPT).map(Into::into).collect();
-        let all = format!("{}\n{}", self.member, self.previous.join("\n"));
+        let (location, noted) = (self.location()?, self.read()?);
+        self.previous =
+            noted.strip_prefix(&location).unwrap_or_default().lines().take(KEPT).map(Into::into).collect();
+        let all = format!("{location}{}\n{}", self.member, self.previous.join("\n"));
         std::fs::write(&self.file, all).context(self.file.display())?;
         self.is_noted = true;
         Ok(())
@@ -44,7 +63,7 @@ impl Identity {
 
     /// Leaves the file of another instance, which it can be after the state folder was deleted.
     pub fn forget(self) -> Result<()> {
-        if !self.is_noted || !self.read()?.starts_with(&self.member) {
+        if !self.is_noted || self.read()?.lines().nth(1) != Some(&self.member) {
             return Ok(());
         }
         std::fs::remove_file(&self.file).context(self.file.display())

@@ -67,6 +67,7 @@ mod supervisor;
 mod sync;
 mod text;
 mod trace;
+mod whereabouts;
 
 pub use error::{Error, ErrorKind};
 pub use hold::{MQ_RUN, RunSwitch};

@@ -37,7 +37,15 @@ impl Producer {
     ///
     /// Beside a supervisor, [`Supervisor::producer`](crate::Supervisor::producer) also shares its state folder.
     pub async fn from_file(path: impl AsRef<Path>, broker: Option<&str>) -> Result<Self> {
-        Self::open(&Loader::new(path.as_ref(), None).load_brokers()?, broker).await
+        Self::open_apart(&Loader::new(path.as_ref(), None).load_brokers()?, broker).await
+    }
+
+    /// For a process other than the file's instance, whose state folder may be another.
+    pub(crate) async fn open_apart(file: &File, broker: Option<&str>) -> Result<Self> {
+        if file.sends_locally(&file.choose_broker(broker)?) {
+            crate::whereabouts::check_state_dir(file)?;
+        }
+        Self::open(file, broker).await
     }
 
     pub(crate) async fn open(file: &File, broker: Option<&str>) -> Result<Self> {

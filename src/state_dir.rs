@@ -1,12 +1,16 @@
 //! The state folder: its lock, and the small files in it.
 
 use std::collections::BTreeMap;
-use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
+use std::fs::{self, DirBuilder, File, OpenOptions, Permissions, TryLockError};
 use std::io::Write;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt};
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
+
+use nix::errno::Errno;
+use nix::sys::stat::{Mode, SFlag, mknod};
+use nix::unistd::geteuid;
 
 use crate::error::{Context, Error, Result};
 
@@ -14,6 +18,27 @@ use crate::error::{Context, Error, Result};
 pub(crate) fn create(folder: &Path) -> Result<()> {
     let created = DirBuilder::new().recursive(true).mode(0o700).create(folder);
     created.context(format_args!("cannot create the state folder {}", folder.display()))
+}
+
+/// The file of the `local` broker. Only its owner may read it, even in a folder that others may enter.
+pub(crate) fn local_database(folder: &Path) -> Result<PathBuf> {
+    create(folder)?;
+    let path = folder.join("local.db");
+    // Closing a descriptor ends the locks that SQLite has on the file in this process, so none is opened.
+    match mknod(&path, SFlag::S_IFREG, Mode::S_IRUSR | Mode::S_IWUSR, 0) {
+        Err(Errno::EEXIST) => {}
+        made => made.context(path.display())?,
+    }
+    for file in ["local.db", "local.db-wal", "local.db-shm"].map(|name| folder.join(name)) {
+        let is_open = |found: fs::Metadata| found.mode() & 0o007 != 0 && found.uid() == geteuid().as_raw();
+        if file.metadata().is_ok_and(is_open) {
+            match fs::set_permissions(&file, Permissions::from_mode(0o600)) {
+                Err(error) if error.kind() == std::io::ErrorKind::NotFound => {}
+                changed => changed.context(file.display())?,
+            }
+        }
+    }
+    Ok(path)
 }
 
 /// `mqrun.pid`, locked for as long as this value lives. The kernel unlocks it after a crash.

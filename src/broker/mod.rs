@@ -44,6 +44,11 @@ pub(crate) trait Broker: Sink {
         ""
     }
 
+    /// Looks after what the broker keeps for this consumer, also while that is held. Never ends.
+    fn tend<'a>(&'a self, _config: &'a config::Consumer) -> BoxFuture<'a, ()> {
+        Box::pin(std::future::pending())
+    }
+
     /// It connects when it is first used.
     fn admin(self: Arc<Self>, config: config::Consumer) -> Box<dyn admin::Admin>;
 

@@ -39,6 +39,9 @@ impl Target {
     ) -> Result<T> {
         let file = loader.load_queues()?;
         let config = file.consumer(&self.consumer)?;
+        if config.is_local() {
+            crate::whereabouts::check_state_dir(&file)?;
+        }
         super::log::warnings()?;
         block_on(async {
             let mut backends = Backends::default();

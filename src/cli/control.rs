@@ -8,17 +8,24 @@ use super::say;
 use crate::config::{File, Loader};
 use crate::error::{Context, Error, Result};
 use crate::state_dir::SocketPath;
-use crate::supervisor::control::{Reply, Request};
+use crate::supervisor::control::{Addressed, Reply, Request};
 use crate::text::printable;
+use crate::whereabouts::check_state_dir;
 
 pub(super) fn act(loader: &Loader, request: &Request, done: &str) -> Result<()> {
-    let status = match try_ask(loader, request)? {
-        Asked::Answered(reply) => reply.status,
-        Asked::Nobody(absence) => return Err(absence),
+    let reply = match try_ask(loader, request)? {
+        Asked::Answered(reply) => reply,
+        Asked::Nobody(absence) => {
+            let elsewhere = loader.load_sections(|key| key == "state_dir").map(|file| check_state_dir(&file));
+            return Err(elsewhere.ok().and_then(Result::err).unwrap_or(absence));
+        }
     };
     say(done)?;
+    for remark in &reply.remarks {
+        say(format_args!("warning: {remark}"))?;
+    }
     if matches!(request, Request::Resume { .. }) {
-        for hold in status.holds {
+        for hold in reply.status.holds {
             say(format_args!("still holding {} ({}): {}", hold.on, hold.cause, printable(&hold.reason)))?;
         }
     }
@@ -38,7 +45,8 @@ pub(super) fn try_ask(loader: &Loader, request: &Request) -> Result<Asked> {
         Err(absence) => return Ok(Asked::Nobody(absence)),
     };
     let mut line = String::new();
-    let talked = serde_json::to_string(request).map_err(std::io::Error::from);
+    let talked = serde_json::to_string(&Addressed { file: meant_file(loader), request: request.clone() })
+        .map_err(std::io::Error::from);
     let talked = talked
         .and_then(|request| writeln!(stream, "{request}"))
         .and_then(|()| BufReader::new(stream).read_line(&mut line));
@@ -52,6 +60,13 @@ pub(super) fn try_ask(loader: &Loader, request: &Request) -> Result<Asked> {
         None => Ok(Asked::Answered(reply.into())),
         Some(error) => Err(Error::new(crate::error::ErrorKind::of_exit_code(reply.exit_code), error)),
     }
+}
+
+/// None if the operator has named only a state folder, or there is no such file.
+fn meant_file(loader: &Loader) -> Option<String> {
+    let names_only_folder = loader.state_dir.is_some() && loader.path == Path::new(super::USUAL_FILE);
+    let path = std::path::absolute(&loader.path).ok().filter(|path| path.exists() && !names_only_folder)?;
+    Some(path.to_string_lossy().into())
 }
 
 /// Needs only the state folder, so that a broken file or a missing secret does not lock the operator out.

@@ -28,13 +28,14 @@ pub(super) struct GroupStatus {
 }
 
 pub(super) fn pause(loader: &Loader, consumer: String) -> Result<()> {
-    let grace = loader.load_sections(|key| key == "grace")?.grace.0;
     Target { consumer, json: false }.with_admin(loader, async |opened| {
         let (admin, stop) = (&mut *opened.admin, stop_signals()?);
+        let of_group = opened.file.consumers.values().filter(|section| section.group == opened.config.group);
+        let timeout = of_group.map(|section| section.timeout.0).max().unwrap_or_default();
         refuse_stranger(admin).await.map_err(|error| error.within("the group is not paused"))?;
         admin.set_paused(true).await?;
         let drained =
-            stop.run_until_cancelled(until_drained(admin, grace + SETTLE_WAIT + MAX_SESSION_TIMEOUT)).await;
+            stop.run_until_cancelled(until_drained(admin, timeout + SETTLE_WAIT + MAX_SESSION_TIMEOUT)).await;
         let drained = drained.unwrap_or_else(|| Err(Error::failed("the wait was interrupted")));
         drained.map_err(|error| error.within("the pause is stored, but the group may still be running"))
     })?;

@@ -38,7 +38,7 @@ struct Cli {
         global = true,
         value_name = "FILE",
         env = "MQRUN_CONFIG",
-        default_value = "mqrun.yaml"
+        default_value = USUAL_FILE
     )]
     config: PathBuf,
     /// The state folder [default: $MQRUN_STATE_DIR, $STATE_DIRECTORY, the file's `state_dir`, or .mqrun beside it]
@@ -48,6 +48,7 @@ struct Cli {
     command: Command,
 }
 
+const USUAL_FILE: &str = "mqrun.yaml";
 const EXIT_STATUSES: &str = "Exit status: 0 clean, 1 failure, 2 bad usage or configuration, \
     3 stopped but a handler was cut off or a resource failed to stop.";
 

@@ -81,7 +81,7 @@ pub(super) fn send(loader: &Loader, options: &Options) -> Result<()> {
     let one = body.map(|body| options.message(body));
     let id = one.as_ref().map(|message| message.id().to_owned());
     let count = block_on(async {
-        let producer = Producer::open(&file, options.broker.as_deref()).await?;
+        let producer = Producer::open_apart(&file, options.broker.as_deref()).await?;
         let sent = match one {
             Some(message) => producer.send(message).await.map(|()| 1),
             None => send_lines(&producer, options).await,

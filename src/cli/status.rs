@@ -61,8 +61,14 @@ fn survey(loader: &Loader, absence: Error) -> Result<Status> {
     let file = loader
         .load_queues()
         .map_err(|why| Error::failed(format!("{absence}, and the brokers cannot be asked: {why}")))?;
-    let mut status =
-        Status { phase: "stopped".into(), problems: vec![absence.to_string()], ..Status::default() };
+    let mut problems = vec![absence.to_string()];
+    if let Err(elsewhere) = crate::whereabouts::check_state_dir(&file) {
+        if file.consumers.keys().any(|name| file.consumer(name).is_ok_and(|config| config.is_local())) {
+            return Err(elsewhere);
+        }
+        problems.push(elsewhere.to_string());
+    }
+    let mut status = Status { phase: "stopped".into(), problems, ..Status::default() };
     let mut backends = Backends::default();
     block_on(async {
         for name in file.consumers.keys() {

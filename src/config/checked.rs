@@ -107,6 +107,11 @@ impl Consumer {
         self.retry.max.unwrap_or(usual).allows(failures)
     }
 
+    /// Whether its messages or its offsets are in the state folder.
+    pub fn is_local(&self) -> bool {
+        self.broker == super::LOCAL || self.broadcast.is_some()
+    }
+
     pub fn dedup_store(&self) -> Option<&StoreName> {
         self.dedup.as_ref()?.store.as_ref()
     }

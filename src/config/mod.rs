@@ -98,6 +98,9 @@ pub(crate) struct File {
     /// Where relative paths start.
     #[serde(skip)]
     pub folder: PathBuf,
+    /// By a flag or a variable.
+    #[serde(skip)]
+    pub is_state_dir_given: bool,
 }
 
 impl Default for File {
@@ -115,6 +118,7 @@ impl Default for File {
             metrics: None,
             path: PathBuf::new(),
             folder: PathBuf::new(),
+            is_state_dir_given: false,
         }
     }
 }
@@ -206,6 +210,7 @@ impl Loader {
         let absolute = |path: &Path| std::path::absolute(path).map_err(Error::invalid);
         file.path = self.path.clone();
         file.folder = absolute(&self.path)?.parent().unwrap_or(Path::new("/")).into();
+        file.is_state_dir_given = self.state_dir.is_some();
         file.state_dir = match &self.state_dir {
             Some(given) => absolute(given)?,
             None => file.folder.join(&file.state_dir),

@@ -7,13 +7,14 @@ use std::time::Duration;
 use futures_util::future::{join_all, try_join_all};
 
 use super::dispatcher::Clearance;
+use super::keeper::Keeper;
 use crate::config::{self, Handler, KeyForm};
 use crate::dedup::key::{self, Digest};
 use crate::dedup::{Claim, Claimed, Claims, Store};
 use crate::error::{Error, Result};
 use crate::handler::Attempt;
 use crate::identity::Identity;
-use crate::message::{DoneRecord, Message};
+use crate::message::{FollowUp, Inserts, Message, Recording};
 
 /// The stores of `serial_by` and of `dedup`.
 #[derive(Clone, Default)]
@@ -26,7 +27,10 @@ pub(crate) struct KeyClaims {
     serial: Option<KeySpace>,
     dedup: Option<KeySpace>,
     keep: Duration,
-    insert: Option<&'static str>,
+    inserts: Option<Inserts>,
+    /// Only a Rust function can write a record itself.
+    pub keeper: Option<Keeper>,
+    on_fault: Box<dyn Fn(&Error) + Send + Sync>,
 }
 
 struct KeySpace {
@@ -44,6 +48,8 @@ pub(super) struct JobClaims<'a> {
     /// For each message.
     pub clearances: Vec<Clearance>,
     dedup: Vec<Option<Claim<'a>>>,
+    /// By their place in the job, the messages that are done but for their follow-ups.
+    unsent: BTreeMap<usize, (Digest, Vec<FollowUp>)>,
     _serial: BTreeMap<Digest, Claimed<'a>>,
 }
 
@@ -83,10 +89,14 @@ impl KeyClaims {
         };
         let (turns, records) =
             (["serial_by", &config.group, serial_topic], [purpose, &owner, config.topic()]);
+        let inserts = stores.dedup.as_ref().and_then(|store| store.inserts());
+        let may_record = inserts.is_some() && config.handler == Handler::Function;
         Self {
             serial: config.serial_by.as_ref().and_then(|serial| space(turns, &serial.key, &stores.serial)),
             dedup: config.dedup.as_ref().and_then(|dedup| space(records, &dedup.key, &stores.dedup)),
-            insert: stores.dedup.as_ref().and_then(|store| store.insert()),
+            inserts,
+            keeper: stores.dedup.clone().filter(|_| may_record).map(Keeper),
+            on_fault: Box::new(on_fault),
             keep,
         }
     }
@@ -104,7 +114,9 @@ impl KeyClaims {
         }
         let claims = messages.iter().zip(is_busy).map(|(message, is_busy)| self.claim_once(message, is_busy));
         let (clearances, dedup) = try_join_all(claims).await?.into_iter().unzip();
-        Ok(JobClaims { all: self, clearances, dedup, _serial: serial })
+        let mut job = JobClaims { all: self, clearances, dedup, unsent: BTreeMap::new(), _serial: serial };
+        job.find_unsent(messages).await.inspect_err(|error| (self.on_fault)(error))?;
+        Ok(job)
     }
 
     async fn claim_once(&self, message: &Message, is_busy: bool) -> Result<(Clearance, Option<Claim<'_>>)> {
@@ -129,18 +141,59 @@ impl KeyClaims {
 }
 
 impl JobClaims<'_> {
-    /// Keeps only the messages that are to run, each with its record.
+    /// A job either runs the handler or only sends. Its first message decides, and those of the other kind wait.
+    async fn find_unsent(&mut self, messages: &[Message]) -> Result<()> {
+        let (Some(keeper), Some(space)) = (&self.all.keeper, &self.all.dedup) else { return Ok(()) };
+        let done =
+            messages.iter().enumerate().filter(|(index, _)| self.clearances[*index] == Clearance::Done);
+        let (places, keys): (Vec<usize>, Vec<Digest>) =
+            done.filter_map(|(index, message)| Some((index, space.digest(message)?))).unzip();
+        let mut kept = keeper.unsent(&keys).await?;
+        self.unsent = places
+            .into_iter()
+            .zip(keys)
+            .filter_map(|(index, key)| Some((index, (key, kept.remove(&key)?))))
+            .collect();
+
+        let runs = |clearance: &Clearance| matches!(clearance, Clearance::Granted | Clearance::Keyless);
+        let Some(first_unsent) = self.unsent.keys().next() else { return Ok(()) };
+        let sends = !self.clearances[..*first_unsent].iter().any(runs);
+        for (index, clearance) in self.clearances.iter_mut().enumerate() {
+            *clearance = match (self.unsent.contains_key(&index), sends) {
+                (true, true) => Clearance::Granted,
+                (true, false) => Clearance::Busy,
+                (false, true) if runs(clearance) => Clearance::Busy,
+                (false, _) => *clearance,
+            };
+        }
+        if !sends {
+            self.unsent.clear();
+        }
+        Ok(())
+    }
+
+    pub fn is_only_sending(&self) -> bool {
+        !self.unsent.is_empty()
+    }
+
+    /// Keeps only the messages that are to run, each with its record, or with the follow-ups that it has yet to send.
     pub fn admit(mut self, messages: &[Message], admitted: &[bool]) -> (Vec<Message>, Self) {
         let mut running = Vec::new();
         let claims = std::mem::take(&mut self.dedup);
-        for ((message, claim), _) in messages.iter().zip(claims).zip(admitted).filter(|(_, runs)| **runs) {
-            let record = |(statement, claim): (_, &Claim<'_>)| DoneRecord {
-                statement,
-                key: claim.key,
-                keep: self.all.keep,
-            };
-            let record = self.all.insert.zip(claim.as_ref()).map(record).map(Arc::new);
-            running.push(Message { record, ..message.clone() });
+        let recording = |key| Some(Arc::new(Recording::new(self.all.inserts?, key, self.all.keep)));
+        for (index, claim) in
+            claims.into_iter().enumerate().filter(|(index, _)| admitted.get(*index) == Some(&true))
+        {
+            let mut message = messages[index].clone();
+            message.recording = claim.as_ref().and_then(|claim| recording(claim.key));
+            if let Some((key, follow_ups)) = self.unsent.get(&index) {
+                message.recording = recording(*key).inspect(|recording| recording.hand_out());
+                message.content = Arc::new((*message.content).clone());
+                for follow_up in follow_ups {
+                    message.content.follow_ups.push(follow_up.clone());
+                }
+            }
+            running.push(message);
             self.dedup.push(claim);
         }
         (running, self)
@@ -155,18 +208,6 @@ impl JobClaims<'_> {
 }
 
 impl Stores {
-    pub(super) async fn warnings(&self) -> Vec<String> {
-        let mut warnings = Vec::new();
-        for store in self.serial.iter().chain(&self.dedup) {
-            match store.warning().await {
-                Ok(warning) => warnings.extend(warning),
-                // A store that is down holds the consumer, and some keep their settings to themselves.
-                Err(error) => tracing::debug!("cannot ask for the store's settings: {error}"),
-            }
-        }
-        warnings
-    }
-
     pub(super) async fn probe(&self) -> Result<()> {
         for store in self.serial.iter().chain(&self.dedup) {
             crate::dedup::probe(&**store).await?;

@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures_util::future::BoxFuture;
 use tokio_util::sync::CancellationToken;
@@ -22,6 +22,8 @@ use crate::sync::lock;
 use crate::trace;
 
 const MOST_FOR_A_MESSAGE: usize = 10_000;
+/// How long a follow-up's queue gets to appear. It may be this message's alone, so others must not wait for good.
+const UNROUTABLE_WAIT: Duration = Duration::from_secs(30);
 
 /// Opens one of the file's brokers by its name.
 pub(crate) type Opener = Box<dyn Fn(&str) -> BoxFuture<'static, Result<Arc<dyn Sink>>> + Send + Sync>;
@@ -42,10 +44,30 @@ struct Pending {
     index: usize,
     broker: String,
     message: Outgoing,
+    /// Whether it goes to the queue that its message names for a reply.
+    is_reply: bool,
+    since: Instant,
 }
 
-/// For each message of a job, why its follow-ups cannot be sent.
-type Failures = Vec<Option<String>>;
+impl Pending {
+    /// What becomes of its message, unless the send is worth repeating.
+    fn failure(&self, sent: &Sent) -> Option<Outcome> {
+        match sent {
+            Sent::Rejected(error) => Some(Outcome::retry(refusal(self, error))),
+            // Its caller has left, and running the handler again would not bring that back.
+            Sent::Deferred(error) if error.is_unroutable() && self.is_reply => {
+                Some(Outcome::dead(refusal(self, error)))
+            }
+            Sent::Deferred(error) if error.is_unroutable() && self.since.elapsed() > UNROUTABLE_WAIT => {
+                Some(Outcome::retry(refusal(self, error)))
+            }
+            _ => None,
+        }
+    }
+}
+
+/// For each message of a job, its outcome if its follow-ups cannot be sent.
+type Failures = Vec<Option<Outcome>>;
 
 impl FollowUpSender {
     pub fn new(config: &config::Consumer, own: Arc<dyn Sink>, open: Opener) -> Self {
@@ -72,7 +94,9 @@ impl FollowUpSender {
             if !attempt.acks(index, messages.len()) {
                 continue;
             } else if follow_ups.len() > MOST_FOR_A_MESSAGE {
-                failures[index] = Some(format!("a message may have {MOST_FOR_A_MESSAGE} follow-ups at most"));
+                failures[index] = Some(Outcome::retry(format_args!(
+                    "a message may have {MOST_FOR_A_MESSAGE} follow-ups at most"
+                )));
             } else {
                 pending.extend(self.prepare(index, message, follow_ups));
             }
@@ -81,12 +105,12 @@ impl FollowUpSender {
         let work = async move {
             stop.run_until_cancelled(sender.deliver(&mut pending, &mut failures)).await;
             for unconfirmed in pending {
-                failures[unconfirmed.index].get_or_insert("its follow-up was not confirmed".into());
+                failures[unconfirmed.index].get_or_insert(Outcome::retry("its follow-up was not confirmed"));
             }
             failures
         };
         let sent = AbortOnDropHandle::new(self.runtime.spawn(work.in_current_span())).await;
-        with_failures(attempt, sent.unwrap_or_else(|error| vec![Some(error.to_string()); count]))
+        with_failures(attempt, sent.unwrap_or_else(|error| vec![Some(Outcome::retry(error)); count]))
     }
 
     fn prepare(&self, index: usize, handled: &Message, follow_ups: Vec<FollowUp>) -> Vec<Pending> {
@@ -105,7 +129,10 @@ impl FollowUpSender {
             if !properties.contains_key(trace::PARENT) {
                 properties.extend(trace::context(handled).map(|(name, value)| (name.into(), value.into())));
             }
-            Pending { index, broker: broker.unwrap_or_else(|| self.own_broker.clone()), message }
+            let queue = message.routing_key.as_deref().unwrap_or(&message.content.topic);
+            let is_reply = handled.property("amqp.reply_to") == Some(queue);
+            let broker = broker.unwrap_or_else(|| self.own_broker.clone());
+            Pending { index, broker, message, is_reply, since: Instant::now() }
         };
         follow_ups.into_iter().map(prepare).collect()
     }
@@ -115,7 +142,7 @@ impl FollowUpSender {
         // All are checked before any is sent.
         for one in pending.iter() {
             if let Err(error) = self.sink(&one.broker).await.and_then(|sink| sink.check(&one.message)) {
-                failures[one.index].get_or_insert_with(|| refusal(one, &error));
+                failures[one.index].get_or_insert_with(|| Outcome::retry(refusal(one, &error)));
             }
         }
         for tries in 0.. {
@@ -141,23 +168,20 @@ impl FollowUpSender {
             Ok(sink) => self.problems.while_slow(&subject, sink.send(&messages, Patience::Endless)).await,
             Err(error) => vec![Sent::Rejected(error); messages.len()],
         };
-        match results
-            .iter()
-            .find(|sent| matches!(sent, Sent::Deferred(_) | Sent::Unknown(_)))
-            .and_then(Sent::error)
-        {
+        let (mut results, mut trouble) = (results.into_iter(), None);
+        pending.retain(|one| {
+            let Some(sent) = is_own(one).then(|| results.next()).flatten() else { return true };
+            if let Some(failure) = one.failure(&sent) {
+                failures[one.index].get_or_insert(failure);
+                return false;
+            }
+            trouble = trouble.take().or(sent.error().cloned());
+            sent.error().is_some()
+        });
+        match trouble {
             Some(error) => self.problems.report(&subject, error),
             None => self.problems.clear(&subject),
         }
-        let mut results = results.into_iter();
-        pending.retain(|one| match is_own(one).then(|| results.next()).flatten() {
-            Some(Sent::Confirmed) => false,
-            Some(Sent::Rejected(error)) => {
-                failures[one.index].get_or_insert_with(|| refusal(one, &error));
-                false
-            }
-            _ => true,
-        });
     }
 
     /// Fails only for good.
@@ -199,6 +223,6 @@ fn with_failures(attempt: Attempt, failures: Failures) -> Attempt {
         Attempt::Each(outcomes) if outcomes.len() == failures.len() => outcomes,
         other => return other,
     };
-    let outcome = |(own, failure): (Outcome, Option<String>)| failure.map_or(own, Outcome::retry);
+    let outcome = |(own, failure): (Outcome, Option<Outcome>)| failure.unwrap_or(own);
     Attempt::Each(outcomes.into_iter().zip(failures).map(outcome).collect())
 }

@@ -6,6 +6,7 @@ pub(crate) mod dispatcher;
 mod driver;
 mod follow_ups;
 mod holds;
+mod keeper;
 mod membership;
 mod session;
 
@@ -15,7 +16,7 @@ use std::time::{Duration, Instant};
 
 use futures_util::future::BoxFuture;
 use tokio::sync::watch;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tracing::Instrument;
 
@@ -27,7 +28,6 @@ use crate::handler::Handler;
 use crate::hold::{Cause, Hold, Scope, Unit};
 use crate::lifecycle::{Lifecycle, Machine};
 use crate::message::{Content, Message};
-use crate::problems::Warnings;
 use crate::sync::lock;
 use crate::trace::Tracer;
 pub(crate) use claims::Stores;
@@ -70,8 +70,6 @@ struct Shared {
     driver: Arc<Driver>,
     /// Set from a reload that changes the subscription, until the member has left to make the new one.
     must_rejoin: watch::Sender<bool>,
-    /// Those about its stores.
-    warnings: Warnings,
     source: Mutex<Option<Arc<dyn Source>>>,
     /// Ids of earlier sessions that still hold queues for a listener, and whose locks must not be freed.
     staying: Mutex<Vec<String>>,
@@ -112,7 +110,6 @@ impl Consumer {
             lifecycle,
             state_dir: file.state_dir.clone(),
             must_rejoin: watch::Sender::new(false),
-            warnings: Warnings::default(),
             source: Mutex::default(),
             staying: Mutex::default(),
             span: span.clone(),
@@ -205,7 +202,6 @@ impl Consumer {
             Err(_) => status.problems.push("asking for the lag: no answer in time".into()),
         }
         status.problems.extend(self.setup.borrow().follow_ups.problems.list());
-        status.warnings.extend(self.shared.warnings.list());
         status.warnings.extend(self.setup.borrow().handler.warnings());
         status
     }
@@ -232,7 +228,7 @@ async fn run(shared: Arc<Shared>, setups: watch::Receiver<Arc<Setup>>) {
     };
     tokio::select! {
         () = shared.lifecycle.until(is_over) => {}
-        () = check_stores(&shared, setups.clone()) => {}
+        () = tend(setups.clone()) => {}
         () = holds::keep_lifting(&shared, Cause::Breaker, setups.clone()) => {}
         () = holds::keep_lifting(&shared, Cause::Handler, setups.clone()) => {}
         () = holds::keep_lifting(&shared, Cause::Store, setups.clone()) => {}
@@ -240,13 +236,16 @@ async fn run(shared: Arc<Shared>, setups: watch::Receiver<Arc<Setup>>) {
     }
 }
 
-async fn check_stores(shared: &Shared, mut setups: watch::Receiver<Arc<Setup>>) {
+/// Never ends.
+async fn tend(mut setups: watch::Receiver<Arc<Setup>>) {
     loop {
-        let stores = setups.borrow_and_update().stores.clone();
-        stores.warnings().await.iter().for_each(|warning| shared.warnings.report(warning));
+        let (broker, config) = {
+            let setup = setups.borrow_and_update();
+            (setup.broker.clone(), setup.config.clone())
+        };
         tokio::select! {
             Ok(()) = setups.changed() => {}
-            () = sleep(Warnings::RECHECK) => {}
+            () = broker.tend(&config) => {}
         }
     }
 }

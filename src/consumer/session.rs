@@ -18,6 +18,7 @@ use crate::broker::{CloseResult, Source, Subscription};
 use crate::config::{self, KILL_WAIT};
 use crate::hold::Cause;
 use crate::identity::Identity;
+use crate::lifecycle::Machine;
 use crate::sync::lock;
 
 struct Session {
@@ -94,18 +95,12 @@ impl Session {
         &*self.parts[0].source
     }
 
-    /// None while all may run.
-    fn grace(&self, is_dissolved: bool) -> Option<Duration> {
-        let lifecycle = &self.parts[0].shared.lifecycle;
-        let may_run = |Part { shared, .. }: &Part| {
-            lifecycle.read(|machine| machine.may_run(&shared.unit))
+    fn must_drain(&self) -> bool {
+        !self.parts.iter().all(|Part { shared, .. }| {
+            shared.lifecycle.read(|machine| machine.may_run(&shared.unit))
                 && !*shared.must_rejoin.borrow()
                 && !shared.driver.read(Dispatcher::has_cut_off)
-        };
-        if lifecycle.read(|machine| machine.is_forced()) {
-            return Some(Duration::ZERO);
-        }
-        (is_dissolved || !self.parts.iter().all(may_run)).then(|| lifecycle.grace())
+        })
     }
 
     /// Ends once every consumer has drained, as one may not run or must subscribe anew. Says how long that took.
@@ -113,8 +108,8 @@ impl Session {
         let (mut phases, mut draining_since) = (self.parts[0].shared.lifecycle.watch(), None);
         loop {
             phases.mark_unchanged();
-            let grace = self.grace(dissolved.is_cancelled());
-            let steps: Vec<Step> = self.parts.iter().map(|part| part.step(grace)).collect();
+            let must_drain = dissolved.is_cancelled() || self.must_drain();
+            let steps: Vec<Step> = self.parts.iter().map(|part| part.step(must_drain)).collect();
 
             let is_running = steps.iter().all(|step| step.is_running);
             if is_running == draining_since.is_some() {
@@ -230,9 +225,19 @@ impl Part {
         });
     }
 
-    fn step(&self, grace: Option<Duration>) -> Step {
+    /// How long its running handlers get. Only a stop is in a hurry: otherwise each has its own timeout.
+    fn patience(&self) -> Duration {
+        let Shared { lifecycle, driver, .. } = &*self.shared;
+        match lifecycle.read(|machine| (machine.is_forced(), machine.is_stopping())) {
+            (true, _) => Duration::ZERO,
+            (_, true) => lifecycle.grace(),
+            _ => driver.read(|dispatcher| dispatcher.config().timeout.0) + KILL_WAIT,
+        }
+    }
+
+    fn step(&self, must_drain: bool) -> Step {
         let _span = self.shared.span.enter();
-        let mut step = self.shared.driver.step(grace);
+        let mut step = self.shared.driver.step(must_drain.then(|| self.patience()));
         step.holds.drain(..).for_each(|(cause, reason)| self.shared.hold(cause, reason));
         step
     }
@@ -255,10 +260,14 @@ impl Part {
     fn detach(&self, took: Duration) {
         let (driver, _span) = (&self.shared.driver, self.shared.span.enter());
         let stuck = driver.detach() as u64;
-        match stuck + driver.stats(|stats| stats.counts.cut_off) - self.cut_off_before {
+        let cut_off = driver.stats(|stats| stats.counts.cut_off) - self.cut_off_before;
+        self.shared.lifecycle.note_cut_off(cut_off);
+        let limit =
+            if self.shared.lifecycle.read(Machine::is_stopping) { "grace period" } else { "`timeout`" };
+        match stuck + cut_off {
             0 => info!("drained in {} ms", took.as_millis()),
             overran => self.mark_unclean(format_args!(
-                "the grace period ended with {overran} still running, which will run again"
+                "the {limit} ended with {overran} still running, which will run again"
             )),
         }
     }

@@ -1,6 +1,7 @@
 //! Claims on keys, and records of which are done. Knows no broker and no handler.
 
 mod claims;
+mod follow_ups;
 pub(crate) mod key;
 mod postgres;
 #[cfg(feature = "redis")]
@@ -12,6 +13,7 @@ use std::time::Duration;
 use futures_util::future::BoxFuture;
 
 use crate::error::Result;
+use crate::message::Inserts;
 pub(crate) use claims::{Claim, Claimed, Claims};
 use key::Digest;
 
@@ -28,14 +30,33 @@ pub(crate) trait Store: Send + Sync {
         Box::pin(std::future::ready(Ok(false)))
     }
 
-    /// Why it may forget records before their time, if it says so.
-    fn warning(&self) -> BoxFuture<'_, Result<Option<String>>> {
-        Box::pin(std::future::ready(Ok(None)))
+    /// Fails if it may forget records before their time.
+    fn check(&self) -> BoxFuture<'_, Result<()>> {
+        Box::pin(std::future::ready(Ok(())))
     }
 
-    /// The statement by which a handler records a digest as done, for some milliseconds.
-    fn insert(&self) -> Option<&'static str> {
+    /// Only an SQL store has these, and so only one of those has follow-ups to keep.
+    fn inserts(&self) -> Option<Inserts> {
         None
+    }
+
+    /// The rows of follow-ups that are kept for these keys.
+    fn follow_ups<'a>(&'a self, _keys: &'a [Digest]) -> BoxFuture<'a, Result<Vec<Vec<u8>>>> {
+        Box::pin(std::future::ready(Ok(Vec::new())))
+    }
+
+    /// Keeps the row if the key is recorded as done. Unless it `replaces`, a row that is there stays instead.
+    fn keep_follow_ups<'a>(
+        &'a self,
+        _key: Digest,
+        _row: &'a [u8],
+        _replaces: bool,
+    ) -> BoxFuture<'a, Result<()>> {
+        Box::pin(std::future::ready(Ok(())))
+    }
+
+    fn forget_follow_ups<'a>(&'a self, _keys: &'a [Digest]) -> BoxFuture<'a, Result<()>> {
+        Box::pin(std::future::ready(Ok(())))
     }
 }
 
@@ -64,8 +85,9 @@ pub(crate) enum Verdict {
     Busy,
 }
 
-/// Succeeds if the store takes a write.
+/// Succeeds if the store takes a write, and would keep it.
 pub(crate) async fn probe(store: &dyn Store) -> Result<()> {
+    store.check().await?;
     let finished = vec![key::digest(&[b"probe"])];
     store.round(&Round { finished, keep: Duration::from_millis(1), ..Round::default() }).await.map(drop)
 }

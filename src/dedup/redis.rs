@@ -1,6 +1,6 @@
 //! Claims and records in Redis: one string for each key, which holds its holder or `done`.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
@@ -13,11 +13,14 @@ use tokio::sync::Mutex;
 
 use super::{Round, Store, Verdict};
 use crate::config::RedisUrl;
-use crate::error::{Context, Result};
+use crate::error::{Context, Error, Result};
+use crate::sync::lock;
 
 /// The number is the format's version.
 const PREFIX: &str = "mqrun:1:";
 const TIMEOUT: Option<Duration> = Some(Duration::from_secs(4));
+
+const CHECK_LASTS: Duration = Duration::from_secs(5);
 
 const ROUND: &str = "
 local holder, keep, lease = ARGV[1], ARGV[2], ARGV[3]
@@ -47,6 +50,8 @@ pub(crate) struct Redis {
     master: ConnectionInfo,
     script: Script,
     connection: Mutex<Option<MultiplexedConnection>>,
+    /// When it was last found to evict nothing.
+    checked_at: std::sync::Mutex<Option<Instant>>,
 }
 
 impl Redis {
@@ -54,7 +59,13 @@ impl Redis {
         // The error says only that the program has chosen a provider already.
         drop(rustls::crypto::aws_lc_rs::default_provider().install_default());
         let master = server.master.0.as_str().into_connection_info().context(server)?;
-        Ok(Self { server: server.clone(), master, script: Script::new(ROUND), connection: Mutex::default() })
+        Ok(Self {
+            server: server.clone(),
+            master,
+            script: Script::new(ROUND),
+            connection: Mutex::default(),
+            checked_at: Default::default(),
+        })
     }
 
     async fn client(&self) -> RedisResult<Client> {
@@ -109,9 +120,22 @@ impl Redis {
     }
 }
 
+/// None if it evicts nothing, or keeps its settings to itself.
+async fn eviction_policy(mut connection: MultiplexedConnection) -> RedisResult<Option<String>> {
+    let memory: redis::InfoDict = match redis::cmd("INFO").arg("memory").query_async(&mut connection).await {
+        Err(error) if matches!(error.code(), Some("NOPERM" | "ERR")) => return Ok(None),
+        answer => answer?,
+    };
+    let has_limit = memory.get::<u64>("maxmemory") != Some(0);
+    Ok(memory.get::<String>("maxmemory_policy").filter(|policy| has_limit && policy != "noeviction"))
+}
+
 impl Store for Redis {
     fn round<'a>(&'a self, round: &'a Round<'a>) -> BoxFuture<'a, Result<Vec<Verdict>>> {
         async move {
+            if !round.wanted.is_empty() {
+                self.check().await?;
+            }
             let answers = self.ask(async |connection| self.invoke(round, connection).await).await?;
             let verdict = |answer| match answer {
                 0 => Verdict::Granted,
@@ -124,21 +148,20 @@ impl Store for Redis {
     }
 
     /// Each key has a time to live, so the `volatile-` policies evict them too.
-    fn warning(&self) -> BoxFuture<'_, Result<Option<String>>> {
+    fn check(&self) -> BoxFuture<'_, Result<()>> {
         async {
-            let ask =
-                async |mut connection| redis::cmd("INFO").arg("memory").query_async(&mut connection).await;
-            let memory: redis::InfoDict = self.ask(ask).await?;
-            let has_limit = memory.get::<u64>("maxmemory") != Some(0);
-            let policy =
-                memory.get::<String>("maxmemory_policy").filter(|policy| has_limit && policy != "noeviction");
-            Ok(policy.map(|policy| {
-            format!(
-                "{} has the maxmemory-policy {policy}, so when it is full it forgets claims and records, and \
-                 messages run again; set it to noeviction",
-                self.server
-            )
-        }))
+            if lock(&self.checked_at).is_some_and(|at| at.elapsed() < CHECK_LASTS) {
+                return Ok(());
+            }
+            if let Some(policy) = self.ask(eviction_policy).await? {
+                return Err(Error::failed(format!(
+                    "{} has the maxmemory-policy {policy}, so when it is full it would forget claims and records, and \
+                     messages would run again; set it to noeviction, or use another store",
+                    self.server
+                )));
+            }
+            *lock(&self.checked_at) = Some(Instant::now());
+            Ok(())
         }
         .boxed()
     }

@@ -7,10 +7,11 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 
 use super::key::Digest;
-use super::{ROUND_KEYS, Round, Store, Verdict, postgres};
+use super::{ROUND_KEYS, Round, Store, Verdict, follow_ups, postgres};
 use crate::database::row::millis;
 use crate::database::{Database, Dialect, Session, Statement, sql};
 use crate::error::Result;
+use crate::message::Inserts;
 
 const INSERT_DONE: &str = "INSERT INTO mqrun_done (digest, ends_at) VALUES ";
 
@@ -68,13 +69,35 @@ impl Store for Database {
         .boxed()
     }
 
-    /// It fails on a record that is there, which is what rolls back a second run.
-    fn insert(&self) -> Option<&'static str> {
-        static INSERTS: LazyLock<[String; 3]> = LazyLock::new(|| {
-            [(Dialect::Sqlite, "?", "?"), (Dialect::MySql, "?", "?"), (Dialect::Postgres, "$1", "$2")]
-                .map(|(dialect, digest, keep)| format!("{INSERT_DONE}({digest}, {} + {keep})", dialect.now()))
+    /// The first fails on a record that is there, which is what rolls back a second run.
+    fn inserts(&self) -> Option<Inserts> {
+        static INSERTS: LazyLock<[[String; 2]; 3]> = LazyLock::new(|| {
+            [(Dialect::Sqlite, "?", "?"), (Dialect::MySql, "?", "?"), (Dialect::Postgres, "$1", "$2")].map(
+                |(dialect, bytes, keep)| {
+                    let values = format!("{bytes}, {} + {keep})", dialect.now());
+                    [format!("{INSERT_DONE}({values}"), format!("{}{values}", follow_ups::INSERT)]
+                },
+            )
         });
-        Some(self.dialect.pick(INSERTS.each_ref()).as_str())
+        let [done, follow_ups] = self.dialect.pick(INSERTS.each_ref());
+        Some(Inserts { done, follow_ups })
+    }
+
+    fn follow_ups<'a>(&'a self, keys: &'a [Digest]) -> BoxFuture<'a, Result<Vec<Vec<u8>>>> {
+        async { Ok(follow_ups::read(self, keys).await?.into_iter().map(|(_, row)| row).collect()) }.boxed()
+    }
+
+    fn keep_follow_ups<'a>(
+        &'a self,
+        key: Digest,
+        row: &'a [u8],
+        replaces: bool,
+    ) -> BoxFuture<'a, Result<()>> {
+        follow_ups::keep(self, key, row, replaces).boxed()
+    }
+
+    fn forget_follow_ups<'a>(&'a self, keys: &'a [Digest]) -> BoxFuture<'a, Result<()>> {
+        async { follow_ups::remove(self, &follow_ups::read(self, keys).await?).await }.boxed()
     }
 }
 

@@ -8,6 +8,7 @@ mod http;
 mod listener;
 mod worker;
 
+use std::collections::BTreeSet;
 use std::pin::Pin;
 
 use crate::config::StartFrom;
@@ -64,6 +65,20 @@ impl Attempt {
             Outcome::Dead { error } => Some(("dead", error.clone())),
             Outcome::Unreachable { error } => Some(("unreachable", error.clone())),
         }
+    }
+
+    /// For an `ordered` batch: whatever stands behind a failure in its queue has failed too, and so runs again after it.
+    pub fn in_order(mut self, messages: &[Message]) -> Self {
+        let Self::Each(outcomes) = &mut self else { return self };
+        let mut failed_queues = BTreeSet::new();
+        for (outcome, message) in outcomes.iter_mut().zip(messages) {
+            if failed_queues.contains(&message.queue) {
+                *outcome = Outcome::retry("an earlier message of its queue failed");
+            } else if matches!(outcome, Outcome::Retry { .. } | Outcome::Unreachable { .. }) {
+                failed_queues.insert(message.queue);
+            }
+        }
+        self
     }
 
     /// Whether it acks this one of `count` messages.

@@ -5,6 +5,7 @@
 mod machine;
 
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -23,6 +24,9 @@ pub(crate) struct Lifecycle {
     pub flag: RunFlag,
     grace: Arc<Mutex<Duration>>,
     problems: Arc<Mutex<Vec<Error>>>,
+    remarks: Arc<Mutex<Vec<String>>>,
+    /// The handlers that the stop has cut off.
+    cut_off: Arc<AtomicU64>,
     /// Each unit's last drain that left something undone.
     unclean_drains: Arc<Mutex<BTreeMap<Unit, (Instant, String)>>>,
 }
@@ -34,6 +38,8 @@ impl Lifecycle {
             flag,
             grace: Arc::new(grace.into()),
             problems: Arc::default(),
+            remarks: Arc::default(),
+            cut_off: Arc::default(),
             unclean_drains: Arc::default(),
         }
     }
@@ -106,6 +112,27 @@ impl Lifecycle {
         if self.read(Machine::is_stopping) {
             lock(&self.problems).push(Error::unclean(text));
         }
+    }
+
+    /// What a clean stop leaves behind, for the log and for the command that waits for it.
+    pub fn remark(&self, text: String) {
+        warn!("{text}");
+        lock(&self.remarks).push(text);
+    }
+
+    pub fn remarks(&self) -> Vec<String> {
+        lock(&self.remarks).clone()
+    }
+
+    /// Counts them only during a stop.
+    pub fn note_cut_off(&self, handlers: u64) {
+        if self.read(Machine::is_stopping) {
+            self.cut_off.fetch_add(handlers, Relaxed);
+        }
+    }
+
+    pub fn cut_off(&self) -> u64 {
+        self.cut_off.load(Relaxed)
     }
 
     /// Also keeps it for the command that waits for this drain.

@@ -3,10 +3,11 @@
 mod follow_up;
 mod outcome;
 mod outgoing;
+mod record;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use base64::Engine;
 use bytes::Bytes;
@@ -18,6 +19,8 @@ pub(crate) use outcome::Outcome;
 pub use outcome::{BatchResult, Failure};
 pub use outgoing::Outgoing;
 pub(crate) use outgoing::Route;
+pub use record::DoneRecord;
+pub(crate) use record::{Inserts, Recording};
 
 /// The largest body that mqrun sends or, after decompression, hands to a handler.
 pub(crate) const MAX_BODY: usize = 64 << 20;
@@ -40,35 +43,7 @@ pub struct Message {
     pub(crate) attempt: u32,
     /// The same for all messages of one queue.
     pub(crate) queue: u32,
-    pub(crate) record: Option<Arc<DoneRecord>>,
-}
-
-/// The row that marks a message as done for `dedup`.
-///
-/// A handler that inserts it in its own transaction, in the store's database, takes effect exactly
-/// once: after a crash either both are there or neither is, and a second insert fails.
-#[derive(Clone, Debug)]
-pub struct DoneRecord {
-    pub(crate) statement: &'static str,
-    pub(crate) key: [u8; 32],
-    pub(crate) keep: Duration,
-}
-
-impl DoneRecord {
-    /// An INSERT in the store's SQL. Bind [`key`](Self::key), then [`keep_millis`](Self::keep_millis).
-    pub fn statement(&self) -> &'static str {
-        self.statement
-    }
-
-    /// The statement's first value.
-    pub fn key(&self) -> &[u8] {
-        &self.key
-    }
-
-    /// The statement's second value.
-    pub fn keep_millis(&self) -> i64 {
-        self.keep.as_millis() as i64
-    }
+    pub(crate) recording: Option<Arc<Recording>>,
 }
 
 pub(crate) type Properties = BTreeMap<String, String>;
@@ -168,7 +143,7 @@ impl Content {
 
 impl Message {
     pub(crate) fn new(content: Content, attempt: u32) -> Self {
-        Self { content: Arc::new(content), attempt, queue: 0, record: None }
+        Self { content: Arc::new(content), attempt, queue: 0, recording: None }
     }
 
     /// The start of its body, for people.
@@ -245,11 +220,6 @@ impl Message {
     /// The producer's properties, without those that the broker keeps for itself.
     pub fn properties(&self) -> impl Iterator<Item = (&str, &str)> {
         self.content.properties().iter().map(|(name, value)| (name.as_str(), value.as_str()))
-    }
-
-    /// None unless the consumer has `dedup` on an SQL store, and this message has its key.
-    pub fn done_record(&self) -> Option<&DoneRecord> {
-        self.record.as_deref()
     }
 
     /// Has mqrun send this to the consumer's broker, once the handler has succeeded and before the ack. A send that

@@ -21,6 +21,9 @@ pub(crate) struct Status {
     pub outboxes: Vec<OutboxStatus>,
     #[serde(skip)]
     pub is_forced: bool,
+    /// The handlers that the stop has cut off.
+    #[serde(skip)]
+    pub cut_off: u64,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -24,8 +24,8 @@ const PATIENCE: Duration = Duration::from_secs(10);
 
 /// A broker with its outbox.
 pub(crate) struct Outbox {
-    name: String,
-    broker: Arc<dyn Broker>,
+    pub name: String,
+    pub broker: Arc<dyn Broker>,
     database: Arc<Database>,
     problems: Problems,
 }
@@ -95,6 +95,10 @@ impl Broker for Outbox {
 
     fn member_suffix(&self) -> &'static str {
         self.broker.member_suffix()
+    }
+
+    fn tend<'a>(&'a self, config: &'a crate::config::Consumer) -> BoxFuture<'a, ()> {
+        self.broker.tend(config)
     }
 
     fn admin(self: Arc<Self>, config: crate::config::Consumer) -> Box<dyn Admin> {

@@ -5,6 +5,7 @@ mod output;
 mod program;
 mod table;
 
+use std::collections::BTreeSet;
 use std::io;
 use std::process::{ExitStatus, Stdio};
 use std::time::Duration;
@@ -140,6 +141,41 @@ impl Child {
         Ok(())
     }
 
+    /// Signals the main process, and each other one once its parent has gone. Ends when the whole group has.
+    ///
+    /// A program such as Celery lets its children finish, and loses their work if they get the signal too.
+    pub async fn end_in_turn(&mut self, signal: Signal) -> Result<()> {
+        let mut signalled = BTreeSet::new();
+        for looks in 0.. {
+            if self.is_id_reused() {
+                break;
+            }
+            let members = table::live_members(self.pid).context("cannot list the processes")?;
+            for pid in table::next_to_signal(&members, &signalled) {
+                signalled.insert(pid);
+                match kill(pid, signal) {
+                    // Another user's is its parent's to stop, as under sudo.
+                    Err(Errno::ESRCH | Errno::EPERM) => {}
+                    sent => sent.context(format_args!("cannot send {signal}"))?,
+                }
+            }
+            if members.is_empty() {
+                break;
+            } else if looks == 0 {
+                // A suspended process could not act on it.
+                self.signal_group(Signal::SIGCONT)?;
+            }
+            sleep(backoff(looks, Duration::from_millis(1), Duration::from_millis(20))).await;
+        }
+        // For any that /proc does not show.
+        self.signal_group(signal)?;
+        self.until_gone().await
+    }
+
+    pub fn has_exited(&self) -> bool {
+        self.exited
+    }
+
     /// Kills the whole group and waits until it is gone.
     pub async fn kill(&mut self) -> Result<()> {
         self.signal_group(Signal::SIGKILL)?;
@@ -147,7 +183,7 @@ impl Child {
         timeout(KILL_WAIT, self.until_gone()).await.map_err(stuck)?
     }
 
-    pub fn signal_group(&self, signal: Signal) -> Result<()> {
+    fn signal_group(&self, signal: Signal) -> Result<()> {
         if self.is_id_reused() {
             return Ok(());
         }
@@ -175,8 +211,7 @@ impl Child {
             return false;
         }
         // Zombies stay in their group for as long as init leaves them unreaped.
-        table::processes()
-            .map_or(true, |mut all| all.any(|process| process.group == self.pid && !process.is_zombie))
+        table::live_members(self.pid).map_or(true, |members| !members.is_empty())
     }
 }
 

@@ -34,6 +34,26 @@ pub(super) fn processes() -> io::Result<impl Iterator<Item = Entry>> {
     }))
 }
 
+pub(super) fn live_members(group: Pid) -> io::Result<Vec<Entry>> {
+    Ok(processes()?.filter(|process| process.group == group && !process.is_zombie).collect())
+}
+
+/// Those with no parent among the members. A shell passes no signal on, so its children come with it, and after it.
+pub(super) fn next_to_signal(members: &[Entry], signalled: &BTreeSet<Pid>) -> Vec<Pid> {
+    let waiting = || members.iter().filter(|member| !signalled.contains(&member.pid));
+    let is_topmost = |member: &&Entry| members.iter().all(|other| other.pid != member.parent);
+    let mut next: Vec<Pid> = waiting().filter(is_topmost).map(|member| member.pid).collect();
+    let mut index = 0;
+    while let Some(&pid) = next.get(index) {
+        let program = std::fs::read_link(format!("/proc/{pid}/exe"));
+        if program.is_ok_and(|program| crate::text::is_shell(&program.to_string_lossy())) {
+            next.extend(waiting().filter(|member| member.parent == pid).map(|member| member.pid));
+        }
+        index += 1;
+    }
+    next
+}
+
 /// The resident bytes of a process and of all that its main thread has started, such as the program behind a shell.
 pub(crate) fn resident_bytes(pid: Pid) -> u64 {
     // One that has exited meanwhile takes no memory.

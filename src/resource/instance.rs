@@ -33,6 +33,11 @@ impl Instance {
         self.begun
     }
 
+    /// Whether its `command` has ended by itself.
+    pub fn has_ended(&self, node: &Node) -> bool {
+        node.config.command.is_some() && self.child.as_ref().is_none_or(Child::has_exited)
+    }
+
     pub fn pid(&self, node: &Node) -> Option<nix::unistd::Pid> {
         self.child.as_ref().filter(|_| node.config.command.is_some()).map(Child::pid)
     }
@@ -136,10 +141,7 @@ impl Instance {
             if config.command.is_some() && config.stop.command.is_some() && asked.is_ok() {
                 child.wait().await?;
             }
-            child.signal_group(config.stop_signal())?;
-            // A suspended process could not act on it.
-            child.signal_group(nix::sys::signal::SIGCONT)?;
-            child.until_gone().await?;
+            child.end_in_turn(config.stop_signal()).await?;
         }
         if let (Some(gateway), None, Some(_), Ok(())) =
             (&node.gateway, &config.command, &config.stop.command, &asked)

@@ -149,7 +149,11 @@ impl ResourceTask {
                 )));
                 return false;
             }
-            self.all.lifecycle.until(|machine| machine.is_drained(&self.users())).await;
+            tokio::select! {
+                () = self.all.lifecycle.until(|machine| machine.is_drained(&self.users())) => {}
+                // It is gone already, and a handler may be waiting for it to come back.
+                () = self.all.lifecycle.grace_period(), if instance.has_ended(&self.node) => {}
+            }
             if instance.has_begun()
                 && let Err(error) = instance.stop(&self.node).await
             {

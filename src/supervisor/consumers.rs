@@ -28,6 +28,8 @@ use crate::trace::{self, Tracer};
 pub(super) struct Consumers {
     plan: Mutex<Arc<Plan>>,
     consumers: Mutex<IndexMap<String, Consumer>>,
+    /// Consumers as they were before a reload, each with what it needed then, while a handler of theirs may still run.
+    earlier: Mutex<Vec<(String, Consumer, BTreeSet<String>)>>,
     /// By the names of their consumers.
     memberships: Mutex<BTreeMap<Vec<String>, Membership>>,
     /// A follow-up can open another broker at any time.
@@ -70,6 +72,7 @@ impl Consumers {
         Self {
             plan: Arc::new(plan).into(),
             consumers: Mutex::default(),
+            earlier: Mutex::default(),
             memberships: Mutex::default(),
             backends: Arc::default(),
             outboxes: OnceLock::new(),
@@ -153,6 +156,12 @@ impl Consumers {
             }
         }
 
+        let mut earlier = self.with_needs();
+        earlier.retain(|(name, consumer, needs)| {
+            plan.needs.get(name) != Some(needs)
+                && (old.needs.contains_key(name) || consumer.counts().running > 0)
+        });
+        *lock(&self.earlier) = earlier;
         self.lifecycle.set_grace(plan.file.grace.0);
         enrol(&plan, &self.lifecycle);
         let before: Vec<(Unit, CancellationToken)> = lock(&self.consumers)
@@ -185,6 +194,15 @@ impl Consumers {
         };
         tokio::join!(old_workers, join_all(running.iter().map(Consumer::rejoined)));
         Ok(())
+    }
+
+    /// Every consumer that may have a running handler, with what that handler needs.
+    fn with_needs(&self) -> Vec<(String, Consumer, BTreeSet<String>)> {
+        let (plan, mut all) = (self.plan(), lock(&self.earlier).clone());
+        for (name, consumer) in lock(&self.consumers).iter() {
+            all.extend(plan.needs.get(name).map(|needs| (name.clone(), consumer.clone(), needs.clone())));
+        }
+        all
     }
 
     /// Safe to cancel: a set-up that is dropped closes its handler.
@@ -228,7 +246,7 @@ impl Consumers {
             config::Handler::Http(http) => Handler::Http(Http::new(http, is_batched)?.into()),
             config::Handler::Listener(_) => Handler::Listener(self.gateways.listener(name, &config)?),
             config::Handler::Forward(forward) => {
-                let sink = backends.broker(file, &forward.broker).await?;
+                let sink = backends.lasting_sink(file, &forward.broker).await?;
                 Handler::Forward(Forward::new(sink, Destination::Fixed(forward.clone())))
             }
         });
@@ -248,7 +266,8 @@ impl Consumers {
             async move { resources.checkup(&needs).await }.boxed()
         });
         let admin = Arc::new(broker.clone().admin(config.clone()).into());
-        let (follow_ups, tracer) = (self.follow_up_sender(&config, broker.clone()), self.tracer.clone());
+        let follow_ups = self.follow_up_sender(&config, backends.lasting_sink(file, &config.broker).await?);
+        let tracer = self.tracer.clone();
         let _in_use = unused.drop_guard();
         Ok(Setup { config, broker, admin, stores, handler, follow_ups, tracer, checkup, closed, _in_use })
     }
@@ -260,7 +279,7 @@ impl Consumers {
             let (plan, backends, name) = (plan.clone(), backends.clone(), name.to_owned());
             async move {
                 plan.file.choose_broker(Some(&name))?;
-                Ok(backends.lock().await.broker(&plan.file, &name).await? as Arc<dyn Sink>)
+                backends.lock().await.lasting_sink(&plan.file, &name).await
             }
             .boxed()
         };
@@ -314,20 +333,42 @@ impl Consumers {
     pub async fn close(&self) -> Option<BTreeSet<String>> {
         self.teardown.cancel();
         self.closers.close();
+        self.remark_on_outboxes().await;
         let backends = std::mem::take(&mut *self.backends.lock().await);
         tokio::join!(self.closers.wait(), backends.close());
 
-        let (plan, mut used) = (self.plan(), None);
-        // A listener ends with its program.
-        let is_blocked = |consumer: &Consumer| consumer.counts().running > 0 && !consumer.has_listener();
-        for (name, _) in lock(&self.consumers).iter().filter(|(_, consumer)| is_blocked(consumer)) {
+        let (mut used, mut blocked) = (None, BTreeSet::new());
+        for (name, consumer, needs) in self.with_needs() {
+            // A listener ends with its program.
+            if consumer.counts().running > 0 && !consumer.has_listener() {
+                blocked.insert(name);
+                used.get_or_insert_with(BTreeSet::new).extend(needs);
+            }
+        }
+        for name in blocked {
             self.lifecycle.mark_unclean(format_args!(
                 "consumer {name}: a handler is blocking its thread and cannot be cut off"
             ));
-            let needs = plan.needs.get(name).into_iter().flatten().cloned();
-            used.get_or_insert_with(BTreeSet::new).extend(needs);
         }
         used
+    }
+
+    async fn remark_on_outboxes(&self) {
+        let plan = self.plan();
+        for outbox in self.outboxes().iter().filter(|outbox| plan.file.sends_locally(&outbox.name)) {
+            let status = outbox.status().await;
+            let count = match status.waiting.zip(status.set_aside) {
+                Some((0, 0)) => continue,
+                Some((waiting, set_aside)) => (waiting + set_aside).to_string(),
+                None => "an unknown number of".into(),
+            };
+            self.lifecycle.remark(format!(
+                "{count} sends to broker {} are only in the `local` outbox; keep the state folder {}, and run on it again \
+                 to send them",
+                outbox.name,
+                plan.file.state_dir.display()
+            ));
+        }
     }
 }
 

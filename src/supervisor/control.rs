@@ -2,7 +2,7 @@
 
 use std::io::ErrorKind;
 use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -24,7 +24,15 @@ use crate::state_dir::SocketPath;
 
 const MAX_REQUEST_BYTES: usize = 16 << 10;
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Addressed {
+    /// The file whose instance is meant. Two files in one folder have the same state folder.
+    pub file: Option<String>,
+    #[serde(flatten)]
+    pub request: Request,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(tag = "command", rename_all = "lowercase")]
 pub(crate) enum Request {
     Stop {
@@ -57,6 +65,8 @@ pub(crate) struct Reply {
     pub error: Option<String>,
     /// For `skip`, whether the instance has the message.
     pub is_found: bool,
+    /// What a stop has left behind.
+    pub remarks: Vec<String>,
     pub status: Status,
 }
 
@@ -142,7 +152,11 @@ async fn answer(mut stream: UnixStream, operator: Arc<Operator>, ending: Ending)
     let mut lines = Lines::new(&mut stream, MAX_REQUEST_BYTES);
     let Some(line) = timeout(Duration::from_secs(10), lines.next()).await?? else { return Ok(()) };
     let request = serde_json::from_slice(line.bytes);
-    let depth = if matches!(request, Ok(Request::Status)) { Depth::Group } else { Depth::Counts };
+    let depth = if matches!(request, Ok(Addressed { request: Request::Status, .. })) {
+        Depth::Group
+    } else {
+        Depth::Counts
+    };
     let result = match request {
         _ if line.cut => Err(Error::invalid("the command is longer than 16 KiB")),
         Ok(request) => carry_out(request, &operator, ending).await,
@@ -152,12 +166,33 @@ async fn answer(mut stream: UnixStream, operator: Arc<Operator>, ending: Ending)
         exit_code: result.as_ref().map_or_else(Error::exit_code, |_| 0),
         is_found: matches!(result, Ok(true)),
         error: result.err().map(|error| error.to_string()),
+        remarks: operator.lifecycle.remarks(),
         status: operator.status(depth).await,
     };
     stream.write_all(&[serde_json::to_vec(&reply)?, b"\n".into()].concat()).await
 }
 
-async fn carry_out(request: Request, operator: &Operator, mut ending: Ending) -> Result<bool> {
+/// The same name is enough, since a deploy may put a new copy of the file in another folder.
+fn check_file(meant: &Path, own: &Path) -> Result<()> {
+    let is_other = |own: &PathBuf| meant.canonicalize().is_ok_and(|meant| meant != *own);
+    if meant.file_name() == own.file_name() || !own.canonicalize().is_ok_and(|own| is_other(&own)) {
+        return Ok(());
+    }
+    Err(Error::failed(format!(
+        "the instance on this state folder runs {}, and not {}; give each file a `state_dir` of its own",
+        own.display(),
+        meant.display()
+    )))
+}
+
+async fn carry_out(
+    Addressed { file, request }: Addressed,
+    operator: &Operator,
+    mut ending: Ending,
+) -> Result<bool> {
+    if let Some(meant) = file {
+        check_file(Path::new(&meant), &operator.consumers.plan().file.path)?;
+    }
     let done = match request {
         Request::Stop { force } => {
             info!("got the stop command");

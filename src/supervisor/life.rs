@@ -54,6 +54,7 @@ pub(super) async fn live(plan: Plan, mut parts: Parts) -> Result<Ended> {
         tracing::warn!("cannot raise the limit on open files: {error}");
     }
     let lock = Lock::take(&plan.file.state_dir).await?;
+    let announcement = crate::whereabouts::announce(&plan.file);
     let socket = control::Server::bind(&plan.file.state_dir)?;
     let mut place = Place { cwd: plan.file.folder.clone(), env: BTreeMap::new() };
     let run_file = RunFile::create(&plan.file.state_dir.join("run"), &mut place.env)?;
@@ -118,6 +119,7 @@ pub(super) async fn live(plan: Plan, mut parts: Parts) -> Result<Ended> {
     );
     // The folder is free before `mqrun stop` returns, so that a start can follow at once.
     let replies = socket.close();
+    drop(announcement);
     drop(lock);
     result.send_replace(Some(ended.clone()));
     replies.await;

@@ -29,6 +29,7 @@ impl Observed for Operator {
                 problems: self.consumers.problems.list(),
                 resources: self.resources.status(),
                 is_forced: machine.is_forced(),
+                cut_off: self.lifecycle.cut_off(),
                 consumers,
                 outboxes,
             }

@@ -9,6 +9,7 @@ use std::time::Duration;
 use opentelemetry::propagation::TextMapPropagator;
 use opentelemetry::trace::{SpanKind, Status, TraceContextExt, Tracer as _, TracerProvider};
 use opentelemetry::{Context, KeyValue};
+use opentelemetry_otlp::WithHttpConfig;
 use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::error::OTelSdkResult;
 use opentelemetry_sdk::propagation::TraceContextPropagator;
@@ -17,6 +18,7 @@ use tracing::warn;
 
 use super::{PARENT, STATE, Span, Tracer};
 use crate::config::{self, Kind};
+use crate::error::{Context as _, Error, Result};
 use crate::message::Message;
 use crate::problems::Problems;
 
@@ -38,6 +40,35 @@ fn exporter_variable(name: &str) -> Option<String> {
         .or_else(|| variable(&format!("OTEL_EXPORTER_OTLP_{name}")))
 }
 
+/// The SDK does not read the variables for certificates. None if they are not set.
+fn client_with_certificates() -> Result<Option<reqwest::blocking::Client>> {
+    let read = |name: &str| {
+        let subject = format!("OTEL_EXPORTER_OTLP_{name}");
+        exporter_variable(name).map(|path| std::fs::read(path).context(subject)).transpose()
+    };
+    let (authorities, certificate, key) =
+        (read("CERTIFICATE")?, read("CLIENT_CERTIFICATE")?, read("CLIENT_KEY")?);
+    if authorities.is_none() && certificate.is_none() {
+        return Ok(None);
+    }
+    let timeout = exporter_variable("TIMEOUT").and_then(|millis| millis.parse().ok()).unwrap_or(10_000);
+    let mut client = reqwest::blocking::Client::builder().timeout(Duration::from_millis(timeout));
+    if let Some(pem) = authorities {
+        client = client.tls_certs_only(
+            reqwest::Certificate::from_pem_bundle(&pem).context("the collector's certificate")?,
+        );
+    }
+    if let Some(certificate) = certificate {
+        let pem = [certificate, key.unwrap_or_default()].join(&b'\n');
+        client =
+            client.identity(reqwest::Identity::from_pem(&pem).context("the client's certificate and key")?);
+    }
+    // A blocking client cannot be made on a runtime's thread.
+    let built =
+        std::thread::spawn(|| client.build()).join().map_err(|_| Error::failed("cannot set up HTTP"))?;
+    built.map(Some).context("cannot set up HTTP")
+}
+
 impl Otlp {
     /// The variables may be meant for mqrun's children, so what it cannot do is only a warning.
     pub fn from_environment(problems: &Arc<Problems>) -> Option<Self> {
@@ -53,7 +84,13 @@ impl Otlp {
             );
             return None;
         }
-        let exporter = opentelemetry_otlp::SpanExporter::builder().with_http().build();
+        let mut exporter = opentelemetry_otlp::SpanExporter::builder().with_http();
+        if let Some(client) =
+            client_with_certificates().inspect_err(|error| warn!("no traces are exported: {error}")).ok()?
+        {
+            exporter = exporter.with_http_client(client);
+        }
+        let exporter = exporter.build();
         let report = |error: &_| format!("{error}").replace(&endpoint, "the endpoint");
         let exporter =
             exporter.inspect_err(|error| warn!("no traces are exported: {}", report(error))).ok()?;

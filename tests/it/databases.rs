@@ -244,3 +244,34 @@ fn the_manuals_inserts_keep_backslashes() {
         assert_eq!(site.seen()[0]["name"], r#"{"note": "a \"b\" C:\\tea"}"#, "{name}");
     }
 }
+
+#[test]
+fn a_second_group_takes_nothing_of_a_topic() {
+    for kind in Kind::DATABASES {
+        let site = Site::on_sql(kind).worker("tags: paid || new");
+        let other = |tags: &str| {
+            let file = site.read("mqrun.yaml").replace(&format!("group: {}", site.topic), "group: mails");
+            site.write("mails.yaml", file.replace("paid || new", tags));
+            site.start_with(&[
+                ("MQRUN_CONFIG", "mails.yaml"),
+                ("MQRUN_STATE_DIR", "mails"),
+                ("SEEN", "mailed"),
+            ])
+        };
+        let mut first = site.start_with(&[("WORK_MS", "20")]);
+        site.send("one", &["--tag", "paid"]);
+        site.done(1);
+        let mut second = other("paid");
+        site.send(&(0..100).map(|number| format!("n-{number} ")).collect::<String>(), &["--tag", "paid"]);
+        site.done(101);
+        assert_eq!(site.read("mailed"), "");
+        second.logs(&format!("group {} takes the same messages", site.topic)).stop();
+        site.mqrun(&["check", "--connect", "-c", "mails.yaml"]).exits(1, "takes the same messages");
+
+        let mut second = other("refunded");
+        site.send("refund", &["--tag", "refunded"]);
+        site.done(102);
+        first.stop();
+        second.stop();
+    }
+}

@@ -336,3 +336,26 @@ fn on_an_sql_broker_the_members_take_turns_by_default() {
     members.iter_mut().for_each(Process::stop);
     assert_eq!(site.read("count"), "60\n");
 }
+
+#[test]
+fn a_redis_that_evicts_is_refused_until_it_does_not() {
+    let redis = Service::new("redis", &["--maxmemory", "64mb", "--maxmemory-policy", "volatile-lru"]);
+    let url = Kind::Redis.url(redis.port, "0");
+    let site = Site::local().worker(&format!("dedup: '{url}'"));
+    site.mqrun(&["check", "--connect"]).exits(1, "maxmemory-policy volatile-lru");
+    site.send("a", &[]);
+    let mut app = site.start();
+    app.logs("holding orders (store)").logs("set it to noeviction");
+    assert!(site.ledger().begins.is_empty());
+    Output::of(site.command("redis-cli").args([
+        "-u",
+        &url,
+        "config",
+        "set",
+        "maxmemory-policy",
+        "noeviction",
+    ]))
+    .ok();
+    site.done(1);
+    app.stop();
+}

@@ -273,3 +273,32 @@ fn with_an_order_a_long_outage_lets_nothing_overtake() {
         assert_eq!(ends, ["fail:30:created", "paid", "shipped"]);
     }
 }
+
+/// It goes on past a failure, as a plain loop does. `set-1` fails once.
+const CARELESS: &str = "import json, sys
+print('{\"ready\": true}', flush=True)
+for line in map(json.loads, sys.stdin):
+    fails = [one['body'] == 'set-1' and one['attempt'] == 1 for one in line['messages']]
+    with open('applied', 'a') as applied:
+        applied.writelines(one['body'] + ' ' for one, failed in zip(line['messages'], fails) if not failed)
+    outcomes = [{'outcome': 'retry' if failed else 'ack'} for failed in fails]
+    print(json.dumps({'delivery': line['delivery'], 'outcomes': outcomes}), flush=True)";
+
+#[test]
+fn a_batch_handler_that_goes_on_past_a_failure_ends_in_the_right_order() {
+    for (order, applied) in [
+        ("order_by: keys", "set-1 set-2 set-3 "),
+        ("ordered: true", "set-2 set-3 set-1 set-2 set-3 "),
+        ("ordered: true, dedup: local", "set-2 set-3 set-1 set-2 set-3 "),
+    ] {
+        let handler =
+            "batch: 10, retry: {backoff: 1ms}, handler: {worker: [python3, careless.py], processes: 1}";
+        let site = Site::local().with("", &format!("{order}, {handler}"));
+        site.write("careless.py", CARELESS);
+        site.send("set-1 set-2 set-3", &["--key", "price"]);
+        let mut app = site.start();
+        site.status_shows("3 acked");
+        app.stop();
+        assert_eq!(site.read("applied"), applied);
+    }
+}

@@ -167,3 +167,69 @@ async fn a_rust_handler_sends_only_for_a_success_and_ids_derive_from_the_message
     assert_eq!(four, [derived, derived, "own own-id", "own own-id"]);
     assert!(all.recv().await.is_none());
 }
+
+#[test]
+fn no_ack_rests_on_a_local_outbox() {
+    for handler in [Site::WORKER, "handler: {forward: {broker: far, topic: next}}"] {
+        let far =
+            format!("brokers: {{far: {{rabbitmq: 'amqp://127.0.0.1:{}', outbox: local}}}}", free_port());
+        let site = Site::local().with(&format!("grace: 100ms\n{far}"), &format!("broker: local, {handler}"));
+        site.send(&"a ".repeat(20), &["--broker", "local"]);
+        let mut app = site.start_with(&[("SEND", r#"{"topic": "next", "broker": "far"}"#)]);
+        app.logs("Connection refused");
+        app.end(SIGUSR2);
+        let count = |table: &str| site.sqlite(".mqrun/local.db", &format!("SELECT count(*) FROM {table}"));
+        assert_eq!([count("mqrun_messages"), count("mqrun_outbox")], ["20", "0"]);
+    }
+}
+
+#[test]
+fn a_stop_says_what_it_leaves_in_a_local_outbox() {
+    let site = Site::new(&format!(
+        "brokers: {{far: {{rabbitmq: 'amqp://127.0.0.1:{}', outbox: local}}}}",
+        free_port()
+    ));
+    site.send("a b c", &[]);
+    let mut app = site.start();
+    site.mqrun(&["stop"]).exits(0, "3 sends to broker far are only in the `local` outbox");
+    assert_eq!(app.logs("are only in the `local` outbox").wait(), 0);
+}
+
+#[test]
+fn follow_ups_outlive_a_handler_that_has_recorded_its_message_itself() {
+    for kind in Kind::DATABASES {
+        // One is stopped while the follow-ups' broker is down. The other is killed between its commit and its return.
+        for (body, end) in [("order", SIGUSR2), ("gate", SIGKILL)] {
+            let (store, mut far) = (Place::new(kind), Place::new(Kind::Postgres));
+            let (invoices, cable) = (far.share(), Cable::before(&mut far));
+            let top = format!(
+                "grace: 100ms\nbrokers: {{shop: {{sql: '{}'}}, far: {{sql: '{}'}}}}",
+                store.url, far.url
+            );
+            let site = Site::local().with(&top, "broker: local, dedup: shop");
+            site.mqrun(&["send", "elsewhere", "x", "--broker", "far"]).ok();
+            site.send(&format!("{body} ").repeat(4), &["--broker", "local"]);
+            let start = || {
+                let mut command = site.command(example("member"));
+                command.envs((end == SIGKILL).then_some(("ALL_RECORDS", "1")));
+                Process::spawn(command.arg("mqrun.yaml").env("BOOKS", &store.url))
+            };
+            cable.set(Flow::Cut);
+            let mut app = start();
+            site.begun(4);
+            app.end(end);
+            assert_eq!(store.count("mqrun_done"), 4);
+
+            cable.set(Flow::Open);
+            let mut app = start();
+            until("every ack", || {
+                site.sqlite(".mqrun/local.db", "SELECT count(*) FROM mqrun_messages") == "0"
+            });
+            app.stop();
+            let whole =
+                "topic = 'invoices' AND tag = 'due' AND message_keys = 'o-1' AND properties LIKE '%总计%'";
+            assert_eq!(invoices.count(&format!("mqrun_messages WHERE {whole}")), 4);
+            assert_eq!((site.ledger().begins.len(), store.count("mqrun_outbox")), (4, 0));
+        }
+    }
+}

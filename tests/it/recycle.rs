@@ -35,7 +35,7 @@ fn the_old_worker_goes_on_until_a_new_one_is_ready_and_then_finishes_what_it_has
     assert_eq!((site.attempts("gate"), site.ledger().counts["gate"]), (vec![1], 1));
 }
 
-/// Gives how many dead letters there were.
+/// Gives how many dead letters there were, once every message is acked or the first is dead.
 fn restart_postgres(recycle: &str) -> u64 {
     const COUNT: usize = 300;
     let (folder, port, python) =
@@ -66,7 +66,8 @@ fn restart_postgres(recycle: &str) -> u64 {
     signal(site.status()["resources"][0]["pid"].as_u64().unwrap() as u32, SIGINT);
     app.logs("lifted the hold on what needs db");
     assert!(acked() < COUNT as u64, "the restart came after the work");
-    until("every outcome", || acked() + site.dead_letters() == COUNT as u64);
+    // Each failure costs a probe, so failing all the rest would take most of a minute.
+    until("every ack, or a dead letter", || acked() == COUNT as u64 || site.dead_letters() > 0);
     app.stop();
     site.dead_letters()
 }

@@ -168,3 +168,24 @@ fn a_drain_that_never_ends_is_reported() {
     site.mqrun(&["stop"]).exits(3, "it was not drained");
     assert_eq!(app.wait(), 3);
 }
+
+#[test]
+fn a_stop_signals_the_main_process_before_its_children() {
+    // As Celery does, it lets its child finish. That child would die of the signal.
+    let master = "import os, signal, subprocess
+signal.signal(signal.SIGTERM, lambda *_: open('asked', 'w'))
+task = subprocess.Popen(['sh', '-c', 'touch up; until [ -e asked ]; do sleep 0.05; done; sleep 0.3; touch done'])
+task.wait()";
+    let scripts = [
+        "[python3, master.py]",
+        "'python3 master.py; touch never'",
+        "\"trap 'true' TERM; python3 master.py\"",
+    ];
+    for command in scripts {
+        let site =
+            Site::new(&format!("resources: {{celery: {{command: {command}, ready: {{exec: test -e up}}}}}}"));
+        site.write("master.py", master);
+        site.start().stop();
+        assert!(site.path("done").exists() && !site.path("never").exists(), "{command}");
+    }
+}

@@ -129,3 +129,19 @@ fn a_collector_that_is_down_or_slow_holds_up_no_message_and_no_stop() {
     site.assert_exactly_once(3001);
     assert!(!app.log().contains("open-sesame"));
 }
+
+#[test]
+fn spans_reach_a_collector_with_its_own_authority_that_wants_a_certificate() {
+    let site = Site::with_certificates().worker("");
+    let (_collector, endpoint) = collector(&site);
+    send_traced(&site, "a", TRACE);
+    let mut app = site.start_with(&[
+        ("OTEL_EXPORTER_OTLP_ENDPOINT", &endpoint.replace("http:", "https:")),
+        ("OTEL_EXPORTER_OTLP_CERTIFICATE", "ca.pem"),
+        ("OTEL_EXPORTER_OTLP_TRACES_CLIENT_CERTIFICATE", "client.pem"),
+        ("OTEL_EXPORTER_OTLP_CLIENT_KEY", "client.key"),
+        ("OTEL_BSP_SCHEDULE_DELAY", "100"),
+    ]);
+    until("the span", || site.json_lines("spans").len() == 1);
+    app.stop();
+}

@@ -109,7 +109,11 @@ impl Admin for SqlAdmin {
             for start in ["UPDATE mqrun_messages SET dead = 0", "DELETE FROM mqrun_messages"] {
                 self.database.rehearse(sql(format!("{start} WHERE seq < 0"))).await?;
             }
-            Ok(())
+            // A user who may not read the leases consumes without them.
+            super::readers::find_rival(&self.database, &self.config)
+                .await
+                .unwrap_or_default()
+                .map_or(Ok(()), Err)
         }
         .boxed()
     }

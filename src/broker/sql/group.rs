@@ -7,9 +7,10 @@ use std::time::{Duration, Instant};
 use futures_util::FutureExt;
 
 use super::admin::SqlAdmin;
+use super::readers;
 use crate::broker::admin::{GroupAdmin, Task};
 use crate::broker::{MemberStatus, Subscription, VERSION, Work};
-use crate::config::MAX_SESSION_TIMEOUT;
+use crate::config::{LOCAL, MAX_SESSION_TIMEOUT};
 use crate::database::row::millis;
 use crate::database::{Database, Statement, sql};
 use crate::dedup::key::{Digest, digest};
@@ -19,7 +20,7 @@ use crate::text::{ascii, printable};
 /// A member starts what it has claimed only if it has looked for a pause within this time. A pause waits it out.
 const LOOK_LASTS: Duration = Duration::from_millis(500);
 const REPORT_EVERY: Duration = Duration::from_secs(1);
-const FORMAT: &str = "1";
+pub(super) const FORMAT: &str = "1";
 /// The width of the column `holder`.
 const REPORT_BYTES: usize = 255;
 
@@ -27,12 +28,16 @@ fn pause_key(topic: &str) -> Digest {
     digest(&[b"pause", FORMAT.as_bytes(), topic.as_bytes()])
 }
 
-/// The first half is the topic's, so that its members' rows stand together.
-fn member_key(topic: &str, own: Digest) -> Digest {
-    let mut key = digest(&[b"members", FORMAT.as_bytes(), topic.as_bytes()]);
+/// The first half is the topic's, so that its rows of one kind stand together.
+pub(super) fn of_topic(kind: &str, topic: &str, own: Digest) -> Digest {
+    let mut key = digest(&[kind.as_bytes(), FORMAT.as_bytes(), topic.as_bytes()]);
     let half = key.len() / 2;
     key[half..].copy_from_slice(&own[half..]);
     key
+}
+
+fn member_key(topic: &str, own: Digest) -> Digest {
+    of_topic("members", topic, own)
 }
 
 fn by_key(start: &str, key: Digest) -> Statement {
@@ -73,11 +78,22 @@ pub(super) struct Attendance<'a> {
     reported: Option<(String, Duration, Instant)>,
     /// Why it cannot take part, although the database works.
     pub refusal: Option<Error>,
+    lease_at: Instant,
+    /// Says which other group has the topic.
+    pub rival: Option<Error>,
 }
 
 impl<'a> Attendance<'a> {
     pub fn new(database: &'a Database, subscription: &'a Subscription) -> Self {
-        Self { database, subscription, looked_at: None, reported: None, refusal: None }
+        Self {
+            database,
+            subscription,
+            looked_at: None,
+            reported: None,
+            refusal: None,
+            lease_at: Instant::now(),
+            rival: None,
+        }
     }
 
     fn key(&self) -> Digest {
@@ -102,6 +118,17 @@ impl<'a> Attendance<'a> {
         let is_paused = self.attempt(|| is_paused(database, topic).boxed()).await?;
         self.looked_at = Some(began);
         Ok(Some(is_paused.unwrap_or(false)))
+    }
+
+    /// Leases the topic for its group, if that is due. Only one instance at a time can have the `local` broker.
+    pub async fn lease_topic(&mut self) -> Result<()> {
+        let (database, config) = (self.database, &self.subscription.config);
+        if config.broker != LOCAL && self.lease_at <= Instant::now() {
+            self.rival = self.attempt(|| readers::lease(database, config).boxed()).await?.flatten();
+            self.lease_at =
+                Instant::now() + if self.rival.is_some() { REPORT_EVERY } else { readers::RENEW_EVERY };
+        }
+        Ok(())
     }
 
     /// Writes its row, if that is out of date. An idle member's lasts longer, to spare the database.
@@ -164,7 +191,11 @@ impl<'a> Attendance<'a> {
 }
 
 fn members(column: &str, topic: &str) -> Statement {
-    let [first, last] = [0, 0xFF].map(|byte| member_key(topic, Digest::default().map(|_| byte)));
+    range(column, "members", topic)
+}
+
+pub(super) fn range(column: &str, kind: &str, topic: &str) -> Statement {
+    let [first, last] = [0, 0xFF].map(|byte| of_topic(kind, topic, Digest::default().map(|_| byte)));
     sql(format!("SELECT {column} FROM mqrun_claims WHERE digest BETWEEN ? AND ?"))
         .bind(&first[..])
         .bind(&last[..])

@@ -4,6 +4,7 @@ mod admin;
 mod clock;
 mod group;
 mod insert;
+mod readers;
 mod source;
 mod store;
 

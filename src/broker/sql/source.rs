@@ -65,6 +65,8 @@ struct State {
     leaving: bool,
     closing: bool,
     is_group_paused: bool,
+    /// Another group has the topic.
+    has_rival: bool,
     /// Why it cannot take part in the group's pause and status.
     refusal: Option<String>,
 }
@@ -149,6 +151,7 @@ impl SqlSource {
             let (sent, closing) = (self.broker.sent.notified(), lock(&self.state).closing);
             let round = async {
                 if !closing {
+                    self.lease_topic(&mut attendance).await?;
                     self.look_for_pause(&mut attendance).await?;
                 }
                 let claimed = self.round(previous, closing, &mut attendance).await?;
@@ -184,6 +187,17 @@ impl SqlSource {
                 self.rest(&mut attendance).await;
             }
         }
+    }
+
+    async fn lease_topic(&self, attendance: &mut Attendance<'_>) -> Result<()> {
+        const LEASING: &str = "taking the topic";
+        attendance.lease_topic().await?;
+        lock(&self.state).has_rival = attendance.rival.is_some();
+        match &attendance.rival {
+            Some(rival) => self.problems.report(LEASING, rival),
+            None => self.problems.clear(LEASING),
+        }
+        Ok(())
     }
 
     async fn look_for_pause(&self, attendance: &mut Attendance<'_>) -> Result<()> {
@@ -228,6 +242,7 @@ impl SqlSource {
         loop {
             let sent = self.broker.sent.notified();
             let is_empty = async {
+                self.lease_topic(attendance).await?;
                 self.look_for_pause(attendance).await?;
                 self.report(attendance).await?;
                 store::is_empty(&self.broker.database, &self.subscription.config).await
@@ -328,6 +343,7 @@ impl SqlSource {
         let least = if state.running.messages == 0 { 1 } else { most.div_ceil(2).min(ROWS_AT_ONCE) };
         let wanted = !state.leaving
             && !state.is_group_paused
+            && !state.has_rival
             && state.standing == Standing::Good
             && messages >= least
             && bytes >= held.bytes;

@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use super::item::{Isolation, Item, Key};
 use crate::broker::{Load, Update};
+use crate::config::Order;
 
 #[derive(Default)]
 pub(super) struct Backlog {
@@ -140,7 +141,13 @@ impl Backlog {
 
     /// Takes up to `size` messages that may run together, from each queue in turn, and says whether waiting
     /// could not make them more. Every one must come back through [`Self::release`].
-    pub fn take(&mut self, size: usize, has_idle_worker: bool, now: Instant) -> (Vec<Item>, bool) {
+    pub fn take(
+        &mut self,
+        size: usize,
+        order: &Order,
+        has_idle_worker: bool,
+        now: Instant,
+    ) -> (Vec<Item>, bool) {
         let mut batch: Vec<Item> = Vec::with_capacity(size.min(64));
         let mut is_complete = false;
         while !is_complete && let Some(number) = self.next_queue(now) {
@@ -158,7 +165,8 @@ impl Backlog {
                 continue;
             }
             self.turn = number + 1;
-            let lane = head.lane;
+            // A handler may go on past a failure, and so must not have a key's next message.
+            let lane = head.lane.filter(|_| *order == Order::Queue);
             self.add(Item { is_head: true, ..head }, &mut batch);
             while !is_complete
                 && batch.len() < size

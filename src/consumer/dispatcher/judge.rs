@@ -119,9 +119,7 @@ impl Dispatcher {
             let is_behind = item.lane.is_some_and(|lane| failed_lanes.contains(&lane));
             let verdict = match &attempt {
                 Attempt::Missed => Verdict::Wait,
-                Attempt::Each(outcomes) if is_behind && matches!(outcomes[index], Outcome::Retry { .. }) => {
-                    Verdict::Wait
-                }
+                Attempt::Each(_) if is_behind => Verdict::Wait,
                 Attempt::Each(outcomes) => self.judge_outcome(item, &outcomes[index], in_outage),
                 Attempt::Done(outcome) if company.batch => {
                     self.judge_batch(item, outcome, in_outage, index, now)
@@ -132,14 +130,8 @@ impl Dispatcher {
                 }
                 Attempt::Interrupted | Attempt::Cancelled => unreachable!("it is a failure by now"),
             };
-            match verdict {
-                Verdict::Failed { .. } | Verdict::Wait => failed_lanes.extend(item.lane),
-                _ if is_behind => self.stats.warn(
-                    &item.message,
-                    "it was handled although an earlier message of its key or queue failed",
-                    "",
-                ),
-                _ => {}
+            if matches!(verdict, Verdict::Failed { .. } | Verdict::Wait) {
+                failed_lanes.extend(item.lane);
             }
             item.verdict = Some(verdict);
         }

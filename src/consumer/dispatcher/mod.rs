@@ -294,7 +294,8 @@ impl Dispatcher {
     pub fn start(&mut self, now: Instant) -> Option<Job> {
         while self.may_start(now) {
             let size = if self.is_tripped() { 1 } else { self.config.batch_size() };
-            let (mut items, is_complete) = self.backlog.take(size, self.workers.has_idle(), now);
+            let (mut items, is_complete) =
+                self.backlog.take(size, &self.config.order, self.workers.has_idle(), now);
             if let Some(defect) = &items.first()?.message.content.defect {
                 items[0].verdict = Some(Verdict::Dead(format!("it cannot be decoded: {defect}")));
                 self.conclude(items, now);

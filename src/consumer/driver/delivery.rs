@@ -8,11 +8,12 @@ use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
 use super::{Driver, QUICK, Wiring};
+use crate::config::Order;
 use crate::consumer::claims::KeyClaims;
 use crate::consumer::dispatcher::{Job, Report};
 use crate::consumer::follow_ups::FollowUpSender;
 use crate::handler::Attempt;
-use crate::message::Message;
+use crate::message::{Message, Outcome};
 use crate::sync::lock;
 use crate::trace::Tracer;
 
@@ -57,12 +58,18 @@ impl<'a> Delivery<'a> {
     async fn handle(&self, messages: &[Message]) -> Attempt {
         let attempt =
             self.wiring.handler.attempt(self.job.worker, messages, pin!(self.interrupt.cancelled())).await;
+        let attempt = self.keep_order(attempt, messages);
         match &self.wiring.follow_ups {
             Some(sender) if messages.iter().any(|message| !message.content.follow_ups.is_empty()) => {
                 Box::pin(self.follow_up(sender, messages, attempt)).await
             }
             _ => attempt,
         }
+    }
+
+    /// What must run again may neither send its follow-ups nor be recorded as done.
+    fn keep_order(&self, attempt: Attempt, messages: &[Message]) -> Attempt {
+        if self.wiring.config.order == Order::Queue { attempt.in_order(messages) } else { attempt }
     }
 
     async fn handle_copies(&self, messages: &[Message]) -> Attempt {
@@ -81,7 +88,7 @@ impl<'a> Delivery<'a> {
         attempt
     }
 
-    /// The handler's timeout does not end this, or the handler would be repeated. The grace period and `skip` do.
+    /// The handler's timeout does not end this, or the handler would be repeated. The end of a drain and `skip` do.
     async fn follow_up(
         &self,
         sender: &Arc<FollowUpSender>,
@@ -101,8 +108,19 @@ impl<'a> Delivery<'a> {
             stop.cancel();
             std::future::pending().await
         };
+        let keeper = self.wiring.claims.as_ref().and_then(|claims| claims.keeper.as_ref());
+        let send = async {
+            if let Some(keeper) = keeper {
+                stop.run_until_cancelled(keeper.keep(messages, &attempt)).await;
+            }
+            let attempt = self.keep_order(sender.send(messages, attempt, stop.clone()).await, messages);
+            if let Some(keeper) = keeper {
+                stop.run_until_cancelled(keeper.forget(messages, &attempt)).await;
+            }
+            attempt
+        };
         tokio::select! {
-            attempt = sender.send(messages, attempt, stop.clone()) => attempt,
+            attempt = send => attempt,
             () = skipped => Attempt::Missed,
             never = stop_when_cut => never,
         }
@@ -128,6 +146,10 @@ impl<'a> Delivery<'a> {
         let (messages, running) = claimed.admit(&self.job.messages, &admitted);
         if messages.is_empty() {
             return missed(false);
+        }
+        if let Some(sender) = self.wiring.follow_ups.as_ref().filter(|_| running.is_only_sending()) {
+            let attempt = self.follow_up(sender, &messages, Attempt::Done(Outcome::Ack)).await;
+            return Report { attempt, in_outage: false };
         }
         let report = self.attempt(&messages).await;
         if self.wiring.cut.run_until_cancelled(running.record(&report.attempt)).await.is_none() {

@@ -74,8 +74,8 @@ impl AlertRules {
 
     /// Says so if the stop was not a clean one.
     pub fn end(&mut self, status: &Status) {
-        let unfinished = |consumer: &ConsumerStatus| consumer.counts.cut_off + consumer.counts.running;
-        let count: u64 = status.consumers.iter().map(unfinished).sum();
+        let count =
+            status.cut_off + status.consumers.iter().map(|consumer| consumer.counts.running).sum::<u64>();
         if status.is_forced || count > 0 {
             let text = format!(
                 "stopped by force; handlers that were cut off, whose messages will run again: {count}"

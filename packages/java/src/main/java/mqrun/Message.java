@@ -25,17 +25,23 @@ public final class Message {
     /** That of a log event. */
     public enum Level { DEBUG, INFO, WARN, ERROR }
 
-    // Jackson's own limit on a string is below mqrun's on a body.
-    static final ObjectMapper JSON = new ObjectMapper(JsonFactory.builder()
-                    .streamReadConstraints(StreamReadConstraints.builder().maxStringLength(Integer.MAX_VALUE).build())
-                    .build())
-            .disable(DeserializationFeature.FAIL_ON_UNKNOWN_PROPERTIES);
+    static final ObjectMapper JSON = new ObjectMapper(factory()).disable(DeserializationFeature.FAIL_ON_UNKNOWN_PROPERTIES);
 
     final List<Outgoing> followUps = new ArrayList<>();
     Throwable failure;
     private final JsonNode fields;
     private final byte[] body;
     private final BiConsumer<Level, String> log;
+
+    /** From 2.15, Jackson has a limit on a string, which is below mqrun's on a body. */
+    private static JsonFactory factory() {
+        try {
+            StreamReadConstraints unlimited = StreamReadConstraints.builder().maxStringLength(Integer.MAX_VALUE).build();
+            return JsonFactory.builder().streamReadConstraints(unlimited).build();
+        } catch (NoClassDefFoundError hasNoLimit) {
+            return new JsonFactory();
+        }
+    }
 
     Message(JsonNode fields, BiConsumer<Level, String> log) {
         this.fields = fields;
