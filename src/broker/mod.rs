@@ -45,7 +45,7 @@ pub(crate) trait Broker: Sink {
     }
 
     /// Looks after what the broker keeps for this consumer, also while that is held. Never ends.
-    fn tend<'a>(&'a self, _config: &'a config::Consumer) -> BoxFuture<'a, ()> {
+    fn tend(self: Arc<Self>, _config: config::Consumer) -> BoxFuture<'static, ()> {
         Box::pin(std::future::pending())
     }
 

@@ -245,7 +245,7 @@ async fn tend(mut setups: watch::Receiver<Arc<Setup>>) {
         };
         tokio::select! {
             Ok(()) = setups.changed() => {}
-            () = broker.tend(&config) => {}
+            () = broker.tend(config) => {}
         }
     }
 }

@@ -97,8 +97,8 @@ impl Broker for Outbox {
         self.broker.member_suffix()
     }
 
-    fn tend<'a>(&'a self, config: &'a crate::config::Consumer) -> BoxFuture<'a, ()> {
-        self.broker.tend(config)
+    fn tend(self: Arc<Self>, config: crate::config::Consumer) -> BoxFuture<'static, ()> {
+        self.broker.clone().tend(config)
     }
 
     fn admin(self: Arc<Self>, config: crate::config::Consumer) -> Box<dyn Admin> {

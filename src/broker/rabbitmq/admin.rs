@@ -3,13 +3,15 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::FutureExt;
 use lapin::{Channel, Connection};
+use tokio::time::sleep;
 
 use super::RabbitMq;
 use super::envelope::{Envelope, Held};
-use super::link::{bounded, find, is_refusal, look, on_spare_channel, table, text};
+use super::link::{bounded, count, find, is_refusal, look, on_spare_channel, table, text};
 use super::session::LINGER;
 use super::side_queue::SideQueue;
 use crate::broker::admin::{Admin, Found, Located, SKIPPED, Standing, Task, Wanted};
@@ -18,6 +20,9 @@ use crate::config;
 use crate::error::{Error, Result};
 
 const PAGE: u32 = 64;
+/// A member may have a dead letter out for a moment, to keep its queue in use.
+const LOOKS_AGAIN: u32 = 20;
+const LOOK_GAP: Duration = Duration::from_millis(50);
 
 pub(super) struct RabbitAdmin {
     pub broker: Arc<RabbitMq>,
@@ -52,13 +57,32 @@ impl RabbitAdmin {
         Ok(self.line.insert((connection, channel)).1.clone())
     }
 
-    async fn fetch(&mut self, queue: &str, most: usize) -> Result<Vec<Found>> {
+    async fn count_letters(&mut self, queue: &str) -> Result<u32> {
+        for _ in 0..LOOKS_AGAIN {
+            match count(self.connection().await?, queue).await? {
+                Some(found) if found.consumer_count() > 0 => sleep(LOOK_GAP).await,
+                Some(found) => return Ok(found.message_count()),
+                None => break,
+            }
+        }
+        match look(&self.channel().await?, queue).await {
+            Err(error) if is_refusal(&error, "NOT_FOUND") => Ok(0),
+            found => Ok(found?.message_count()),
+        }
+    }
+
+    /// It waits for a message that is not there `looks_again` times in all.
+    async fn fetch(&mut self, queue: &str, most: usize, mut looks_again: u32) -> Result<Vec<Found>> {
         let (channel, mut all) = (self.channel().await?, Vec::new());
         self.renew().await?;
         self.held_from = queue.into();
-        while all.len() < most
-            && let Some(got) = bounded(channel.basic_get(queue.into(), Default::default())).await?
-        {
+        while all.len() < most {
+            let Some(got) = bounded(channel.basic_get(queue.into(), Default::default())).await? else {
+                let Some(left) = looks_again.checked_sub(1) else { break };
+                looks_again = left;
+                sleep(LOOK_GAP).await;
+                continue;
+            };
             let held = Held::new(self.config.topic(), got.delivery);
             let (place, (died_at, error)) = (held.tag as i64, held.failure());
             all.push(Found { queue: queue.into(), place, message: held.message.clone(), died_at, error });
@@ -71,7 +95,7 @@ impl RabbitAdmin {
     /// replaced by a copy at the back.
     async fn renew(&mut self) -> Result<()> {
         let places: Vec<i64> =
-            self.held.iter().filter(|(_, held)| held.was_returned).map(|(place, _)| *place).collect();
+            self.held.iter().filter(|(_, held)| held.was_returned()).map(|(place, _)| *place).collect();
         let queue = self.held_from.clone();
         let renewed = self.pass_on(&places, |held| held.renewed(&queue)).await;
         self.held.clear();
@@ -88,7 +112,7 @@ impl RabbitAdmin {
                  declared as classic for this; a running instance's `status` shows what blocks it",
             ));
         }
-        let mut next = self.fetch(&queue, most).await?;
+        let mut next = self.fetch(&queue, most, 0).await?;
         next.iter_mut().for_each(|found| found.died_at = None);
         Ok(next)
     }
@@ -166,7 +190,9 @@ impl Admin for RabbitAdmin {
 
     fn skip<'a>(&'a mut self, id: &'a str, is_dry: bool) -> Task<'a, Option<Found>> {
         async move {
-            if look(&self.channel().await?, self.config.topic()).await?.consumer_count() > 0 {
+            let queue = self.config.topic().clone();
+            if count(self.connection().await?, &queue).await?.is_some_and(|found| found.consumer_count() > 0)
+            {
                 return Err(Error::failed(
                     "the queue is being consumed; run this where the member that has the message runs",
                 ));
@@ -186,13 +212,10 @@ impl Admin for RabbitAdmin {
             let queue = SideQueue::Dead(self.config.topic().clone()).name();
             let left = match self.dead_left {
                 Some(left) => left,
-                None => match look(&self.channel().await?, &queue).await {
-                    Err(error) if is_refusal(&error, "NOT_FOUND") => return Ok(Vec::new()),
-                    found => found?.message_count(),
-                },
+                None => self.count_letters(&queue).await?,
             };
             self.dead_left = Some(left.saturating_sub(PAGE));
-            let letters = self.fetch(&queue, left.min(PAGE) as usize).await?;
+            let letters = self.fetch(&queue, left.min(PAGE) as usize, LOOKS_AGAIN).await?;
             Ok(letters.into_iter().map(Found::into_dead).collect())
         }
         .boxed()
@@ -209,7 +232,7 @@ impl Admin for RabbitAdmin {
             let renewed = self.renew().await;
             let Some((connection, channel)) = self.line.take() else { return renewed };
             if channel.status().connected() {
-                tokio::time::sleep(LINGER).await;
+                sleep(LINGER).await;
                 bounded(channel.close(200, "done".into())).await?;
             }
             renewed.and(bounded(connection.close(200, "done".into())).await)

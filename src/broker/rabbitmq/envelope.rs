@@ -8,6 +8,7 @@ use lapin::BasicProperties;
 use lapin::message::Delivery;
 use lapin::types::{AMQPValue, FieldTable, ShortString, generation, parsing};
 
+use super::group::DIRECT_REPLY;
 use super::link::text;
 use super::properties::{self, header_text};
 use super::side_queue::SideQueue;
@@ -20,6 +21,8 @@ const KEYS: &str = "x-mqrun-keys";
 const SENT_AT: &str = "x-mqrun-sent-at";
 const FAILURES: &str = "x-mqrun-failures";
 const FAILED_AT: &str = "x-mqrun-failed-at";
+/// When it is to leave its wait queue.
+const DUE_AT: &str = "x-mqrun-due-at";
 const ERROR: &str = "x-mqrun-error";
 /// The headers stand in front of the body, as they would not fit in their frame.
 const SPILLED: &str = "x-mqrun-spilled";
@@ -44,8 +47,9 @@ pub(super) struct Held {
     pub tag: u64,
     pub message: Message,
     properties: BasicProperties,
-    /// Whether a quorum queue has counted a return of it towards its delivery limit, past which it drops it.
-    pub was_returned: bool,
+    /// How many a quorum queue has counted towards its delivery limit, past which it drops it.
+    returns: u32,
+    due_at: Option<SystemTime>,
 }
 
 /// The broker acts on these, or adds them: a copy with `x-death` could be dropped as a cycle.
@@ -103,21 +107,51 @@ impl Envelope {
         Ok(envelope.by_way_of(wait).expiring(message.delay))
     }
 
-    pub fn by_way_of(self, side_queue: SideQueue) -> Self {
+    /// A message that says something only by being in this queue. It does not declare the queue.
+    pub fn marker(queue: &SideQueue) -> Self {
+        let properties = BasicProperties::default().with_delivery_mode(PERSISTENT);
+        Self {
+            exchange: "".into(),
+            routing_key: queue.name().into(),
+            side_queue: None,
+            properties,
+            body: Bytes::new(),
+        }
+    }
+
+    pub fn by_way_of(mut self, side_queue: SideQueue) -> Self {
+        if let SideQueue::Wait(_, wait) = side_queue {
+            self = self.due_in(wait);
+        }
         Self { routing_key: side_queue.name().into(), side_queue: Some(side_queue), ..self }
     }
 
     /// It then leaves its wait queue on time, unless one with a longer delay stands before it.
     pub fn expiring(self, delay: Duration) -> Self {
         let millis = delay.as_millis().max(1).to_string();
-        Self { properties: self.properties.with_expiration(millis.into()), ..self }
+        Self { properties: self.properties.with_expiration(millis.into()), ..self }.due_in(delay)
+    }
+
+    fn due_in(self, delay: Duration) -> Self {
+        let mut headers = self.properties.headers().clone().unwrap_or_default();
+        headers.insert(DUE_AT.into(), number(epoch_millis(SystemTime::now() + delay)));
+        Self { properties: self.properties.with_headers(headers), ..self }
+    }
+
+    /// The broker returns these as unroutable, although it has delivered them.
+    pub fn is_direct_reply(&self) -> bool {
+        self.exchange.as_str().is_empty() && self.routing_key.as_str().starts_with(DIRECT_REPLY)
     }
 }
 
 impl Held {
     /// A message whose producer gave it no id has an empty one.
     pub fn new(queue: &str, mut delivery: Delivery) -> Self {
-        let was_returned = header(&delivery.properties, DELIVERY_COUNT).is_some_and(|count| count != "0");
+        let returns =
+            header(&delivery.properties, DELIVERY_COUNT).and_then(|count| count.parse().ok()).unwrap_or(0);
+        let due_at = header(&delivery.properties, DUE_AT)
+            .and_then(|millis| millis.parse().ok())
+            .map(from_epoch_millis);
         unspill(&mut delivery);
         let own = &delivery.properties;
         let seconds = own.timestamp().map(|seconds| i64::try_from(seconds).unwrap_or(0).saturating_mul(1000));
@@ -146,7 +180,16 @@ impl Held {
             content.defect = Some("it is larger than the limit of 64 MiB".into());
         }
         let message = Message::new(content, failures.unwrap_or(0).saturating_add(1));
-        Self { tag: delivery.delivery_tag, message, properties: delivery.properties, was_returned }
+        Self { tag: delivery.delivery_tag, message, properties: delivery.properties, returns, due_at }
+    }
+
+    pub fn was_returned(&self) -> bool {
+        self.returns > 0
+    }
+
+    /// It is renewed at once. A clean stop never returns a message twice, so this costs a deploy nothing.
+    pub fn is_worn(&self) -> bool {
+        self.returns > 1
     }
 
     /// When and why the original of this copy failed.
@@ -175,6 +218,18 @@ impl Held {
     /// A copy that has all its deliveries again.
     pub fn renewed(&self, queue: &str) -> Envelope {
         self.copy(queue, |_| ())
+    }
+
+    /// The same for one of mqrun's own queues. In a wait queue, it keeps its time.
+    pub fn renewed_in(&self, side_queue: &SideQueue) -> Envelope {
+        let copy = self.renewed("").by_way_of(side_queue.clone());
+        match (side_queue, self.due_at) {
+            (SideQueue::Wait(..), Some(at)) => {
+                copy.expiring(at.duration_since(SystemTime::now()).unwrap_or_default())
+            }
+            (SideQueue::Wait(_, wait), None) => copy.expiring(*wait),
+            _ => copy,
+        }
     }
 
     fn copy(&self, queue: &str, change: impl FnOnce(&mut Headers)) -> Envelope {

@@ -11,7 +11,7 @@ use lapin::options::BasicConsumeOptions;
 use lapin::{BasicProperties, Channel, Connection, Consumer};
 use tokio::time::{interval, sleep};
 
-use super::link::{bounded, fault, is_refusal, look};
+use super::link::{bounded, count, fault, is_refusal, look};
 use super::side_queue::SideQueue;
 use super::source::RabbitSource;
 use crate::broker::{Event, MemberStatus, Subscription, VERSION};
@@ -45,6 +45,16 @@ pub(super) async fn publish(
     Ok(bounded(confirm).await?.is_ack())
 }
 
+/// One who has taken the message for a moment counts as a consumer.
+pub(super) fn shows_pause(paused: &lapin::Queue) -> bool {
+    paused.message_count() + paused.consumer_count() > 0
+}
+
+/// Whether trying again would not help.
+pub(super) fn is_barred(error: &Error) -> bool {
+    is_refusal(error, "ACCESS_REFUSED") || is_refusal(error, "PRECONDITION_FAILED")
+}
+
 impl RabbitSource {
     fn queue(&self) -> String {
         self.subscription.config.topic().clone()
@@ -56,20 +66,17 @@ impl RabbitSource {
         tokio::try_join!(paused.ensure(connection), members.ensure(connection))?;
         let channel = bounded(connection.create_channel()).await?;
         let roll_calls = consume_without_acks(&channel, &members.name()).await?;
-        while self.look_for_pause(&channel).await? {
+        while count(connection, &paused.name()).await?.is_some_and(|found| shows_pause(&found)) {
+            self.note_pause();
             sleep(LOOK_EVERY).await;
         }
         lock(&self.state).refusal = None;
         Ok(Attendance { channel, roll_calls })
     }
 
-    async fn look_for_pause(&self, channel: &Channel) -> Result<bool> {
-        let is_paused = look(channel, &SideQueue::Paused(self.queue()).name()).await?.message_count() > 0;
-        if is_paused {
-            lock(&self.state).events.push(Event::GroupPaused);
-            self.arrivals.notify_one();
-        }
-        Ok(is_paused)
+    fn note_pause(&self) {
+        lock(&self.state).events.push(Event::GroupPaused);
+        self.arrivals.notify_one();
     }
 
     pub(super) async fn keep_attending(
@@ -81,7 +88,7 @@ impl RabbitSource {
             let Err(error) = async { self.stay(attendance?).await }.await;
             lock(&self.state).refusal = Some(error.to_string());
             // Asking again would only fill the broker's log.
-            if is_refusal(&error, "ACCESS_REFUSED") || is_refusal(&error, "PRECONDITION_FAILED") {
+            if is_barred(&error) {
                 return std::future::pending().await;
             }
             sleep(LOOK_EVERY).await;
@@ -95,7 +102,10 @@ impl RabbitSource {
             looks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
             loop {
                 looks.tick().await;
-                self.look_for_pause(&channel).await?;
+                // A false zero only makes it notice later.
+                if shows_pause(&look(&channel, &SideQueue::Paused(self.queue()).name()).await?) {
+                    self.note_pause();
+                }
             }
         };
         let answer = async {

@@ -7,8 +7,8 @@ use lapin::BasicProperties;
 use tokio::time::timeout;
 
 use super::admin::RabbitAdmin;
-use super::group::{DIRECT_REPLY, OWN_TAG, consume_without_acks, publish};
-use super::link::{bounded, fault, find};
+use super::group::{DIRECT_REPLY, OWN_TAG, consume_without_acks, publish, shows_pause};
+use super::link::{bounded, count, fault};
 use super::side_queue::SideQueue;
 use crate::broker::MemberStatus;
 use crate::broker::admin::{GroupAdmin, Task};
@@ -24,7 +24,7 @@ impl RabbitAdmin {
     }
 
     async fn consumers(&mut self, queue: &str) -> Result<usize> {
-        Ok(find(self.connection().await?, queue).await?.map_or(0, |queue| queue.consumer_count() as usize))
+        Ok(count(self.connection().await?, queue).await?.map_or(0, |queue| queue.consumer_count() as usize))
     }
 
     /// How many consumers obey a pause, and how many more the queue has at least.
@@ -106,7 +106,7 @@ impl GroupAdmin for RabbitAdmin {
     fn is_paused(&mut self) -> Task<'_, bool> {
         async {
             let queue = self.side_queue(SideQueue::Paused).name();
-            Ok(find(self.connection().await?, &queue).await?.is_some_and(|queue| queue.message_count() > 0))
+            Ok(count(self.connection().await?, &queue).await?.is_some_and(|found| shows_pause(&found)))
         }
         .boxed()
     }
@@ -116,7 +116,18 @@ impl GroupAdmin for RabbitAdmin {
             let (queue, channel) = (self.side_queue(SideQueue::Paused), self.channel().await?);
             queue.ensure(self.connection().await?).await?;
             if !is_paused {
-                return bounded(channel.queue_purge(queue.name().into(), Default::default())).await.map(drop);
+                // A purge spares a message that someone has taken for a moment.
+                for _ in 0..100 {
+                    bounded(channel.queue_purge(queue.name().into(), Default::default())).await?;
+                    if !self.is_paused().await? {
+                        return Ok(());
+                    }
+                    tokio::time::sleep(Duration::from_millis(50)).await;
+                }
+                return Err(Error::failed(format!(
+                    "another client consumes {}, or sends to it",
+                    queue.name()
+                )));
             }
             bounded(channel.confirm_select(Default::default())).await?;
             let properties = BasicProperties::default().with_delivery_mode(PERSISTENT);

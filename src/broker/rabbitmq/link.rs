@@ -4,7 +4,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use async_compat::Compat;
 use lapin::options::{ExchangeDeclareOptions, QueueDeclareOptions};
@@ -20,6 +20,8 @@ use crate::text::printable;
 
 /// For connecting, and for each answer. Under an alarm the broker stops reading, and says nothing.
 pub(super) const TIMEOUT: Duration = Duration::from_secs(10);
+/// How long the broker waits for a quorum queue's counts, before it answers zero.
+const COUNT_WAIT: Duration = Duration::from_millis(250);
 /// The broker's own 60 s would leave a dead connection unnoticed for two minutes.
 const HEARTBEAT_SECONDS: u16 = 10;
 
@@ -70,6 +72,32 @@ pub(super) async fn find(connection: &Connection, queue: &str) -> Result<Option<
         Err(error) if is_refusal(&error, "NOT_FOUND") || is_refusal(&error, "ACCESS_REFUSED") => Ok(None),
         found => found.map(Some),
     }
+}
+
+/// Like [`find`], with counts that are true. A quorum queue's are both zero while its leader is missing or slow.
+pub(super) async fn count(connection: &Connection, queue: &str) -> Result<Option<lapin::Queue>> {
+    let is_in_use = |found: &lapin::Queue| found.message_count() + found.consumer_count() > 0;
+    let try_once = async |channel: &Channel| {
+        let found = look(channel, queue).await?;
+        if is_in_use(&found) {
+            return Ok(Some(found));
+        }
+        // A get waits for the leader. Whatever it takes goes back as the channel closes.
+        let has_message = bounded(channel.basic_get(queue.into(), Default::default())).await?.is_some();
+        let asked = Instant::now();
+        let found = look(channel, queue).await?;
+        Ok((!has_message && (is_in_use(&found) || asked.elapsed() < COUNT_WAIT)).then_some(found))
+    };
+    for _ in 0..10 {
+        match on_spare_channel(connection, try_once).await {
+            Ok(None) => {}
+            Err(error) if is_refusal(&error, "NOT_FOUND") => return Ok(None),
+            // A user who may not read the queue can only believe it.
+            Err(error) if is_refusal(&error, "ACCESS_REFUSED") => return find(connection, queue).await,
+            counted => return counted,
+        }
+    }
+    Err(Error::failed(format!("{queue} is too slow to say what it holds")))
 }
 
 fn parse(server: &SecretUrl) -> Result<(SecretUrl, AMQPUri)> {

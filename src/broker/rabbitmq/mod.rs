@@ -12,11 +12,14 @@ mod raw_strings;
 mod session;
 mod side_queue;
 mod source;
+mod upkeep;
 
 use std::sync::Arc;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
+use lapin::Connection;
+use tokio_util::task::TaskTracker;
 
 use super::admin::Admin;
 use super::{Broker, Patience, Sent, Sink, Source, Subscription};
@@ -31,6 +34,9 @@ pub(crate) struct RabbitMq {
     publisher: publish::Publisher,
     exchange: String,
     management: Option<config::Url>,
+    /// For the upkeep of all its consumers' side queues.
+    upkeep: tokio::sync::Mutex<Option<Arc<Connection>>>,
+    chores: TaskTracker,
 }
 
 impl RabbitMq {
@@ -38,7 +44,23 @@ impl RabbitMq {
         let dialer = Arc::new(link::Dialer::new(config)?);
         let exchange = config.exchange.clone();
         let management = config.management.clone();
-        Ok(Self { publisher: publish::Publisher::new(dialer.clone()), dialer, exchange, management })
+        let publisher = publish::Publisher::new(dialer.clone());
+        Ok(Self {
+            publisher,
+            dialer,
+            exchange,
+            management,
+            upkeep: Default::default(),
+            chores: TaskTracker::new(),
+        })
+    }
+
+    async fn upkeep_connection(&self) -> Result<Arc<Connection>> {
+        let mut known = self.upkeep.lock().await;
+        if let Some(connection) = known.as_ref().filter(|connection| connection.status().connected()) {
+            return Ok(connection.clone());
+        }
+        Ok(known.insert(self.dialer.connect("mqrun upkeep", None).await?.into()).clone())
     }
 
     fn envelope(&self, message: &Outgoing) -> Result<Envelope> {
@@ -49,6 +71,10 @@ impl RabbitMq {
 impl Broker for RabbitMq {
     fn subscribe(self: Arc<Self>, subscription: Subscription) -> Arc<dyn Source> {
         source::RabbitSource::start(self, subscription)
+    }
+
+    fn tend(self: Arc<Self>, config: config::Consumer) -> BoxFuture<'static, ()> {
+        async move { upkeep::Upkeep::run(&self, &config).await }.boxed()
     }
 
     fn admin(self: Arc<Self>, config: config::Consumer) -> Box<dyn Admin> {
@@ -64,7 +90,17 @@ impl Broker for RabbitMq {
     }
 
     fn close(&self) -> BoxFuture<'_, ()> {
-        self.publisher.close().boxed()
+        async {
+            self.chores.close();
+            let end_upkeep = async {
+                self.chores.wait().await;
+                self.upkeep.lock().await.take()?.close(200, "done".into()).await.ok()
+            };
+            // Whatever is not acked goes back to its queue.
+            drop(tokio::time::timeout(config::KILL_WAIT / 2, end_upkeep).await);
+            self.publisher.close().await;
+        }
+        .boxed()
     }
 }
 

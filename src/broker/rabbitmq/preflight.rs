@@ -73,10 +73,10 @@ impl RabbitMq {
     }
 }
 
-/// A delivery limit does none, as mqrun renews what it gives back. Nor does a TTL that shortens a wait.
+/// A delivery limit does none, as mqrun renews what it gives back. Nor does `expires`, or a TTL that shortens a wait.
 fn harm(queue: &SideQueue, described: &Value) -> Option<String> {
     let policy = &described["effective_policy_definition"];
-    let harmful = ["expires", "max-length", "max-length-bytes"].into_iter();
+    let harmful = ["max-length", "max-length-bytes"].into_iter();
     let harmful = harmful.chain(matches!(queue, SideQueue::Dead(_)).then_some("message-ttl"));
     let keys: Vec<&str> = harmful.filter(|key| !policy[key].is_null()).collect();
     let names = ["policy", "operator_policy"].iter().filter_map(|kind| described[kind].as_str());

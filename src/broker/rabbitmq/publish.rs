@@ -110,6 +110,16 @@ impl Publisher {
         results
     }
 
+    pub async fn is_blocked(&self) -> bool {
+        self.line.lock().await.as_ref().is_some_and(|line| line.connection.status().blocked())
+    }
+
+    /// The side queues that it has sent to lately.
+    pub async fn side_queues(&self) -> Vec<SideQueue> {
+        let line = self.line.lock().await;
+        line.iter().flat_map(|line| lock(&line.proven).side_queues.clone()).collect()
+    }
+
     /// Whether the broker takes messages, and has this one's exchange or queue.
     pub async fn probe(&self, like: &Envelope) -> Result<()> {
         let ask = async |channel: &Channel| {
@@ -181,8 +191,8 @@ impl Line {
             Err(error) => return vec![Sent::refused(classify(error)); run.len()],
         };
         let (mut confirms, mut broken) = (Vec::new(), None);
-        for Envelope { exchange, routing_key, body, properties, .. } in run {
-            let mandatory = BasicPublishOptions { mandatory: true, immediate: false };
+        for envelope @ Envelope { exchange, routing_key, body, properties, .. } in run {
+            let mandatory = BasicPublishOptions { mandatory: !envelope.is_direct_reply(), immediate: false };
             let publish = channel.basic_publish(
                 exchange.clone(),
                 routing_key.clone(),
@@ -265,7 +275,7 @@ fn judge(run: &[Envelope], answers: Vec<Result<Confirmation>>) -> Vec<Sent> {
             "" => format!("there is no queue {key}"),
             _ => format!("exchange {exchange} routes {key} to no queue"),
         };
-        let error = Error::failed(format!("the broker returned it: {}", printable(&why))).of_destination();
+        let error = Error::failed(format!("the broker returned it: {}", printable(&why))).unroutable();
         let is_it = |sent: &Envelope| {
             destination(sent) == (exchange, key)
                 && sent.properties.message_id() == returned.properties.message_id()

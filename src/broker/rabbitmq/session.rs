@@ -15,8 +15,8 @@ use tracing::Instrument;
 
 use super::RabbitMq;
 use super::envelope::{Envelope, Held};
-use super::group::OWN_TAG;
-use super::link::{bounded, fault, find, is_refusal, look};
+use super::group::{OWN_TAG, is_barred};
+use super::link::{bounded, count, fault, find, is_refusal, look};
 use super::side_queue::SideQueue;
 use super::source::{OPENED, RabbitSource};
 use crate::broker::{Patience, Sent, Settlement, Subscription};
@@ -91,6 +91,10 @@ impl RabbitSource {
         };
         let channel = bounded(connection.create_channel()).await?;
         if let Some(attendance) = self.closing.run_until_cancelled(self.attend(&connection)).await {
+            // It does not know yet whether the group is paused.
+            if let Some(error) = attendance.as_ref().err().filter(|error| !is_barred(error)) {
+                return Err(error.clone());
+            }
             tokio::select! {
                 consumed = Box::pin(self.consume(&connection, &channel)) => consumed?,
                 never = Box::pin(self.keep_attending(&connection, attendance)) => match never {},
@@ -150,34 +154,53 @@ impl RabbitSource {
             self.closing.run_until_cancelled(sleep(STANDBY_LOOK)).await;
         }
         lock(&self.state).is_standing_by = false;
-        let head = SideQueue::Head(config.topic().clone()).name();
+        loop {
+            self.consume_head(connection, channel).await?;
+            if !self.may_fetch().await {
+                return Ok(());
+            }
+            let consumer = self.subscribe(channel).await?;
+            tokio::select! {
+                exchanged = self.serve(connection, channel, Some(consumer)) => exchanged?,
+                never = self.keep_checking(connection) => match never {},
+            }
+        }
+    }
+
+    async fn consume_head(&self, connection: &Connection, channel: &Channel) -> Result<()> {
+        let queue = self.subscription.config.topic();
+        let head = SideQueue::Head(queue.clone()).name();
         let has_head = find(connection, &head).await?.is_some();
         while has_head
             && self.may_fetch().await
             && let Some(got) = bounded(channel.basic_get(head.as_str().into(), Default::default())).await?
         {
-            lock(&self.state).deliver(Held::new(config.topic(), got.delivery), true);
-            self.arrivals.notify_one();
-            self.serve(channel, None).await?;
+            let held = Held::new(queue, got.delivery);
+            if held.is_worn() {
+                lock(&self.state).worn.push(held);
+            } else {
+                lock(&self.state).deliver(held, true);
+                self.arrivals.notify_one();
+            }
+            self.serve(connection, channel, None).await?;
         }
-        if !self.may_fetch().await {
-            return Ok(());
-        }
-        let consumer = self.subscribe(channel).await?;
-        tokio::select! {
-            exchanged = self.serve(channel, Some(consumer)) => exchanged,
-            never = self.keep_checking(connection) => match never {},
-        }
+        Ok(())
     }
 
-    /// Ends once the broker has been told every outcome, and the source is closing or has no `consumer`.
-    async fn serve(&self, channel: &Channel, mut consumer: Option<Consumer>) -> Result<()> {
+    /// Ends once the broker has been told every outcome, and the source is closing or has no `consumer`. An ordered one
+    /// also ends when it has moved a message to the head queue.
+    async fn serve(
+        &self,
+        connection: &Connection,
+        channel: &Channel,
+        mut consumer: Option<Consumer>,
+    ) -> Result<()> {
         self.problems.clear(SUBJECT);
         lock(&self.state).channel = Some(channel.clone());
         lock(&self.state).has_queue = true;
         let is_ordered = self.subscription.config.keeps_order();
         let (mut copies, mut acks, mut acked_at) = (FuturesUnordered::new(), Vec::new(), None);
-        let is_subscribed = consumer.is_some();
+        let mut is_subscribed = consumer.is_some();
         let mut is_cancelled = !is_subscribed;
         loop {
             let is_closing = self.closing.is_cancelled();
@@ -185,9 +208,19 @@ impl RabbitSource {
                 let mut state = lock(&self.state);
                 (std::mem::take(&mut state.settled), state.leaving)
             };
+            let renewed = self.renew_worn(connection).await;
+            if let Some(consumer) =
+                consumer.as_ref().filter(|_| is_ordered && !renewed.is_empty() && !is_cancelled)
+            {
+                // Before the ack, which would bring the next message.
+                bounded(channel.basic_cancel(consumer.tag(), Default::default())).await?;
+                is_cancelled = true;
+                is_subscribed = false;
+            }
+            acks.extend(renewed);
             // On an ordered queue, a cancel would let the next member start beside the running handler. And
             // only closing the channel keeps a message's place there, so most are left to that.
-            let must_renew = || lock(&self.state).to_return.iter().any(|held| held.was_returned);
+            let must_renew = || lock(&self.state).to_return.iter().any(Held::was_returned);
             let gives_back = !is_ordered || (is_closing && must_renew());
             if let Some(consumer) = consumer.as_ref().filter(|_| gives_back && is_leaving && !is_cancelled) {
                 is_cancelled = true;
@@ -197,7 +230,7 @@ impl RabbitSource {
                 is_cancelled = false;
             }
             if gives_back && !lock(&self.state).to_return.is_empty() {
-                acks.extend(self.give_back(channel).await?);
+                acks.extend(self.give_back(connection, channel).await?);
             }
             for (held, settlement) in settled {
                 match self.copy_of(&held, &settlement) {
@@ -238,6 +271,8 @@ impl RabbitSource {
             let held = Held::new(config.topic(), delivery);
             if state.leaving && (!config.keeps_order() || self.closing.is_cancelled()) {
                 state.to_return.push(held);
+            } else if held.is_worn() {
+                state.worn.push(held);
             } else {
                 state.deliver(held, is_redelivered);
             }
@@ -246,33 +281,61 @@ impl RabbitSource {
         Ok(())
     }
 
-    /// A quorum queue drops a message that is returned too often, so one that was returned before is
-    /// replaced by a copy. Gives the tags of those, which must be acked.
-    async fn give_back(&self, channel: &Channel) -> Result<Vec<u64>> {
-        let config = &self.subscription.config;
-        let (to_renew, mut to_nack): (Vec<Held>, _) =
-            lock(&self.state).to_return.drain(..).partition(|held| held.was_returned);
-        let copy = |held: &Held| match held.renewed(config.topic()) {
-            copy if config.keeps_order() => copy.by_way_of(SideQueue::Head(config.topic().clone())),
-            copy => copy,
-        };
-        let mut renewed = Vec::new();
-        if !to_renew.is_empty() {
-            let copies: Vec<Envelope> = to_renew.iter().map(copy).collect();
-            let publish = async { Ok(self.broker.publisher.publish(&copies, Patience::Brief).await) };
-            let results = within(RENEW_WAIT, publish).await;
-            let results = results.unwrap_or_else(|silence| vec![Sent::Unknown(silence); copies.len()]);
-            if let Err(error) = Sent::all(&results) {
-                tracing::warn!(
-                    "a message goes back without a copy, and so nears its delivery limit: {error}"
-                );
-            }
-            for (held, sent) in to_renew.into_iter().zip(results) {
-                if sent.error().is_none() { renewed.push(held.tag) } else { to_nack.push(held) }
-            }
-            lock(&self.state).unconfirmed += renewed.len();
+    /// A quorum queue drops a message that is returned too often, so it is replaced by a copy. Gives the tags of those,
+    /// which must be acked, and the messages whose copies were not confirmed.
+    async fn renew(&self, connection: &Connection, all: Vec<Held>) -> (Vec<u64>, Vec<Held>) {
+        if all.is_empty() {
+            return Default::default();
         }
-        if !config.keeps_order() {
+        let config = &self.subscription.config;
+        let head = config.keeps_order().then(|| SideQueue::Head(config.topic().clone()));
+        let copy = |held: &Held| {
+            head.as_ref().map_or_else(|| held.renewed(config.topic()), |head| held.renewed_in(head))
+        };
+        let copies: Vec<Envelope> = all.iter().map(copy).collect();
+        let publish = async {
+            if let Some(head) = &head {
+                // A count uses an empty queue, so that no policy expires it just after the copy has come.
+                count(connection, &head.name()).await?;
+            }
+            Ok(self.broker.publisher.publish(&copies, Patience::Brief).await)
+        };
+        let results = within(RENEW_WAIT, publish).await;
+        let results = results.unwrap_or_else(|silence| vec![Sent::Unknown(silence); copies.len()]);
+        if let Err(error) = Sent::all(&results) {
+            tracing::warn!("a message could not be renewed, and so nears its delivery limit: {error}");
+        }
+        let (mut renewed, mut left) = (Vec::new(), Vec::new());
+        for (held, sent) in all.into_iter().zip(results) {
+            if sent.error().is_none() { renewed.push(held.tag) } else { left.push(held) }
+        }
+        lock(&self.state).unconfirmed += renewed.len();
+        (renewed, left)
+    }
+
+    /// One that cannot be renewed runs as it is.
+    async fn renew_worn(&self, connection: &Connection) -> Vec<u64> {
+        let worn = std::mem::take(&mut lock(&self.state).worn);
+        let (renewed, left) = self.renew(connection, worn).await;
+        for held in left {
+            let mut state = lock(&self.state);
+            if state.leaving && !self.subscription.config.keeps_order() {
+                state.to_return.push(held);
+            } else {
+                state.deliver(held, true);
+                self.arrivals.notify_one();
+            }
+        }
+        renewed
+    }
+
+    /// Gives the tags of those that it has renewed, as they were returned before.
+    async fn give_back(&self, connection: &Connection, channel: &Channel) -> Result<Vec<u64>> {
+        let (to_renew, mut to_nack): (Vec<Held>, Vec<Held>) =
+            lock(&self.state).to_return.drain(..).partition(Held::was_returned);
+        let (renewed, left) = self.renew(connection, to_renew).await;
+        to_nack.extend(left);
+        if !self.subscription.config.keeps_order() {
             // From 4.3 a nack costs no delivery, where closing the channel does.
             let options = BasicNackOptions { multiple: false, requeue: true };
             bounded(try_join_all(to_nack.iter().map(|held| channel.basic_nack(held.tag, options)))).await?;

@@ -1,5 +1,6 @@
 //! The queues that mqrun keeps beside a user's, for retries, dead letters, an ordered queue's first message and the group.
 
+use std::collections::HashSet;
 use std::time::Duration;
 
 use lapin::Connection;
@@ -7,6 +8,7 @@ use lapin::options::QueueDeclareOptions;
 use lapin::types::{AMQPValue, FieldTable};
 
 use super::link::{bounded, find, is_refusal, on_spare_channel, table, text};
+use crate::config;
 use crate::error::Result;
 
 /// The shortest wait for a delay that the file does not name. Each further one is twice the last.
@@ -21,6 +23,8 @@ pub(super) enum SideQueue {
     Head(String),
     Paused(String),
     Members(String),
+    /// Nobody uses it, so it is the first that a policy expires.
+    Idle(String),
 }
 
 impl SideQueue {
@@ -40,6 +44,15 @@ impl SideQueue {
         Self::Wait(queue.into(), FIRST_STEP * steps as u32)
     }
 
+    /// Every wait queue that this consumer's messages may be in.
+    pub fn waits_of(config: &config::Consumer) -> HashSet<Self> {
+        let steps = (0..28).map(|step| Self::Wait(config.topic().clone(), FIRST_STEP * (1 << step)));
+        let attempts = 1..=config.retry.backoff.len().max(config::DELAY_LEVELS.len()) as u32;
+        steps
+            .chain(attempts.map(|attempt| Self::for_backoff(config.topic(), config.backoff(attempt))))
+            .collect()
+    }
+
     pub fn name(&self) -> String {
         match self {
             Self::Wait(queue, delay) => format!("{queue}.wait.{}", delay.as_millis()),
@@ -47,6 +60,7 @@ impl SideQueue {
             Self::Head(queue) => format!("{queue}.head"),
             Self::Paused(queue) => format!("{queue}.paused"),
             Self::Members(queue) => format!("{queue}.members"),
+            Self::Idle(queue) => format!("{queue}.idle"),
         }
     }
 
@@ -63,7 +77,7 @@ impl SideQueue {
                 ("x-dead-letter-strategy", text("at-least-once")),
                 ("x-overflow", text("reject-publish")),
             ]),
-            Self::Paused(_) | Self::Members(_) => table([quorum]),
+            Self::Paused(_) | Self::Members(_) | Self::Idle(_) => table([quorum]),
             // From 4.0 a message that has been looked at 20 times would be dropped.
             Self::Dead(_) | Self::Head(_) => {
                 table([quorum, ("x-delivery-limit", AMQPValue::LongInt(i32::MAX))])

@@ -38,6 +38,8 @@ pub(super) struct State {
     /// With the dispatcher. One from an earlier connection cannot be settled, and is not here.
     pub open: BTreeMap<i64, Held>,
     pub to_return: Vec<Held>,
+    /// They have just arrived, and are renewed before they run.
+    pub worn: Vec<Held>,
     pub events: Vec<Event>,
     pub settled: Vec<(Held, Settlement)>,
     /// Outcomes that the broker may not have, those in `settled` included.
@@ -71,6 +73,7 @@ impl State {
         self.unconfirmed = 0;
         self.open.clear();
         self.to_return.clear();
+        self.worn.clear();
         self.settled.clear();
         self.events.extend([Event::Lost(0), OPENED]);
     }

@@ -23,6 +23,41 @@ fn looking_drops_nothing(kind: Kind) {
     assert_eq!(site.retries(), 0);
 }
 
+#[test]
+fn a_loop_of_kills_drops_nothing_on_rabbitmq_4() {
+    for (settings, at_once) in [("", 4), ("ordered: true", 1)] {
+        let site = Site::at_rabbit(&Place::new(Kind::RabbitMq4), "quorum").worker(settings);
+        site.send("gate:k-1 gate:k-2 gate:k-3 gate:k-4", &[]);
+        for _ in 0..22 {
+            let (begun, mut app) = (site.ledger().begins.len(), site.start());
+            site.begun(begun + at_once);
+            app.end(SIGKILL);
+        }
+        site.write("gate", "");
+        let mut app = site.start();
+        site.done(4);
+        app.stop();
+        assert!(at_once > 1 || site.ledger().out_of_order() == 0);
+    }
+}
+
+#[test]
+fn a_stuck_ordered_message_outlives_the_consumer_timeout_on_rabbitmq_4() {
+    let rabbit = Rabbit::of(
+        Kind::RabbitMq4,
+        &["consumer_timeout = 1000".into(), "channel_tick_interval = 200".into()],
+    );
+    let site =
+        Site::at_limited_queue(&rabbit.place).worker("ordered: true, retry: {max: forever, backoff: 100ms}");
+    site.send("stuck:k-1 stuck:k-2", &[]);
+    let mut app = site.start();
+    app.logs_times("consuming: working again", 5);
+    site.write("unstuck", "");
+    site.done(2);
+    app.stop();
+    assert_eq!(site.ledger().out_of_order(), 0);
+}
+
 /// Runs `test` on a queue with messages in it, with and without `ordered`, and checks that all of them then run.
 fn keeps_every_message(test: impl Fn(&mut Site, &str) -> Process + Sync) {
     let one = |ordered: bool| {
@@ -53,9 +88,9 @@ fn cycles(app: &mut Process, cause: &str) {
 }
 
 /// It ends no message while the file `outage` exists.
-const STUCK: &str = "handler: {exec: 'echo begin - 0 >> ledger; while [ -e outage ]; do sleep 0.2; done; echo end $(cat) 0 >> ledger'}";
+const STUCK: &str = "timeout: 1s, retry: {max: forever, backoff: 100ms}, handler: {exec: 'echo begin - 0 >> ledger; while [ -e outage ]; do sleep 0.2; done; echo end $(cat) 0 >> ledger'}";
 
-/// `switch` puts a hold on or lifts it, and each time cuts handlers off.
+/// `switch` puts a hold on or lifts it, and each time the handlers time out.
 fn flaps(site: &Site, app: &mut Process, mut switch: impl FnMut(bool)) {
     let mut begun = 0;
     repeat(|count| {

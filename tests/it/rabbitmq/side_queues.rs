@@ -2,7 +2,75 @@
 
 use crate::support::*;
 
-on_both_rabbitmqs!(a_dead_letter_queue_that_is_there_is_used, many_delays_share_few_queues_and_none_is_early,);
+on_both_rabbitmqs!(
+    a_dead_letter_queue_that_is_there_is_used,
+    many_delays_share_few_queues_and_none_is_early,
+    an_expires_policy_deletes_no_retry_or_dead_letter,
+    a_queue_that_stalls_is_not_taken_for_empty,
+    replies_to_callers_that_have_left_block_nothing,
+);
+
+fn an_expires_policy_deletes_no_retry_or_dead_letter(kind: Kind) {
+    let rabbit = Rabbit::of(kind, &[]);
+    rabbit.control(&["set_policy", "tidy", "\\.", r#"{"expires": 8000, "delivery-limit": 3}"#]);
+    let site = Site::at_rabbit(&rabbit.place, "quorum").worker("retry: {backoff: 40s}, concurrency: 1");
+    site.send("fail:1:a fail:1:b fail:1:c dead:1 dead:2", &[]);
+    let mut app = site.start();
+    site.done(3);
+    let ledger = site.ledger();
+    assert!(ledger.ends.iter().all(|(_, at)| *at >= ledger.begins[0].1 + 40_000), "a retry came early");
+    app.stop();
+    let listed = site.mqrun(&["dead", "list", "orders"]).exits(0, "2 dead");
+    assert_in_order(&listed, &["dead:1", "dead:2"]);
+    assert_eq!(["fail:1:a", "fail:1:b", "fail:1:c"].map(|name| site.attempts(name)), [[1, 2]; 3]);
+}
+
+fn a_queue_that_stalls_is_not_taken_for_empty(kind: Kind) {
+    let rabbit = Rabbit::of(kind, &[]);
+    let site = Site::at_rabbit(&rabbit.place, "quorum");
+    let stall = |queue: &str| {
+        let server = format!("'%2F_{}.{queue}'", site.topic);
+        let resume = format!("spawn(fun() -> timer:sleep(3000), sys:resume({server}) end)");
+        rabbit.control(&["eval", &format!("sys:suspend({server}), {resume}.")]);
+    };
+    site.send("dead", &[]);
+    let mut app = site.start();
+    until("the dead letter", || site.dead_letters() == 1);
+    site.mqrun(&["pause", "orders", "--group"]).ok();
+    site.send("waits", &[]);
+
+    stall("paused");
+    let mut late = site.start_with(&[("MQRUN_STATE_DIR", "late")]);
+    late.logs("holding orders (group)");
+    stall("dead");
+    site.mqrun(&["dead", "list", "orders"]).exits(0, "1 dead");
+    assert!(site.attempts("waits").is_empty() && !app.log().contains("lifted the hold"));
+
+    site.mqrun(&["resume", "orders", "--group"]).ok();
+    site.done(1);
+    app.stop();
+    late.stop();
+}
+
+fn replies_to_callers_that_have_left_block_nothing(kind: Kind) {
+    let replier = "import json, sys
+print('{\"ready\": true}', flush=True)
+for line in map(json.loads, sys.stdin):
+    reply = {'topic': line['properties']['amqp.reply_to'], 'body': 'pong'}
+    print(json.dumps({'delivery': line['delivery'], 'outcome': 'ack', 'send': [reply]}), flush=True)";
+    let site =
+        Site::at_rabbit(&Place::new(kind), "classic").with("", "handler: {worker: [python3, replier.py]}");
+    site.write("replier.py", replier);
+    let mut app = site.start();
+    site.status_shows("consuming");
+    for caller in 0..4 {
+        let properties = lapin::BasicProperties::default().with_reply_to(format!("amq.gen-{caller}").into());
+        site.place().publish(&site.topic, "ping", properties);
+    }
+    site.place().pika(&["call", &site.topic]);
+    site.status_shows("1 acked, 0 retried, 4 dead");
+    app.stop();
+}
 
 fn a_dead_letter_queue_that_is_there_is_used(kind: Kind) {
     for (arguments, is_safe) in [("{}", true), (r#"{"x-message-ttl": 600000}"#, false)] {

@@ -132,7 +132,12 @@ impl Place {
         let passive = QueueDeclareOptions::default().passive();
         let found =
             self.amqp(async |channel| channel.queue_declare(queue.into(), passive, Default::default()).await);
-        found.ok().map(|queue| queue.message_count().into())
+        // mqrun takes a dead letter for a moment to keep its queue in use, and then counts as a consumer.
+        let is_taken = |found: &lapin::Queue| queue.ends_with(".dead") && found.consumer_count() > 0;
+        match found.ok()? {
+            found if is_taken(&found) => self.depth(queue),
+            found => Some(found.message_count().into()),
+        }
     }
 
     /// As another producer would.
