@@ -161,11 +161,12 @@ impl CloseResult {
     ) -> Self {
         let has_left = tokio::time::timeout(SETTLE_WAIT, done.cancelled()).await.is_ok();
         done.cancel();
-        let why = problems.list().pop().unwrap_or_else(|| "the broker did not confirm it".into());
-        match unsettled() {
-            Some(what) => Self::Unsettled(format!("{what}: {why}")),
-            None if has_left => Self::Clean,
-            None => Self::Claimed(why),
+        let why = problems.list().pop().or((!has_left).then(|| "the broker did not confirm it".into()));
+        match (unsettled(), why) {
+            (Some(what), Some(why)) => Self::Unsettled(format!("{what}: {why}")),
+            (Some(what), None) => Self::Unsettled(what),
+            (None, Some(why)) if !has_left => Self::Claimed(why),
+            (None, _) => Self::Clean,
         }
     }
 }

@@ -16,7 +16,7 @@ pub(crate) struct SourceStatus {
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub(crate) struct QueueStatus {
     pub name: String,
-    /// Whether this member has it, or is about to. Only then has it a `state`.
+    /// Whether this member has it, or is about to. Only then has it a `state`, unless it is unread.
     pub is_ours: bool,
     pub state: String,
     pub owner: Option<String>,
@@ -26,6 +26,16 @@ pub(crate) struct QueueStatus {
     /// The queue's number in the source's tickets.
     #[serde(skip)]
     pub number: usize,
+}
+
+impl QueueStatus {
+    /// The state of a queue that producers write to, and that no consumer may read.
+    pub const UNREAD: &str = "not a read queue";
+
+    /// What consumers can work off.
+    pub fn readable_lag(&self) -> Option<u64> {
+        self.lag.filter(|_| self.state != Self::UNREAD)
+    }
 }
 
 /// The failing message that holds an ordered queue, or a key.

@@ -10,7 +10,7 @@ use tokio::time::sleep;
 
 use super::admin::{Opened, Target, stop_signals};
 use crate::broker::admin::Admin;
-use crate::broker::{CloseResult, Subscription};
+use crate::broker::{CloseResult, QueueStatus, Subscription};
 use crate::config::{self, Batch, HumanDuration, Kind, Loader, Order};
 use crate::consumer::{Driver, Stats};
 use crate::error::{Error, Result};
@@ -117,7 +117,7 @@ async fn until_empty(admin: &mut dyn Admin, member: &str, driver: &Driver, bar: 
         {
             return Err(Error::failed(format!("stopped, as {other} has joined the group")));
         }
-        let left = queues.iter().filter_map(|queue| queue.lag).sum();
+        let left = queues.iter().filter_map(QueueStatus::readable_lag).sum();
         if left == 0 {
             return Ok(());
         }

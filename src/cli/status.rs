@@ -185,6 +185,7 @@ fn queue(queue: &QueueStatus, width: usize) -> Vec<String> {
     let whose = match &queue.owner {
         _ if queue.is_ours => format!("this member, {}", queue.state),
         Some(owner) => format!("owner {owner}"),
+        None if queue.state == QueueStatus::UNREAD => QueueStatus::UNREAD.into(),
         None => "no owner".into(),
     };
     let head = queue.head.as_ref().map(|head| format!("    {}", blocked_by(head)));

@@ -118,6 +118,7 @@ impl Broker {
             address: Some(self.address.clone()),
             readable: count,
             writable: count,
+            usable: count,
         }
     }
 

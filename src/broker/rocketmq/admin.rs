@@ -114,6 +114,31 @@ impl RocketAdmin {
         })
     }
 
+    /// The write queues beyond the read queues.
+    async fn unread(&self) -> Result<Vec<QueueStatus>> {
+        let mut all = Vec::new();
+        for topic in self.group.subscriptions.topics.iter().map(|topic| &topic.name) {
+            for share in self.group.broker.name_servers.route(topic).await?.unwrap_or_default() {
+                let Some(to) = share.master() else { continue };
+                for number in share.readable..share.writable {
+                    let queue = QueueId { topic: topic.clone(), broker: share.broker.clone(), number };
+                    let offset = match self.group.read(&to, &queue).await? {
+                        Some(offset) => offset,
+                        None => self.group.locate(&to, &queue, StartFrom::First).await?,
+                    };
+                    let lag = self.group.locate(&to, &queue, StartFrom::Last).await? - offset;
+                    all.push(QueueStatus {
+                        name: queue.to_string(),
+                        state: QueueStatus::UNREAD.into(),
+                        lag: Some(lag.max(0) as u64),
+                        ..QueueStatus::default()
+                    });
+                }
+            }
+        }
+        Ok(all)
+    }
+
     async fn next(&self, placed: &Placed, (stored, note): &Progress, most: usize) -> Result<Vec<Entry>> {
         let (mut offset, mut all) = (*stored, Vec::new());
         let is_undone = |entry: &Entry| !note.as_ref().is_some_and(|note| note.is_finished(entry.offset));
@@ -190,7 +215,9 @@ impl Admin for RocketAdmin {
                     statuses.push(self.status(placed, owner.map(|member| members[member].clone())));
                 }
             }
-            stream::iter(statuses).buffered(AT_ONCE).try_collect().await
+            let mut all: Vec<QueueStatus> = stream::iter(statuses).buffered(AT_ONCE).try_collect().await?;
+            all.extend(self.unread().await?);
+            Ok(all)
         }
         .boxed()
     }

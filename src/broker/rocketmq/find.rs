@@ -78,6 +78,8 @@ impl RocketAdmin {
         let (Wanted::Id(text) | Wanted::Key(text)) = wanted;
         let query = Command::new(code::QUERY).with("topic", topic).with("key", text);
         let query = query.with("beginTimestamp", 0).with("endTimestamp", i64::MAX);
+        // A RocksDB index keeps ids apart from keys.
+        let query = query.with("indexType", if matches!(wanted, Wanted::Id(_)) { "U" } else { "K" });
         let (most, response) = match self.group.pulls.ask(to, query.clone().with("maxNum", MOST)).await {
             Ok(response) => (MOST, response),
             // The answer may have been too large for a frame.

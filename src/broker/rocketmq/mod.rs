@@ -13,6 +13,7 @@ mod history;
 pub(crate) mod inspect;
 mod join;
 mod known;
+mod layout;
 pub(crate) mod member;
 mod offsets;
 mod origin;

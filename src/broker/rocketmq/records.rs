@@ -72,27 +72,38 @@ impl<T: Table> NotePlace<T> {
     }
 
     pub async fn read(&self) -> Answer<Noted> {
+        Ok(match self.read_bytes().await? {
+            Some(bytes) if bytes.is_empty() => Noted::Absent,
+            bytes => {
+                bytes.and_then(|bytes| Note::decode(&bytes, self.now)).map_or(Noted::Doubtful, Noted::Found)
+            }
+        })
+    }
+
+    /// They are padded with zeros. None if they are torn, or of another scope.
+    pub async fn read_bytes(&self) -> Answer<Option<Vec<u8>>> {
         let head = Head(self.table.get(self.head()).await?);
-        if head.count() == 0 {
-            return Ok(Noted::Absent);
-        }
         let reads = self.area(head.sequence()).take(head.count()).map(|number| self.table.get(number));
         let records: Vec<i64> =
             stream::iter(reads.collect::<Vec<_>>()).buffered(AT_ONCE).try_collect().await?;
         let bytes: Vec<u8> =
             records.iter().flat_map(|record| record.to_be_bytes().into_iter().skip(2)).collect();
         let is_whole = head.0 == Head::new(head.sequence(), head.count(), self.checksum(&bytes)).0;
-        Ok(Note::decode(&bytes, self.now).filter(|_| is_whole).map_or(Noted::Doubtful, Noted::Found))
+        Ok((is_whole || bytes.is_empty()).then_some(bytes))
     }
 
     /// None erases it.
     pub async fn write(&self, note: Option<&Note>) -> Answer<()> {
+        self.write_bytes(note.map(|note| note.encode(self.now)).unwrap_or_default()).await
+    }
+
+    /// Up to [`MOST_NOTE_BYTES`].
+    pub async fn write_bytes(&self, mut bytes: Vec<u8>) -> Answer<()> {
         let old = Head(self.table.get(self.head()).await?);
-        if note.is_none() && old.count() == 0 {
+        if bytes.is_empty() && old.count() == 0 {
             return Ok(());
         }
         let sequence = (old.sequence() + 1) & 0x7FFF;
-        let mut bytes = note.map(|note| note.encode(self.now)).unwrap_or_default();
         bytes.resize(bytes.len().next_multiple_of(RECORD_BYTES), 0);
         let records = bytes
             .chunks(RECORD_BYTES)

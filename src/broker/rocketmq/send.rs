@@ -6,8 +6,9 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
-use tokio::sync::Semaphore;
+use tokio::sync::{OnceCell, Semaphore};
 
+use super::layout::Layouts;
 use super::member::call::{Answer, Fault, FaultKind, Master, QueueId, Share};
 use super::member::delay_level;
 use super::wire::{Command, Lane, code, frames, status};
@@ -32,7 +33,17 @@ const LARGEST_BODY: usize = (16 << 20) - (128 << 10);
 pub(super) const TEMPLATE_TOPIC: &str = "TBW102";
 const TEMPLATE_QUEUES: i32 = 4;
 
-type Targets = Arc<Vec<(Option<Master>, QueueId)>>;
+/// A queue has no master while its broker takes no sends.
+type Targets = Vec<(Option<Master>, QueueId)>;
+
+struct Route {
+    /// The queues that can be written now, and that consumers read.
+    open: Targets,
+    /// None until a broker has created the topic.
+    shares: Option<Vec<Share>>,
+    /// Those among which a key's queue is chosen.
+    keyed: OnceCell<Targets>,
+}
 
 /// A message, and its place among those that are sent together.
 type Numbered<'a> = (usize, &'a Outgoing);
@@ -53,7 +64,8 @@ impl From<Fault> for Miss {
 
 pub(super) struct Sender {
     pub lane: Lane,
-    routes: Mutex<HashMap<String, (Instant, Targets)>>,
+    routes: Mutex<HashMap<String, (Instant, Arc<Route>)>>,
+    layouts: Layouts,
     turn: AtomicUsize,
     /// A broker fails requests that wait for longer than 200 ms.
     in_flight: Semaphore,
@@ -66,6 +78,7 @@ impl Sender {
         Self {
             lane: Lane::new(config, Duration::from_secs(10)),
             routes: Mutex::default(),
+            layouts: Layouts::default(),
             turn,
             in_flight: Semaphore::new(8),
         }
@@ -100,7 +113,7 @@ impl Sender {
         let ask = async {
             let full_name = broker.full_name(topic);
             lock(&self.routes).remove(&full_name);
-            let mut targets = self.targets(broker, &full_name).await?.to_vec();
+            let mut targets = self.route(broker, &full_name).await?.open.clone();
             targets.dedup_by_key(|(_, queue)| queue.broker.clone());
             let mut answer = Err(Fault::lost("none of its brokers has a master"));
             for (master, queue) in
@@ -123,32 +136,55 @@ impl Sender {
         topic: &str,
         messages: Vec<Numbered<'a>>,
     ) -> Vec<(Vec<Numbered<'a>>, Sent)> {
-        let targets = match self.targets(broker, &broker.full_name(topic)).await {
-            Ok(targets) => targets,
+        let full_name = broker.full_name(topic);
+        let route = match self.route(broker, &full_name).await {
+            Ok(route) => route,
             Err(fault) => return vec![(messages, Sent::Deferred(error(topic, &fault)))],
         };
+        let mut keyed = &route.open;
+        if let Some(shares) = &route.shares
+            && messages.iter().any(|(_, message)| key_of(message).is_some())
+        {
+            keyed = match route.keyed.get_or_try_init(|| self.keyed_targets(broker, &full_name, shares)).await
+            {
+                Ok(keyed) => keyed,
+                Err(fault) => return vec![(messages, Sent::Deferred(error(topic, &fault)))],
+            };
+        }
+        let targets = |is_keyed: bool| if is_keyed { keyed } else { &route.open };
         // Apart by whether they have a key, since only those without may go elsewhere.
         let mut queues: BTreeMap<(usize, bool), Vec<Numbered>> = BTreeMap::new();
         for numbered @ (_, message) in messages {
-            // Only a relay sets a routing key here.
-            let key = message.routing_key.as_ref().or(message.content.keys.first());
+            let key = key_of(message);
             let number = key.map_or_else(
                 || self.turn.fetch_add(1, Relaxed),
                 |key| java_hash(key).unsigned_abs() as usize,
             );
-            queues.entry((number % targets.len(), key.is_some())).or_default().push(numbered);
+            queues.entry((number % targets(key.is_some()).len(), key.is_some())).or_default().push(numbered);
         }
         let mut sends = Vec::new();
         for ((target, is_keyed), messages) in &queues {
-            sends.push(self.send_queue(&targets, *target, *is_keyed, messages));
+            sends.push(self.send_queue(targets(*is_keyed), *target, *is_keyed, messages));
         }
         join_all(sends).await.concat()
     }
 
-    async fn targets(&self, broker: &RocketMq, topic: &str) -> Answer<Targets> {
-        if let Some((_, targets)) = lock(&self.routes).get(topic).filter(|(at, _)| at.elapsed() < ROUTE_LIFE)
-        {
-            return Ok(targets.clone());
+    async fn keyed_targets(&self, broker: &RocketMq, topic: &str, shares: &[Share]) -> Answer<Targets> {
+        let mut targets = Vec::new();
+        for (name, count) in self.layouts.of(&broker.config, &self.lane, topic, shares).await? {
+            let master = shares
+                .iter()
+                .find(|share| share.broker == name && share.writable > 0)
+                .and_then(Share::master);
+            let queue = |number| QueueId { topic: topic.into(), broker: name.clone(), number };
+            targets.extend((0..count).map(|number| (master.clone(), queue(number))));
+        }
+        Ok(targets)
+    }
+
+    async fn route(&self, broker: &RocketMq, topic: &str) -> Answer<Arc<Route>> {
+        if let Some((_, route)) = lock(&self.routes).get(topic).filter(|(at, _)| at.elapsed() < ROUTE_LIFE) {
+            return Ok(route.clone());
         }
         let (shares, most) = match broker.name_servers.route(topic).await? {
             Some(shares) => (shares, i32::MAX),
@@ -160,20 +196,23 @@ impl Sender {
                 }
             },
         };
-        let queues = |share: Share| {
-            let numbers = 0..share.writable.min(most);
-            numbers.map(move |number| {
-                (share.master(), QueueId { topic: topic.into(), broker: share.broker.clone(), number })
-            })
-        };
-        let targets: Targets = Arc::new(shares.into_iter().flat_map(queues).collect());
-        if targets.is_empty() {
-            return Err(Fault { kind: FaultKind::NoTopic, text: "no broker permits writing to it".into() });
+        let mut open = Vec::new();
+        for share in &shares {
+            let queue = |number| QueueId { topic: topic.into(), broker: share.broker.clone(), number };
+            open.extend(
+                (0..share.writable.min(share.usable).min(most)).map(|number| (share.master(), queue(number))),
+            );
         }
+        if open.is_empty() {
+            let text = "no broker permits writing to it, in a queue that consumers read".into();
+            return Err(Fault { kind: FaultKind::NoTopic, text });
+        }
+        let route =
+            Arc::new(Route { open, shares: (most == i32::MAX).then_some(shares), keyed: OnceCell::new() });
         let mut routes = lock(&self.routes);
         routes.retain(|_, (at, _)| at.elapsed() < ROUTE_LIFE);
-        routes.insert(topic.into(), (Instant::now(), targets.clone()));
-        Ok(targets)
+        routes.insert(topic.into(), (Instant::now(), route.clone()));
+        Ok(route)
     }
 
     /// Gives those that are not confirmed. After one that may yet be, it sends no more, to keep their order.
@@ -232,7 +271,12 @@ impl Sender {
         queue: &QueueId,
         messages: &[Numbered<'_>],
     ) -> Result<(), Miss> {
-        let to = to.ok_or_else(|| Fault::lost("it has no master"))?;
+        let to = to.ok_or_else(|| {
+            Fault::lost(
+                "it is down or takes no sends, and a key's messages wait for it to keep their order; if it is gone for \
+                 good, name it in `retired`",
+            )
+        })?;
         let _permit = self.in_flight.acquire().await;
         let first = messages[0].1;
         let command = if messages.len() > 1 {
@@ -288,6 +332,11 @@ impl Sender {
         }
         Ok(Some(("DELAY", level.to_string())))
     }
+}
+
+/// Only a relay sets a routing key here.
+fn key_of(message: &Outgoing) -> Option<&String> {
+    message.routing_key.as_ref().or(message.content.keys.first())
 }
 
 fn error(topic: &str, fault: &Fault) -> Error {

@@ -333,12 +333,7 @@ impl Source for RocketSource {
         async {
             lock(&task.member).close();
             task.stir.notify_one();
-            let unsettled = || {
-                lock(&task.member)
-                    .unsettled()
-                    .map(|queue| format!("the last offset of {queue} is not stored"))
-            };
-            CloseResult::after(&task.done, &task.problems, unsettled).await
+            CloseResult::after(&task.done, &task.problems, || lock(&task.member).unsettled()).await
         }
         .boxed()
     }

@@ -8,5 +8,6 @@ pub mod java;
 mod notes;
 mod offsets;
 mod others;
+mod sending;
 mod shared_connections;
 mod topics;

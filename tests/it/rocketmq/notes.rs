@@ -132,3 +132,14 @@ fn a_message_that_is_given_back_in_an_outage_spends_no_retry() {
     let ledger = site.ledger();
     assert_eq!((ledger.ends[2].0.as_str(), ledger.ends.len()), ("slow.1", 3));
 }
+
+#[test]
+fn a_note_that_is_full_is_named_as_the_cause_of_repeats() {
+    let site =
+        Site::on(&Cluster::shared(Version::V5), 1).worker("order_by: 'regex:.+', retry: {backoff: 1h}");
+    site.send(&((0..900).map(|number| format!("stuck:{number} ")).collect::<String>() + "last"), &[]);
+    let mut app = site.start();
+    site.done(1);
+    assert_eq!(app.end(SIGUSR2), 3);
+    assert!(!app.logs("than its hand-over note has room for").log().contains("did not confirm"));
+}

@@ -38,6 +38,8 @@ pub(crate) struct Share {
     pub address: Option<Arc<str>>,
     pub readable: i32,
     pub writable: i32,
+    /// The queues that are both written and read, whatever the permissions are just now.
+    pub usable: i32,
 }
 
 impl Share {

@@ -202,12 +202,11 @@ impl Member {
             && self.links.values().all(|link| !link.joined && link.heart.is_at_rest())
     }
 
-    /// A queue where handled messages lie above the stored offset.
-    pub fn unsettled(&self) -> Option<&QueueId> {
-        self.queues
-            .iter()
-            .find(|queue| queue.is_unsettled() || (self.leaving && queue.left_unsettled))
-            .map(|queue| &queue.id)
+    /// Why handled messages will run again, if they will.
+    pub fn unsettled(&self) -> Option<String> {
+        self.queues.iter().find_map(|queue| {
+            queue.unsettled().or_else(|| queue.left_unsettled.clone().filter(|_| self.leaving))
+        })
     }
 
     /// A queue that has been kept from this member for longer than a dead one's lock would last.

@@ -73,6 +73,11 @@ impl Progress {
         self.has_note
     }
 
+    /// Whether the stored note had no room for all that is finished.
+    pub fn is_note_full(&self) -> bool {
+        matches!(self.noted, Some((_, false)))
+    }
+
     /// For a window that has started anew, perhaps from the stored note.
     pub fn restart(&mut self, window: &Window, is_inherited: bool) {
         self.noted = is_inherited.then_some((window.changes, true));

@@ -48,8 +48,8 @@ pub(super) struct Queue {
     pub may_note: bool,
     /// Whether an earlier id of this member may still hold its lock.
     pub is_owed: bool,
-    /// Whether handled messages were given up with their offset unstored.
-    pub left_unsettled: bool,
+    /// Why handled messages that it has given up will run again.
+    pub left_unsettled: Option<String>,
     pub takeovers: u64,
     /// None for a retry queue.
     pub consumer: Option<usize>,
@@ -104,7 +104,7 @@ impl Queue {
             keeps_order,
             epoch: 0,
             is_owed,
-            left_unsettled: false,
+            left_unsettled: None,
             takeovers: 0,
             room: Prefetch::default(),
             foreign_retries: Vec::new(),
@@ -172,10 +172,15 @@ impl Queue {
         !self.needs_lock() && self.claim.is_free()
     }
 
-    pub fn is_unsettled(&self) -> bool {
+    /// Why the next owner would run handled messages again.
+    pub fn unsettled(&self) -> Option<String> {
         // Without a note, the lowest undone offset is all that order allows.
         let is_best = self.keeps_order && !self.uses_notes() && self.progress.stored == self.window.safe();
-        self.checkpoints.is_some() && self.progress.repeats(&self.window) && !is_best
+        let repeats = self.checkpoints.is_some() && self.progress.repeats(&self.window) && !is_best;
+        repeats.then(|| match self.progress.is_note_full() {
+            true => format!("{} has more unfinished messages than its hand-over note has room for", self.id),
+            false => format!("the last offset of {} is not stored", self.id),
+        })
     }
 
     pub fn needs_establishing(&self) -> bool {
@@ -259,7 +264,7 @@ impl Queue {
         if self.checkpoints.is_some() && self.progress.repeats(&self.window) {
             warn!("{}: what was handled from offset {} on may run again", self.id, self.progress.stored);
         }
-        self.left_unsettled |= self.is_unsettled() && !self.wanted;
+        self.left_unsettled = self.unsettled().filter(|_| !self.wanted).or(self.left_unsettled.take());
         self.checkpoints = None;
         self.restart(0);
         self.read_again(now);

@@ -40,7 +40,7 @@ impl Member {
         for queue in &mut self.queues {
             queue.may_note = may_note;
             queue.want(mine.contains(&queue.id));
-            queue.left_unsettled = false;
+            queue.left_unsettled = None;
         }
         self.share_prefetch();
     }

@@ -103,6 +103,7 @@ fn shares(route: Route) -> Answer<Vec<Share>> {
         address: masters.get(&data.broker_name).copied().flatten().map(|address| address.as_str().into()),
         readable: if data.perm & READ == 0 { 0 } else { data.read_queue_nums.into() },
         writable: if data.perm & WRITE == 0 { 0 } else { data.write_queue_nums.into() },
+        usable: data.read_queue_nums.min(data.write_queue_nums).into(),
     };
     Ok(by_name.into_values().map(share).collect())
 }
