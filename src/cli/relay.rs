@@ -112,8 +112,10 @@ fn settings() -> config::Consumer {
 async fn until_empty(admin: &mut dyn Admin, member: &str, driver: &Driver, bar: &ProgressBar) -> Result<()> {
     loop {
         let queues = admin.survey().await?;
+        // The broker's id of it has its subscription in the middle.
+        let random_end = member.rsplit_once("#mqrun-").map_or(member, |(_, end)| end);
         if let Some(other) =
-            queues.iter().filter_map(|queue| queue.owner.as_ref()).find(|owner| *owner != member)
+            queues.iter().filter_map(|queue| queue.owner.as_ref()).find(|owner| !owner.ends_with(random_end))
         {
             return Err(Error::failed(format!("stopped, as {other} has joined the group")));
         }

@@ -5,13 +5,15 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::{Instant, SystemTime};
 
+use super::rolls::Release;
 use crate::broker::rocketmq::member::call::{Answer, Entry, Fault, QueueId, Reply, Share};
 use crate::broker::rocketmq::member::claim::LOCK_LIFE;
 use crate::broker::rocketmq::records::{NotePlace, Table};
 use crate::message::{Content, Message};
 use crate::sync::lock;
 
-pub(super) const TOPICS: [&str; 2] = ["orders", "%RETRY%stock"];
+/// Only rolls have the last.
+pub(super) const TOPICS: [&str; 3] = ["orders", "%RETRY%stock", "refunds"];
 
 /// One copy of a message.
 #[derive(Clone, Copy)]
@@ -24,6 +26,15 @@ pub(super) struct Stored {
 /// None for a message without a key.
 pub(super) fn key_of(id: u64) -> Option<u64> {
     Some(id % 13).filter(|key| *key > 0)
+}
+
+pub(super) fn tag_of(id: u64) -> &'static str {
+    ["a", "b", "c"][id as usize % 3]
+}
+
+/// In a roll.
+pub(super) fn topic_of(id: u64) -> &'static str {
+    if id % 4 == 3 { TOPICS[2] } else { TOPICS[0] }
 }
 
 pub(super) fn user_of(id: u64) -> u64 {
@@ -145,7 +156,8 @@ impl Broker {
         }
     }
 
-    pub fn pull(&mut self, id: &QueueId, offset: i64, most: usize) -> Reply {
+    pub fn pull(&mut self, id: &QueueId, offset: i64, most: usize, release: Release) -> Reply {
+        let has_second_topic = self.share(TOPICS[2]).readable > 0;
         let log = &self.queue(id).log;
         let end = log.len() as i64;
         if offset > end {
@@ -153,8 +165,9 @@ impl Broker {
         }
         let entry = |(offset, copy): (i64, &Stored)| {
             let body = copy.position.to_string().into();
-            let mut content =
-                Content::new(copy.id.to_string(), TOPICS[0].into(), body, SystemTime::UNIX_EPOCH);
+            let topic = if has_second_topic { topic_of(copy.id) } else { TOPICS[0] };
+            let mut content = Content::new(copy.id.to_string(), topic.into(), body, SystemTime::UNIX_EPOCH);
+            content.tag = Some(tag_of(copy.id).into());
             content.keys.extend(key_of(copy.id).map(|key| key.to_string()));
             content.properties_mut().insert("user".into(), user_of(copy.id).to_string());
             Entry {
@@ -165,9 +178,13 @@ impl Broker {
                 message: Message::new(content, copy.attempt),
             }
         };
-        let entries: Vec<Entry> =
-            (offset..).zip(&log[offset as usize..]).take(most.min(5)).map(entry).collect();
-        Reply::Pulled { next: offset + entries.len() as i64, entries, end }
+        let next = end.min(offset + most.min(5) as i64);
+        let is_taken = |(_, copy): &(i64, &Stored)| *id.topic == *TOPICS[1] || release.takes_tag(copy.id);
+        Reply::Pulled {
+            next,
+            entries: (offset..next).zip(&log[offset as usize..]).filter(is_taken).map(entry).collect(),
+            end,
+        }
     }
 
     /// The broker writes its table while it changes, so the file can have parts of two notes.

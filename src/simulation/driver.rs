@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::broker::TOPICS;
 use super::node::{GRACE, Input, Session, unit};
+use super::rolls::EVERYTHING;
 use super::scenario::Weather;
 use super::world::{Bug, NODES, Step, World};
 use crate::broker::rocketmq::member::call::{Ask, Call, Request};
-use crate::broker::rocketmq::member::{Member, READS_NOTES, Subscriptions};
+use crate::broker::rocketmq::member::{Member, Profile, READS_NOTES, Subscriptions};
 use crate::broker::{self, Settlement, Update};
-use crate::config::{self, SETTLE_WAIT};
+use crate::config::SETTLE_WAIT;
 use crate::consumer::dispatcher::Action;
 use crate::hold::{Hold, Scope};
 use crate::lifecycle::Event;
@@ -62,7 +62,8 @@ impl World {
     }
 
     fn begin_session(&mut self, index: usize) -> bool {
-        let (node, config) = (&mut self.nodes[index], &self.scenario.config);
+        let release = self.release_of(index);
+        let node = &mut self.nodes[index];
         node.machine.apply(Event::TearDown);
         if node.session.is_some() {
             self.audit.require(node.is_alive(), || "the teardown began before the member had left".into());
@@ -72,13 +73,22 @@ impl World {
         if !node.machine.is_active(&unit()) {
             return false;
         }
-        let suffix = if self.scenario.is_mixed && index == NODES - 1 { "" } else { READS_NOTES };
-        let id = format!("{:09x}{suffix}", self.random.u32(..));
-        let config_of_topic = config::Consumer { topics: vec![TOPICS[0].into()], ..config.clone() };
-        let subscriptions = Subscriptions::new(vec![config_of_topic], "stock", "");
+        let config = release.applied_to(&self.scenario.config);
+        let subscriptions = Subscriptions::new(vec![config.clone()], "stock", "");
+        let started = (node.started - self.began).as_millis() as i64;
+        let takes = match self.bug {
+            Some(Bug::HideSubscriptions) => {
+                Subscriptions::new(vec![EVERYTHING.applied_to(&config)], "stock", "").takes
+            }
+            _ => subscriptions.takes.clone(),
+        };
+        let id = format!("{0:09x}#mqrun-{0:09x}", self.random.u32(..));
+        let is_other_client = self.scenario.is_mixed && index == NODES - 1;
+        let id =
+            if is_other_client { id } else { Profile { started, takes }.written_into(&id) + READS_NOTES };
         let member = Member::new(id.clone(), subscriptions.into(), !node.ids.is_empty(), self.now);
         node.ids.push(id.clone());
-        node.dispatcher.configure(config.clone());
+        node.dispatcher.configure(config);
         node.session = Some(Session {
             id,
             member,

@@ -10,6 +10,7 @@ mod handlers;
 mod network;
 mod node;
 mod operator;
+mod rolls;
 mod roster;
 mod scenario;
 mod script;
@@ -20,12 +21,31 @@ use world::{Bug, World};
 
 #[test]
 fn every_seed_keeps_the_promises() {
+    run_seeds(World::new);
+}
+
+#[test]
+fn no_roll_skips_what_a_member_must_get() {
+    run_seeds(World::rolling);
+}
+
+#[test]
+fn planted_bugs_in_rolls_are_caught() {
+    for bug in [Bug::HideSubscriptions, Bug::ForgetSubscriptions] {
+        let is_caught =
+            |seed| World::rolling(seed, Some(bug)).run().is_err_and(|why| why.contains("is skipped"));
+        let tries = (0..4000).position(is_caught).unwrap_or_else(|| panic!("{bug:?} went unnoticed"));
+        println!("{bug:?} is caught in run {}", 1 + tries);
+    }
+}
+
+fn run_seeds(world: fn(u64, Option<Bug>) -> World) {
     let chosen = std::env::var("SEEDS").ok().map(|range| {
         let (from, to) = range.split_once("..").expect("SEEDS=FROM..TO");
         from.parse().unwrap()..to.parse().unwrap()
     });
 
-    let run = |seed| World::new(seed, None).run().map_err(|broken| format!("seed {seed}: {broken}"));
+    let run = |seed| world(seed, None).run().map_err(|broken| format!("seed {seed}: {broken}"));
     let results: Vec<_> = chosen.unwrap_or(0..100).map(run).collect();
     let broken: Vec<&str> =
         results.iter().filter_map(|result| result.as_ref().err()).map(|why| &**why).collect();

@@ -11,6 +11,7 @@ use crate::broker::rocketmq::member::beat::lock_id;
 use crate::broker::rocketmq::member::call::{
     Answer, Ask, Call, Entry, Fault, NoteChange, Noted, QueueId, Reply, Request,
 };
+use crate::broker::rocketmq::records::NotePlace;
 use futures_util::FutureExt;
 
 const TIMEOUT: Duration = Duration::from_secs(8);
@@ -50,7 +51,9 @@ impl World {
             self.brokers[broker].unlock(id, &lock_id(member));
         }
         let previous = self.nodes[node].ids.iter().filter(|id| *id != member).cloned().collect();
-        let mut letter = Letter { node, member: member.into(), previous, broker, call, is_awaited: true };
+        let release = self.release_of(node);
+        let mut letter =
+            Letter { node, member: member.into(), release, previous, broker, call, is_awaited: true };
         if self.is_stormy() && self.random.u8(..150) == 0 {
             self.plan(TIMEOUT, Step::TimeOut(letter.clone()));
             letter.is_awaited = false;
@@ -105,8 +108,8 @@ impl World {
         if was_broken || (!is_connected && matches!(request, Request::Join { .. })) {
             return self.time_out(letter);
         }
-        if matches!(request, Request::Queue { ask: Ask::Pull { wait: true, .. }, .. })
-            && matches!(&answer, Ok(Reply::Pulled { entries, .. }) if entries.is_empty())
+        if let Request::Queue { ask: Ask::Pull { wait: true, offset, .. }, .. } = request
+            && matches!(&answer, Ok(Reply::Pulled { next, .. }) if next == offset)
             && !was_held
         {
             return self.held.push((self.now + PULL_HOLD, letter));
@@ -141,6 +144,7 @@ impl World {
         match request {
             Request::Beat { .. }
             | Request::Vacate(_)
+            | Request::Remember
             | Request::Look { .. }
             | Request::Holders(_)
             | Request::Evict { .. } => return Ok(self.ask_roster(letter, request)),
@@ -169,9 +173,12 @@ impl World {
                     let (offset, note) = (broker.queue(id).offset, self.read_note(letter, id));
                     return Ok(Reply::Offset(offset, note, self.take_custody(letter, id)));
                 }
-                Ask::Pull { offset, messages, .. } => return Ok(broker.pull(id, *offset, *messages)),
+                Ask::Pull { offset, messages, .. } => {
+                    return Ok(broker.pull(id, *offset, *messages, letter.release));
+                }
                 Ask::Commit(offset, change) => {
-                    self.change_note(letter.broker, id, change.clone())?;
+                    self.change_note(letter, id, change.clone())?;
+                    self.pass_over(letter.release, letter.broker, id, *offset);
                     let (queue, offset) = (
                         self.brokers[letter.broker].queue(id),
                         offset + i64::from(bug == Some(Bug::CommitOneTooFar)),
@@ -204,14 +211,19 @@ impl World {
         }
         let now = self.epoch_millis();
         let broker = &mut self.brokers[letter.broker];
-        let mut noted = broker.queue(id).notes(now, 0).read().now_or_never().unwrap().unwrap();
+        let mut noted = NotePlace { scope: letter.scope(id), ..broker.queue(id).notes(now, 0) }
+            .read()
+            .now_or_never()
+            .unwrap()
+            .unwrap();
         match (&mut noted, self.bug) {
             (_, Some(Bug::LoseNotes)) => return Noted::Absent,
             (Noted::Found(note), Some(Bug::BelieveAnyOffset)) => {
                 note.offset = broker.queue(id).offset.unwrap_or(0)
             }
             (Noted::Found(note), Some(Bug::BelieveAnyLog)) => {
-                if let Reply::Pulled { entries, .. } = broker.pull(id, note.anchor.offset, 1) {
+                if let Reply::Pulled { entries, .. } = broker.pull(id, note.anchor.offset, 1, letter.release)
+                {
                     note.anchor = entries.first().map_or(note.anchor, Entry::mark);
                 }
             }
@@ -220,7 +232,7 @@ impl World {
         noted
     }
 
-    fn change_note(&mut self, broker: usize, id: &QueueId, change: NoteChange) -> Answer<()> {
+    fn change_note(&mut self, letter: &Letter, id: &QueueId, change: NoteChange) -> Answer<()> {
         let note = match change {
             NoteChange::Keep => return Ok(()),
             NoteChange::Erase if self.bug == Some(Bug::NeverErase) => return Ok(()),
@@ -234,7 +246,8 @@ impl World {
         };
         let is_torn = self.is_stormy() && self.random.u8(..20) == 0;
         let (writes, now) = (if is_torn { self.random.usize(..5) } else { usize::MAX }, self.epoch_millis());
-        self.brokers[broker].queue(id).notes(now, writes).write(note.as_deref()).now_or_never().unwrap()
+        let place = self.brokers[letter.broker].queue(id).notes(now, writes);
+        NotePlace { scope: letter.scope(id), ..place }.write(note.as_deref()).now_or_never().unwrap()
     }
 
     pub fn disconnect(&mut self, broker: usize, member: &str) {

@@ -26,6 +26,9 @@ pub(super) struct Node {
     /// Until then, its connections are refused.
     pub cut_until: Instant,
     pub pause: KnownPause,
+    pub started: Instant,
+    /// Which of a roll's two it runs.
+    pub release: usize,
 }
 
 pub(super) struct Session {
@@ -81,6 +84,8 @@ impl Node {
             frozen_until: now,
             cut_until: now,
             pause: KnownPause::default(),
+            started: now,
+            release: 0,
         }
     }
 

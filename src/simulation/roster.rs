@@ -7,6 +7,7 @@ use futures_util::FutureExt;
 
 use super::broker::{Broker, TOPICS};
 use super::world::{Bug, Letter, Step, World};
+use crate::broker::rocketmq::member::Profile;
 use crate::broker::rocketmq::member::beat::Token;
 use crate::broker::rocketmq::member::call::{Answer, Custody, QueueId, Reply, Request};
 use crate::broker::rocketmq::roster::{KnownPause, Roster, Server};
@@ -78,6 +79,7 @@ impl World {
     pub fn ask_roster(&mut self, letter: &Letter, request: &Request) -> Reply {
         let is_paused = matches!(request, Request::Beat { .. }) && self.obeys_pause(letter);
         let Some(own) = self.token_of(letter) else { return Reply::Beat { seat: None, is_paused } };
+        let now = self.epoch_millis();
         let roster = roster(&mut self.brokers[letter.broker], own, self.now);
         match request {
             Request::Beat { seat, renews, terms } => {
@@ -100,6 +102,11 @@ impl World {
                 Reply::Evicted(true)
             }
             Request::Evict { last, queues } => Reply::Evicted(done(roster.evict(*last, queues))),
+            Request::Remember => Reply::Since(match Profile::of(&letter.member) {
+                Some(profile) if self.bug == Some(Bug::ForgetSubscriptions) => profile.started,
+                Some(profile) => done(roster.remember(&profile, now)),
+                None => 0,
+            }),
             Request::Vacate(seat) => {
                 done(roster.vacate(*seat));
                 Reply::Done

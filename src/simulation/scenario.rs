@@ -14,6 +14,8 @@ pub(super) enum Weather {
     Deaths,
     /// Crashes, freezes, lost requests, torn notes and cut logs.
     Storm,
+    /// Members with two subscriptions join, stop and pause.
+    Rolls,
 }
 
 pub(super) struct Scenario {
@@ -73,6 +75,16 @@ impl Scenario {
         }
     }
 
+    /// A note is for one subscription, so this leaves out what needs one.
+    pub fn calm_down_for_rolls(&mut self) {
+        self.weather = Weather::Rolls;
+        self.is_mixed = false;
+        self.has_poison = false;
+        self.config.batch = None;
+        self.config.serial_by = None;
+        self.config.order = Order::None;
+    }
+
     /// Whether every member beats, and obeys the group's pause.
     pub fn is_bound(&self) -> bool {
         self.keeps_records && !self.is_mixed
@@ -80,7 +92,8 @@ impl Scenario {
 
     /// Whether no message may run again once it is done.
     pub fn is_exact(&self) -> bool {
-        self.weather == Weather::Calm && (self.keeps_records || !matches!(self.config.order, Order::Key(_)))
+        matches!(self.weather, Weather::Calm | Weather::Rolls)
+            && (self.keeps_records || !matches!(self.config.order, Order::Key(_)))
     }
 
     /// Whether only a message's own failures may count as its attempts. Without notes, a hole costs one.

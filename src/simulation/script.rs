@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::broker::{Broker, Stored, TOPICS};
+use super::broker::{Broker, Stored, TOPICS, topic_of};
 use super::node::{GRACE, Node, unit};
 use super::scenario::Weather;
 use super::world::{ACTION_MS, NODES, Step, World};
@@ -42,6 +42,7 @@ impl World {
             }
             self.step(step);
             self.check_stalls();
+            self.watch_roll();
             let (age, open) = (self.now - self.began, self.audit.open.len());
             self.audit.require(age < RECOVERY, || format!("{open} messages were never handled"));
             if let Some(broken) = self.audit.broken {
@@ -58,7 +59,11 @@ impl World {
         match step {
             Step::Produce(id) => {
                 let broker = &self.brokers[self.random.usize(..self.brokers.len())];
-                let queue = broker.id(TOPICS[0], self.random.i32(0..broker.share(TOPICS[0]).writable));
+                let topic = if self.roll.is_some() { topic_of(id) } else { TOPICS[0] };
+                let queue = broker.id(topic, self.random.i32(0..broker.share(topic).writable));
+                if let Some(roll) = &mut self.roll {
+                    roll.note_sent(id, self.now);
+                }
                 self.step(Step::Store(queue, id, 1));
             }
             Step::Store(queue, id, attempt) => {
@@ -67,7 +72,9 @@ impl World {
                 self.brokers[queue.broker.parse::<usize>().unwrap()].queue(&queue).log.push(copy);
                 self.release_pulls();
             }
+            Step::Mishap if self.roll.is_some() => self.roll_on(),
             Step::Mishap => self.mishap(),
+            Step::Start(node, release) => self.start_release(node, release),
             Step::Outsider => {
                 let broker = self.random.usize(..self.brokers.len());
                 if self.scenario.is_mixed && self.random.bool() {
@@ -93,6 +100,7 @@ impl World {
                 if self.pause.is_paused() {
                     self.switch_pause();
                 }
+                self.finish_roll();
                 self.restart(0);
                 for node in 0..NODES {
                     // A frozen process takes no signal.
@@ -119,10 +127,11 @@ impl World {
         }
     }
 
-    fn restart(&mut self, node: usize) {
+    pub fn restart(&mut self, node: usize) {
         if !self.nodes[node].is_alive() {
-            self.nodes[node] =
+            let fresh =
                 Node::start(&self.scenario.config, std::mem::take(&mut self.nodes[node].ids), self.now);
+            self.nodes[node] = Node { release: self.nodes[node].release, ..fresh };
             self.signal(node, Event::Started);
         }
     }
@@ -136,7 +145,7 @@ impl World {
             self.nodes[node].machine.may_run(&unit()) && self.nodes[node].cut_until + QUIET < self.now;
         let kinds: &[u8] = match self.scenario.weather {
             Weather::Calm => &[0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 17, 18, 19],
-            Weather::Rewinds => &[0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10],
+            Weather::Rewinds | Weather::Rolls => &[0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10],
             Weather::Deaths => &[0, 1, 2, 4, 11, 12, 13, 16],
             Weather::Storm => &[0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16],
         };

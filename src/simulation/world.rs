@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use super::audit::Audit;
-use super::broker::Broker;
+use super::broker::{Broker, TOPICS};
 use super::node::{Input, Node};
+use super::rolls::{Release, Roll};
 use super::scenario::{Scenario, Weather};
 use crate::broker::rocketmq::member::call::{Call, QueueId};
 use crate::broker::rocketmq::roster::KnownPause;
@@ -33,12 +34,15 @@ pub(super) enum Bug {
     NeverEvict,
     TrustAnyLock,
     PauseOnlyWithBeats,
+    HideSubscriptions,
+    ForgetSubscriptions,
 }
 
 #[derive(Clone, Debug)]
 pub(super) struct Letter {
     pub node: usize,
     pub member: String,
+    pub release: Release,
     /// The ids whose locks it frees.
     pub previous: Vec<String>,
     pub broker: usize,
@@ -47,11 +51,20 @@ pub(super) struct Letter {
     pub is_awaited: bool,
 }
 
+impl Letter {
+    /// That of its member's notes.
+    pub fn scope(&self, queue: &QueueId) -> String {
+        if *queue.topic == *TOPICS[1] { String::new() } else { self.release.tags.into() }
+    }
+}
+
 #[derive(Debug)]
 pub(super) enum Step {
     Produce(u64),
     Store(QueueId, u64, u32),
     Mishap,
+    /// Starts this node with that release.
+    Start(usize, usize),
     /// An operator or a stock client moves an offset.
     Outsider,
     Poll(usize),
@@ -76,6 +89,7 @@ pub(super) struct World {
     pub random: fastrand::Rng,
     pub bug: Option<Bug>,
     pub scenario: Scenario,
+    pub roll: Option<Roll>,
     pub audit: Audit,
     pub brokers: Vec<Broker>,
     pub nodes: Vec<Node>,
@@ -112,7 +126,19 @@ impl World {
             random,
             bug,
             scenario,
+            roll: None,
         }
+    }
+
+    pub fn rolling(seed: u64, bug: Option<Bug>) -> Self {
+        let mut world = Self::new(seed, bug);
+        world.scenario.calm_down_for_rolls();
+        world.roll = Some(Roll::new(seed, world.now));
+        for broker in &mut world.brokers {
+            broker.add_queue(TOPICS[2]);
+            broker.add_queue(TOPICS[2]);
+        }
+        world
     }
 
     pub fn plan(&mut self, delay: Duration, step: Step) {

@@ -12,7 +12,7 @@ use super::dead::DeadLetters;
 use super::group::Group;
 use super::member::beat::Token;
 use super::member::call::{Entry, Master, Noted, QueueId, Reply};
-use super::member::{Note, Silence, block};
+use super::member::{Note, Owners, Profile, Silence};
 use super::wire::{Command, code, status};
 use crate::broker::QueueStatus;
 use crate::broker::admin::{Admin, Found, Located, Move, SKIPPED, Task, Wanted};
@@ -208,11 +208,14 @@ impl Admin for RocketAdmin {
             let topics = self.queues().await?;
             let members = self.sharers(&topics[0]).await?;
             let (all, mut statuses) = (topics.concat(), Vec::new());
+            let profiles: Vec<_> = members.iter().map(|member| Profile::of(member)).collect();
             for queues in all.chunk_by(|(_, one), (_, other)| one.topic == other.topic) {
+                let topic = Some(&*queues[0].1.topic)
+                    .filter(|topic| **topic != *self.group.subscriptions.retry_topic);
+                let owners = Owners::new(&profiles, topic);
                 for (index, placed) in queues.iter().enumerate() {
-                    let owner = (0..members.len())
-                        .find(|member| block(queues.len(), members.len(), *member).contains(&index));
-                    statuses.push(self.status(placed, owner.map(|member| members[member].clone())));
+                    let owner = owners.shares(queues.len()).find(|(_, share)| share.contains(&index));
+                    statuses.push(self.status(placed, owner.map(|(member, _)| members[member].clone())));
                 }
             }
             let mut all: Vec<QueueStatus> = stream::iter(statuses).buffered(AT_ONCE).try_collect().await?;

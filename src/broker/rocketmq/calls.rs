@@ -1,11 +1,12 @@
 //! Turns each of a member's calls into its requests.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use super::group::Group;
 use super::member::beat::lock_id;
 use super::member::call::{Answer, Ask, Call, Custody, NoteChange, Noted, QueueId, Reply, Request};
 use super::offsets::founding_lock;
+use crate::text::epoch_millis;
 
 /// How often to ask whether a topic was made again, while messages flow and while none do.
 const BUSY_CHECK: Duration = Duration::from_secs(1);
@@ -28,6 +29,10 @@ impl Group {
             Request::Leave => self.leave(to).await?,
             Request::Beat { seat, renews, terms } => return self.beat(to, *seat, *renews, *terms).await,
             Request::Vacate(seat) => self.roster(to).vacate(*seat).await?,
+            Request::Remember => {
+                let now = epoch_millis(SystemTime::now());
+                return self.roster(to).remember(&self.profile, now).await.map(Reply::Since);
+            }
             Request::Look { token, seat } => {
                 return self.roster(to).look(*token, *seat).await.map(Reply::Seen);
             }

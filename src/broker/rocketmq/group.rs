@@ -8,9 +8,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::known::{History, RecordSupport};
-use super::member::Subscriptions;
 use super::member::beat::lock_id;
 use super::member::call::{Answer, Entry, Fault, Master, QueueId, Reply};
+use super::member::{Profile, Subscriptions};
 use super::own_offsets::OwnOffsets;
 use super::roster::KnownPause;
 use super::wire::{Command, Lane, Listener, Pool, code, frames, status};
@@ -45,8 +45,9 @@ impl Pools {
 pub(super) struct Group {
     pub broker: Arc<RocketMq>,
     pub name: String,
-    /// This member's id.
+    /// This member's id, with its profile.
     pub member: String,
+    pub profile: Profile,
     /// Ids that it had earlier, and whose locks it could not give up.
     pub previous: Vec<String>,
     pub subscriptions: Arc<Subscriptions>,
@@ -93,18 +94,25 @@ impl Group {
         let previous =
             all.iter().filter(|_| own_offsets.is_none()).flat_map(|one| one.previous.clone()).collect();
         let pause = crate::sync::lock(&broker.pauses).entry(name.clone()).or_default().clone();
-        let consumers = all.into_iter().map(|one| one.config).collect();
+        let subscriptions =
+            Subscriptions::new(all.into_iter().map(|one| one.config).collect(), &name, &broker.prefix);
+        let began = epoch_millis(SystemTime::now());
+        let mut profile = Profile { started: began, takes: subscriptions.takes.clone() };
+        if listener.is_some() {
+            profile = broker.profile(&name, profile);
+        }
         // An operator's command must not fill or break a member's connection.
         let pools = if listener.is_some() { &broker.pools } else { &Pools::new(&broker.config) };
         let control = Lane::of_group(&pools.control, &name, listener);
         let pulls = Lane::of_group(&pools.pulls, &name, None);
         Self {
-            subscriptions: Subscriptions::new(consumers, &name, &broker.prefix).into(),
-            member,
+            subscriptions: subscriptions.into(),
+            member: profile.written_into(&member),
+            profile,
             previous,
             control,
             pulls,
-            began: epoch_millis(SystemTime::now()),
+            began,
             said_unchecked: AtomicBool::new(false),
             history: History::default(),
             records: Default::default(),

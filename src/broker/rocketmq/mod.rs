@@ -50,6 +50,8 @@ pub(crate) struct RocketMq {
     prefix: String,
     /// By group. They outlast each stay in a group, so that a pause that a broker loses is written back.
     pauses: Mutex<BTreeMap<String, Arc<roster::KnownPause>>>,
+    /// By group. They outlast a hold, so that a member that comes back from one is not taken for an arriving one.
+    profiles: Mutex<BTreeMap<String, member::Profile>>,
 }
 
 impl RocketMq {
@@ -62,8 +64,16 @@ impl RocketMq {
             pools: group::Pools::new(&config),
             prefix,
             pauses: Mutex::default(),
+            profiles: Mutex::default(),
             config,
         }
+    }
+
+    fn profile(&self, group: &str, fresh: member::Profile) -> member::Profile {
+        let mut profiles = crate::sync::lock(&self.profiles);
+        let profile = profiles.remove(group).filter(|known| known.takes == fresh.takes).unwrap_or(fresh);
+        profiles.insert(group.into(), profile.clone());
+        profile
     }
 
     fn full_name(&self, name: &str) -> String {

@@ -7,6 +7,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 
+use super::member::Profile;
 use super::member::beat::{Beat, Holder, Seat, Terms, Token};
 use super::member::call::{Answer, Fault, QueueId};
 use crate::dedup::key::digest;
@@ -15,6 +16,10 @@ use crate::dedup::key::digest;
 const FIRST_HOLDER: i32 = (1 << 30) + (1 << 25);
 const PAUSE: i32 = FIRST_SEAT - 1;
 const FIRST_SEAT: i32 = (1 << 30) + (1 << 26);
+/// Two for each subscription: when it came into the group, and when it was last there.
+const FIRST_SUBSCRIPTION: i32 = (1 << 30) + (1 << 27);
+/// A subscription that comes back within this time may be that of an old member that has restarted.
+const REMEMBERED_MILLIS: i64 = 10 * 60_000;
 /// The low 18 bits of a pause, with its version. Above them are a bit for "paused" and 44 of epoch.
 const PAUSE_MARK: i64 = 0x2_6D71;
 
@@ -146,6 +151,25 @@ impl<S: Server> Roster<S> {
             return self.server.lock(last.token, queues).await.map(|_| false);
         }
         Ok(true)
+    }
+
+    /// Records that a member with this profile is in the group now, and says since when there has been such a one.
+    ///
+    /// From the top, a record has 44 bits of milliseconds, 2 of version and 17 of the subscription's fingerprint.
+    pub async fn remember(&self, profile: &Profile, now: i64) -> Answer<i64> {
+        let fingerprint = profile.takes.fingerprint();
+        let number = FIRST_SUBSCRIPTION + 2 * (fingerprint >> 44) as i32;
+        let mark = 1 << 17 | (fingerprint & 0x1_FFFF) as i64;
+        let time = |value: i64| (value & 0x7_FFFF == mark).then_some(value >> 19);
+
+        let (came, seen) = (self.record(number), self.record(number + 1));
+        let is_recent = time(self.server.get(&seen).await?).is_some_and(|at| now - at < REMEMBERED_MILLIS);
+        let known = time(self.server.get(&came).await?).filter(|_| is_recent);
+        let since = known.map_or(profile.started, |known| known.min(profile.started));
+        if known != Some(since) {
+            self.server.set(&came, since << 19 | mark).await?;
+        }
+        self.server.set(&seen, now << 19 | mark).await.map(|()| since)
     }
 
     /// Brings the broker's pause and the known one up to the newer of the two. False if the record holds nonsense.

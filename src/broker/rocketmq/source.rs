@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, Weak};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use futures_util::future::BoxFuture;
 use futures_util::stream::FuturesUnordered;
@@ -18,7 +18,7 @@ use super::RocketMq;
 use super::group::{Group, WireQueue};
 use super::group_admin::WORK_PROPERTY;
 use super::member::call::{Answer, Ask, Call, FaultKind, Reply, Request};
-use super::member::{Member, Splitter};
+use super::member::{Abstention, Member, Splitter};
 use super::peers::Listing;
 use super::wire::{Command, code, json, status};
 use crate::broker::{
@@ -30,6 +30,7 @@ use crate::sync::lock;
 use crate::text::printable;
 
 const MOST_FOREIGN_TOPICS: usize = 16;
+const WORTH_A_WORD: Duration = Duration::from_millis(500);
 
 /// One consumer's side of a member.
 struct RocketSource {
@@ -53,6 +54,8 @@ struct MemberTask {
     /// How many retries it has sent back unrun, by their topic.
     foreign_retries: Mutex<BTreeMap<String, u64>>,
     listing: watch::Sender<Listing>,
+    /// Since when it has left a share of queues unread, as members differ.
+    waiting_since: Mutex<Option<Instant>>,
     done: CancellationToken,
     /// By consumer.
     work: Vec<Arc<dyn Fn() -> Work + Send + Sync>>,
@@ -88,16 +91,21 @@ impl MemberTask {
             existing_topics: Mutex::default(),
             foreign_retries: Mutex::default(),
             listing: watch::Sender::default(),
+            waiting_since: Mutex::default(),
             done: CancellationToken::new(),
             work,
         }
     }
 
     async fn run(self: Arc<Self>) {
+        let learn = |other: &str, takes| {
+            lock(&self.member).learn(other, takes, Instant::now());
+            self.stir.notify_one();
+        };
         tokio::select! {
             () = self.done.cancelled() => {}
             () = self.drive() => {}
-            () = self.group.compare_members(self.listing.subscribe(), &self.warnings) => {}
+            () = self.group.ask_other_clients(self.listing.subscribe(), &self.warnings, learn) => {}
         }
         self.group.control.close();
         self.group.pulls.close();
@@ -135,7 +143,24 @@ impl MemberTask {
             ),
             None => self.problems.clear("taking queues"),
         }
+        self.report_waits(&member, now);
         (!member.has_left()).then_some(polled)
+    }
+
+    /// Most waits end with the next answer, and are not worth a word.
+    fn report_waits(&self, member: &Member, now: Instant) {
+        const SUBJECT: &str = "sharing the queues out";
+        let wait = member.abstentions().find_map(|abstention| match abstention {
+            (topic, Some(Abstention::Waits(why))) => Some((topic, why)),
+            _ => None,
+        });
+        let mut since = lock(&self.waiting_since);
+        match wait {
+            Some(_) if now - *since.get_or_insert(now) < WORTH_A_WORD => {}
+            Some((topic, why)) => self.problems.report(SUBJECT, format_args!("topic {topic}: {why}")),
+            None if since.take().is_some() => self.problems.clear(SUBJECT),
+            None => {}
+        }
     }
 
     fn note_foreign_retry(&self, topic: String) {
@@ -164,7 +189,9 @@ impl MemberTask {
         let subject = match request {
             Request::Join { .. } | Request::Leave => format!("joining on {to}"),
             Request::Members => format!("listing members on {to}"),
-            Request::Beat { .. } | Request::Vacate(_) => format!("writing this member's beat on {to}"),
+            Request::Beat { .. } | Request::Vacate(_) | Request::Remember => {
+                format!("writing this member's beat on {to}")
+            }
             Request::Look { .. } | Request::Holders(_) | Request::Evict { .. } => {
                 format!("watching other members on {to}")
             }
@@ -351,6 +378,11 @@ impl Source for RocketSource {
             ));
         }
         let member = lock(&task.member);
+        for (topic, _) in member.abstentions().filter(|(_, why)| matches!(why, Some(Abstention::Yields))) {
+            degraded.push(format!(
+                "the queues of {topic} go to members that take more of it, or that are arriving"
+            ));
+        }
         let is_own =
             |queue: &QueueStatus| member.consumer_of(queue.number).is_none_or(|own| own == self.consumer);
         let queues = member.status(Instant::now()).map(|(.., status)| status).filter(is_own).collect();

@@ -8,6 +8,7 @@ pub mod java;
 mod notes;
 mod offsets;
 mod others;
+mod rolls;
 mod sending;
 mod shared_connections;
 mod topics;

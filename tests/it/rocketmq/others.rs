@@ -133,23 +133,29 @@ fn a_message_too_large_to_retry_is_dead_and_can_be_replayed_whole() {
 }
 
 #[test]
-fn members_that_take_other_tags_are_noticed() {
+fn beside_a_stock_client_it_skips_nothing_that_the_client_takes() {
     for cluster in [Version::V5, Version::V4].map(Cluster::shared) {
         let site = Site::on(&cluster, 4).worker("tags: a");
-        let (_hooks, url) = site.stand_in("webhooks.py");
-        let mut group = Group::new(&site, Member::Worker, 1);
-        let alerts = format!("alerts: [{}]", alert("slack", &url, "every: 1s"));
-        site.configure(&alerts, &format!("tags: b || a, {}", Site::WORKER));
+        let mut stock = Process::spawn(&mut java(&site, &cluster, "consume"));
+        until("the stock client", || cluster.brokers[0].members(&site.topic) == 1);
         let mut app = site.start();
-        let warning = format!("takes `a` from {}, and this member takes `a || b`", site.topic);
-        app.logs(&warning);
-        site.status_shows(&warning);
-        site.alerted(&warning);
-
-        group.leave();
-        group.join();
-        let _java = Process::spawn(&mut java(&site, &cluster, "consume"));
-        let new = &mut group.members[0].0;
-        assert_eq!(new.logs("takes `*` from").log().matches("disagree").count(), 1);
+        site.status_shows("takes messages that this one would skip");
+        assert_eq!(site.queues_of(".mqrun"), 0);
+        stock.end(SIGTERM);
+        until("every queue", || site.queues_of(".mqrun") == 4);
+        app.stop();
     }
+}
+
+#[test]
+fn a_stock_client_that_skips_messages_is_named() {
+    let site = Site::on(&Cluster::shared(Version::V5), 4);
+    let (_hooks, url) = site.stand_in("webhooks.py");
+    site.configure(&format!("alerts: [{}]", alert("slack", &url, "every: 1s")), Site::WORKER);
+    let mut group = Group::new(&site, Member::Java, 0);
+    group.env.push(("TAGS", "a"));
+    group.join();
+    let _app = site.start();
+    site.alerted(&format!("takes `a` from {}, and this member takes `*`", site.topic));
+    until("its share", || site.queues_of(".mqrun") == 2);
 }

@@ -93,14 +93,3 @@ fn a_retry_of_a_topic_that_the_member_lacks_waits_for_one_that_has_it() {
     assert_eq!(names(&site, "seen"), ["order"]);
     assert_eq!(names(&site, "refunds"), ["fail:1", "fail:1"]);
 }
-
-#[test]
-fn members_that_read_different_topics_say_so() {
-    let (site, refunds) = two_topics(&Cluster::shared(Version::V5), "");
-    let mut whole = site.start_with(&[("MQRUN_STATE_DIR", "whole")]);
-    site.configure("", Site::WORKER);
-    let mut lacking = site.start();
-    site.status_shows(&refunds.topic);
-    lacking.stop();
-    whole.stop();
-}

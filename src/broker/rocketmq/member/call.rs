@@ -73,6 +73,8 @@ pub(crate) enum Request {
         terms: Terms,
     },
     Vacate(Seat),
+    /// Records that the group has a member with this subscription.
+    Remember,
     /// Reads another member's beat.
     Look {
         token: Token,
@@ -183,6 +185,8 @@ pub(crate) enum Reply {
         seat: Option<Seat>,
         is_paused: bool,
     },
+    /// Since when it has had such members, in milliseconds since 1970.
+    Since(i64),
     Seen(Option<Beat>),
     Holders(Vec<Option<Token>>),
     Evicted(bool),

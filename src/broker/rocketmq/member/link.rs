@@ -18,6 +18,8 @@ pub(super) struct Link {
     pub was_lost: bool,
     pub freeing: bool,
     pub free_at: Instant,
+    /// None while the request is in flight.
+    pub remember_at: Option<Instant>,
     pub heart: Heart,
     pub watch: Watch,
     /// A heartbeat or the leave is in flight.
@@ -35,6 +37,7 @@ impl Link {
             was_lost: false,
             freeing: false,
             free_at: now,
+            remember_at: Some(now),
             heart: Heart::new(now),
             watch: Watch::new(session_timeout, now),
             speaking: false,

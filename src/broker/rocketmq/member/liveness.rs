@@ -11,6 +11,7 @@ use super::call::{Answer, Clock, QueueId, Reply, Request};
 
 /// A hand-over usually takes less, and needs no look at the holder.
 const DENIED_FOR_LONG: Duration = Duration::from_millis(100);
+const REMEMBER_EVERY: Duration = Duration::from_secs(60);
 
 impl Member {
     /// The heartbeat or the leave, the beat, and the looks at others.
@@ -37,6 +38,8 @@ impl Member {
         }
 
         if stay && link.joined && link.heart.is_beating() {
+            requests.extend(link.remember_at.take_if(|at| clock.is_due(*at)).map(|_| Request::Remember));
+            link.watch.watches_all = self.members_differ;
             let wanted = queues().filter(|queue| queue.is_wanted());
             let denied = wanted.filter(|queue| {
                 queue.claim.denied_since.is_some_and(|at| clock.is_due(at + DENIED_FOR_LONG))
@@ -49,7 +52,7 @@ impl Member {
                     .map(|token| (before.contains(&token), link.watch.silent.contains(&token)))
                 {
                     Some((false, true)) => {
-                        warn!("member {member} has gone silent on {broker}, so this one takes its share")
+                        warn!("member {member} has gone silent on {broker}, so its share is taken over")
                     }
                     Some((true, false)) => info!("member {member} gets its share on {broker} back"),
                     _ => continue,
@@ -70,7 +73,9 @@ impl Member {
         let is_suspect = |member: &str| Token::of(member).is_some_and(|token| link.watch.is_suspect(&token));
         let is_held =
             |id: &QueueId| self.places.get(id).is_some_and(|place| self.queues[*place].claim.is_recent(now));
-        self.queues_where(|member, id| *id.broker == *broker && is_suspect(member) && !is_held(id))
+        self.queues_where(|_, owner, id| {
+            *id.broker == *broker && is_suspect(&self.members[owner]) && !is_held(id)
+        })
     }
 
     pub(super) fn is_silent(&self, member: &str, broker: &str) -> bool {
@@ -97,6 +102,14 @@ impl Member {
                 link.heart.doubt(now);
                 self.doubt_queues(broker, now);
             }
+            (Request::Remember, Ok(Reply::Since(since))) => {
+                link.remember_at = Some(now + REMEMBER_EVERY);
+                if self.since.is_none_or(|known| since < known) {
+                    self.since = Some(since);
+                    self.share_at = Some(now);
+                }
+            }
+            (Request::Remember, _) => link.remember_at = Some(now + super::AFTER_FAULT),
             (Request::Vacate(_), _) => link.heart.vacated(),
             (Request::Look { token, .. }, Ok(Reply::Seen(beat))) => {
                 link.watch.looked(token, Some(beat), sent, now)

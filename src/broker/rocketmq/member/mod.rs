@@ -10,6 +10,8 @@ mod heart;
 mod link;
 mod liveness;
 mod note;
+mod owners;
+mod profile;
 mod progress;
 mod queue;
 mod routes;
@@ -31,8 +33,10 @@ use call::{Answer, Call, Clock, Custody, FaultKind, QueueId, Reply, Request, Sha
 
 use link::Link;
 pub(crate) use note::{MOST_NOTE_BYTES, Note};
+pub(crate) use owners::Owners;
+pub(crate) use profile::{Profile, Takes};
 use queue::Queue;
-pub(crate) use share_out::block;
+pub(crate) use share_out::Abstention;
 pub(crate) use splitter::Splitter;
 pub(crate) use subscriptions::Subscriptions;
 pub(crate) use watch::Silence;
@@ -55,6 +59,13 @@ pub(crate) struct Member {
     queues: Vec<Queue>,
     places: BTreeMap<QueueId, usize>,
     members: Vec<String>,
+    /// For each of them. None for another client.
+    profiles: Vec<Option<Profile>>,
+    /// What the other clients have said that they take.
+    others_take: BTreeMap<String, Takes>,
+    members_differ: bool,
+    /// Since when the group has had members with this one's subscription. None until a broker has said.
+    since: Option<i64>,
     /// Those of the others that beat, from the next one in the list on.
     ring: Vec<Token>,
     /// None while the request is in flight and no notice has come since.
@@ -76,6 +87,8 @@ pub(crate) struct Member {
 struct Topic {
     name: Arc<str>,
     shares: Vec<Share>,
+    owners: Owners,
+    abstention: Option<Abstention>,
     /// None while the request is in flight.
     route_at: Option<Instant>,
     misses: u32,
@@ -88,6 +101,8 @@ impl Member {
         let topic = |name: &Arc<str>| Topic {
             name: name.clone(),
             shares: Vec::new(),
+            owners: Owners::new(&[], None),
+            abstention: None,
             route_at: Some(now),
             misses: 0,
             was_missing: false,
@@ -101,6 +116,10 @@ impl Member {
             queues: Vec::new(),
             places: BTreeMap::new(),
             members: Vec::new(),
+            profiles: Vec::new(),
+            others_take: BTreeMap::new(),
+            members_differ: false,
+            since: None,
             ring: Vec::new(),
             members_at: Some(now),
             listing: false,
@@ -326,6 +345,7 @@ impl Member {
             }
             Request::Beat { .. }
             | Request::Vacate(_)
+            | Request::Remember
             | Request::Look { .. }
             | Request::Holders(_)
             | Request::Evict { .. } => {

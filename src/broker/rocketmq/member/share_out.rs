@@ -1,34 +1,112 @@
 //! Which queues are whose.
 
 use std::collections::BTreeSet;
-use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use tracing::info;
 
 use super::beat::Token;
 use super::call::{Answer, QueueId, Reply};
-use super::{AFTER_FAULT, Member};
+use super::profile::{Choice, Profile, Takes};
+use super::{AFTER_FAULT, Member, Owners, Topic};
 use crate::config::{self, Prefetch};
 
+#[derive(Debug)]
+pub(crate) enum Abstention {
+    /// Its queues go to members that take more, or that are arriving.
+    Yields,
+    /// Nobody has this member's share, for this reason.
+    Waits(String),
+}
+
 impl Member {
-    /// `is_chosen` gets each queue, with the member in whose share it lies.
-    pub(super) fn queues_where(&self, is_chosen: impl Fn(&str, &QueueId) -> bool) -> BTreeSet<QueueId> {
+    /// `is_chosen` gets each queue that this member could have, with its topic and its owner's place among the members.
+    pub(super) fn queues_where(
+        &self,
+        is_chosen: impl Fn(&Topic, usize, &QueueId) -> bool,
+    ) -> BTreeSet<QueueId> {
         let mut chosen = BTreeSet::new();
-        for topic in &self.topics {
+        for topic in self.topics.iter().filter(|topic| topic.abstention.is_none()) {
             let all: Vec<QueueId> = topic.shares.iter().flat_map(|share| share.queues(&topic.name)).collect();
-            for (place, member) in self.members.iter().enumerate() {
-                let share = &all[block(all.len(), self.members.len(), place)];
-                chosen.extend(share.iter().filter(|queue| is_chosen(member, queue)).cloned());
+            for (owner, share) in topic.owners.shares(all.len()) {
+                chosen.extend(all[share].iter().filter(|queue| is_chosen(topic, owner, queue)).cloned());
             }
         }
         chosen
     }
 
+    /// A silent owner's share goes to the last owner before it that beats.
+    fn inherits(&self, topic: &Topic, own: usize, owner: usize, broker: &str) -> bool {
+        let distance = |place: usize| (place + self.members.len() - own) % self.members.len();
+        let mut between =
+            topic.owners.members.iter().filter(|place| (1..distance(owner)).contains(&distance(**place)));
+        let is_silent = |place: usize| self.is_silent(&self.members[place], broker);
+        is_silent(owner)
+            && between.all(|place| is_silent(*place) || Token::of(&self.members[*place]).is_none())
+    }
+
+    /// Why this member, at that place in the list, takes no queue of this topic.
+    fn abstention(&self, name: &str, owners: &Owners, own: usize) -> Option<Abstention> {
+        let choice = self.subscriptions.takes.of_topic(name);
+        if let Some(why) = choice.and_then(|choice| self.why_not_beside_others(name, choice)) {
+            return Some(Abstention::Waits(why));
+        }
+        let is_owner = owners.members.contains(&own);
+        let is_unproven = is_owner && owners.rivals_started.is_some_and(|rivals| self.since <= Some(rivals));
+        if owners.members.is_empty() || is_unproven {
+            return Some(Abstention::Waits(
+                "members take different messages from it, and it cannot be told which of them are arriving, as when an \
+                 old member has restarted or the roll is being taken back; its queues wait until one kind has left"
+                    .into(),
+            ));
+        }
+        (!is_owner).then_some(Abstention::Yields)
+    }
+
+    /// Beside another client its share is fixed, and it must skip nothing there that any member takes.
+    fn why_not_beside_others(&self, topic: &str, own: &Choice) -> Option<String> {
+        if *own == Choice::All || self.profiles.iter().all(Option::is_some) {
+            return None;
+        }
+        self.members.iter().zip(&self.profiles).find_map(|(member, profile)| {
+            let takes = match (profile, self.others_take.get(member)) {
+                (Some(profile), _) => &profile.takes,
+                (None, Some(takes)) => takes,
+                (None, None) if *member == self.id => return None,
+                (None, None) => return Some(format!("member {member} has not yet said what it takes")),
+            };
+            takes.of_topic(topic).filter(|other| !own.covers(other)).map(|_| {
+                format!(
+                    "member {member} takes messages that this one would skip, so this one's queues wait until that member \
+                     has left; to go on sooner, take those messages too"
+                )
+            })
+        })
+    }
+
+    /// What a member that is not mqrun takes. Nothing, if it cannot be asked.
+    pub fn learn(&mut self, member: &str, takes: Takes, now: Instant) {
+        self.others_take.insert(member.into(), takes);
+        self.share_at = Some(now);
+    }
+
+    pub fn abstentions(&self) -> impl Iterator<Item = (&str, Option<&Abstention>)> {
+        let topics = self.topics.iter().filter(|topic| topic.name != self.subscriptions.retry_topic);
+        topics.map(|topic| (&*topic.name, topic.abstention.as_ref().filter(|_| !self.leaving)))
+    }
+
     pub(super) fn share_out(&mut self) {
         let Some(index) = self.members.iter().position(|member| *member == self.id) else { return };
-        let mine =
-            self.queues_where(|member, queue| member == self.id || self.is_silent(member, &queue.broker));
+        for place in 0..self.topics.len() {
+            let name = &self.topics[place].name;
+            let owners =
+                Owners::new(&self.profiles, (*name != self.subscriptions.retry_topic).then_some(name));
+            self.topics[place].abstention = self.abstention(name, &owners, index);
+            self.topics[place].owners = owners;
+        }
+        let mine = self.queues_where(|topic, owner, queue| {
+            owner == index || self.inherits(topic, index, owner, &queue.broker)
+        });
         if self.queues.iter().any(|queue| queue.is_wanted() != mine.contains(&queue.id)) {
             let retry_topic = &self.subscriptions.retry_topic;
             let topics = self.topics.iter().filter(|topic| topic.name != *retry_topic);
@@ -74,6 +152,11 @@ impl Member {
                         members.split_at(members.partition_point(|member| *member < self.id));
                     self.ring =
                         after[1..].iter().chain(before).filter_map(|member| Token::of(member)).collect();
+                    self.profiles = members.iter().map(|member| Profile::of(member)).collect();
+                    self.others_take.retain(|member, _| members.binary_search(member).is_ok());
+                    let takes = &self.subscriptions.takes;
+                    self.members_differ =
+                        self.profiles.iter().flatten().any(|profile| profile.takes != *takes);
                     (self.members, self.share_at) = (members, Some(now));
                 }
                 // The proxy sends no notices.
@@ -96,25 +179,4 @@ fn part_of_prefetch(config: &config::Consumer, queues: usize) -> Prefetch {
     room.bytes.0 = part(room.bytes.0);
     room.messages = part(room.messages).max(for_batch);
     room
-}
-
-/// The Java client's default, so that a group can migrate one instance at a time: members in order
-/// take contiguous blocks, and the first ones take one more.
-pub(crate) fn block(queues: usize, members: usize, index: usize) -> Range<usize> {
-    let start = |index: usize| index * (queues / members) + index.min(queues % members);
-    start(index)..start(index + 1)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn blocks_are_those_of_the_java_client() {
-        let all =
-            |queues, members| (0..members).map(|index| block(queues, members, index)).collect::<Vec<_>>();
-        assert_eq!(all(8, 3), [0..3, 3..6, 6..8]);
-        assert_eq!(all(4, 2), [0..2, 2..4]);
-        assert_eq!(all(2, 3), [0..1, 1..2, 2..2]);
-    }
 }

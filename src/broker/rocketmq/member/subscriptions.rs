@@ -2,12 +2,15 @@
 
 use std::sync::Arc;
 
+use super::Takes;
+use crate::broker::rocketmq::wire::heartbeat::Selector;
 use crate::config::{self, StartFrom};
 use crate::message::Message;
 
 pub(crate) struct Subscriptions {
     pub consumers: Vec<config::Consumer>,
     pub topics: Vec<Subscribed>,
+    pub takes: Takes,
     /// It carries the retries of every topic of the group.
     pub retry_topic: Arc<str>,
 }
@@ -31,7 +34,9 @@ impl Subscriptions {
                 topics.push(Subscribed { name, bare, consumer });
             }
         }
-        Self { consumers, topics, retry_topic: format!("%RETRY%{group}").into() }
+        let takes =
+            Takes::new(topics.iter().map(|topic| (&*topic.name, Selector::of(&consumers[topic.consumer]))));
+        Self { consumers, topics, takes, retry_topic: format!("%RETRY%{group}").into() }
     }
 
     pub fn is_broadcast(&self) -> bool {

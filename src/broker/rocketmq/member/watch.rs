@@ -66,7 +66,9 @@ pub(super) struct Watch {
     /// None while the request is in flight.
     holders_at: Option<Instant>,
     pub is_evicting: bool,
-    /// The members whose shares this one takes.
+    /// Where members differ, the next one that can take a share may be anywhere in the list.
+    pub watches_all: bool,
+    /// The members whose shares this one may take.
     pub silent: BTreeSet<Token>,
 }
 
@@ -80,6 +82,7 @@ impl Watch {
             holders: BTreeMap::new(),
             holders_at: Some(now),
             is_evicting: false,
+            watches_all: false,
             silent: BTreeSet::new(),
         }
     }
@@ -133,7 +136,7 @@ impl Watch {
             self.departed.iter().copied().filter(|_| !self.denied.is_empty()).collect();
         let holders: BTreeSet<Token> = self.holders.values().flatten().chain(&departed).copied().collect();
         // What has frozen the next member, such as its machine, may have frozen those behind it too.
-        let watches_all = ring.first().is_some_and(|next| self.is_suspect(next));
+        let watches_all = self.watches_all || ring.first().is_some_and(|next| self.is_suspect(next));
         let watched = if watches_all { ring } else { &ring[..ring.len().min(1)] };
         self.peers.retain(|token, peer| {
             watched.contains(token) || holders.contains(token) || peer.look_at.is_none()
@@ -145,7 +148,8 @@ impl Watch {
                 requests.push(Request::Look { token: *token, seat: peer.silence.beat.map(|beat| beat.seat) });
             }
         }
-        self.silent = watched.iter().copied().take_while(|token| self.is_frozen(token)).collect();
+        let in_reach = watched.iter().take_while(|token| self.watches_all || self.is_frozen(token));
+        self.silent = in_reach.copied().filter(|token| self.is_frozen(token)).collect();
         if !self.denied.is_empty() {
             let mut rivals = self.blockers().into_iter().chain(&self.silent | &departed);
             requests.extend(rivals.find_map(|rival| self.evict(rival, ring.contains(&rival), clock)));

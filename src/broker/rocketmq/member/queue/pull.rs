@@ -54,6 +54,10 @@ impl Queue {
     }
 
     pub(super) fn fill(&mut self, entries: Vec<Entry>, next: i64, end: i64) {
+        // The next owner may take what this pull has passed over.
+        if !self.wanted {
+            return;
+        }
         if let (Some(checkpoints), Some(last)) = (&mut self.checkpoints, entries.last()) {
             checkpoints.mark(last.mark());
         }
