@@ -123,3 +123,87 @@ fn a_program_on_its_api_runs() {
         .logs("MQ_RUN=1")
         .stop();
 }
+
+/// `tests/released/record-groups` says what these hold.
+mod groups {
+    use super::*;
+
+    fn fixture(name: &str) -> String {
+        format!("{ROOT}/tests/released/2/{name}")
+    }
+
+    /// It stays paused until it is resumed.
+    fn resume(site: &Site) -> Process {
+        let mut app = site.start();
+        app.logs("holding orders (group)");
+        site.mqrun(&["status", "--group"]).exits(0, "and is paused");
+        assert!(site.ledger().begins.is_empty());
+        site.mqrun(&["resume", "orders", "--group"]).ok();
+        app
+    }
+
+    #[test]
+    fn a_note_a_pause_and_broadcast_offsets_on_rocketmq_count() {
+        let mut cluster = Cluster::bare(Version::V5, 1);
+        let broker = cluster.new_broker(&[]);
+        let mut unpack = std::process::Command::new("tar");
+        Output::of(unpack.args(["-xmzf", &fixture("rocketmq.tar.gz"), "-C"]).arg(broker.folder.path())).ok();
+        cluster.add(broker);
+        until("the route", || route(&cluster.name_server, "%RETRY%released").contains("broker-a"));
+        for is_broadcast in [false, true] {
+            let mut site = Site::before_topic(&cluster);
+            site.topic = "released".into();
+            let site = site.worker(&format!("order_by: keys, broadcast: {is_broadcast}"));
+            site.write("unstuck", "");
+            let mut app = if is_broadcast {
+                site.write("mqrun.yaml", site.read("mqrun.yaml").replace("group: released", "group: prices"));
+                std::fs::create_dir(site.path(".mqrun")).unwrap();
+                let name = "broadcast.main.prices.json";
+                std::fs::copy(fixture(name), site.path(".mqrun").join(name)).unwrap();
+                site.start()
+            } else {
+                resume(&site)
+            };
+            until("the last", || site.ledger().counts.contains_key("waiting"));
+            app.stop();
+            assert_eq!(
+                ["stuck", "done", "waiting"].map(|name| site.attempts(name)),
+                [vec![2], vec![], vec![1]]
+            );
+        }
+    }
+
+    #[test]
+    fn a_pause_in_the_tables_counts() {
+        for (kind, dump) in Kind::DATABASES.into_iter().zip(["sqlite.sql", "mariadb.sql", "postgres.sql"]) {
+            let (database, dump) = (Place::new(kind), std::fs::read_to_string(fixture(dump)).unwrap());
+            block_on(sqlx::raw_sql(sqlx::AssertSqlSafe(dump)).execute(&mut database.connect().unwrap()))
+                .unwrap();
+            // The crashed member's row was to last for a minute.
+            database.sql("UPDATE mqrun_claims SET ends_at = 9000000000000 WHERE holder LIKE 'localhost@%'");
+            let mut site = Site::at_sql(database);
+            site.topic = "released".into();
+            let site = site.worker("ordered: true");
+            site.mqrun(&["status", "--group"]).exits(0, "host localhost, version mqrun 0.1.0");
+            let mut app = resume(&site);
+            until("the message", || site.attempts("waiting") == [1]);
+            app.stop();
+        }
+    }
+
+    on_both_rabbitmqs!(a_pause_in_its_queues_counts);
+
+    fn a_pause_in_its_queues_counts(kind: Kind) {
+        let site = Site::at_rabbit(&Place::new(kind), "quorum").worker("ordered: true");
+        site.place().pika(&[
+            "load",
+            &site.topic,
+            &fixture("rabbitmq-queues.json"),
+            &fixture("rabbitmq.json"),
+        ]);
+        let mut app = resume(&site);
+        until("the message", || site.attempts("waiting") == [1]);
+        app.stop();
+        assert!(!app.log().contains("PRECONDITION"));
+    }
+}

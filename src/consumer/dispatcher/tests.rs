@@ -85,8 +85,8 @@ fn a_batch_starts_when_it_is_full_or_its_oldest_message_has_waited() {
 }
 
 #[test]
-fn a_failure_in_a_batch_costs_the_later_messages_of_its_key_nothing() {
-    let mut rig = Rig::new(config::Consumer { order: Order::Key(KeyForm::Keys), ..batches(4) });
+fn a_failure_in_a_batch_costs_the_later_messages_of_its_queue_nothing() {
+    let mut rig = Rig::new(config::Consumer { order: Order::Queue, ..batches(4) });
     rig.send("a1 b1 a2 a3");
     let retry = || Outcome::retry("no");
     rig.runs("a1 b1 a2 a3", Attempt::Each(vec![Outcome::Ack, Outcome::Ack, retry(), retry()]));
@@ -172,12 +172,13 @@ fn nothing_starts_under_a_lock_that_is_too_old() {
 fn a_key_that_another_member_has_claimed_holds_up_only_what_is_behind_it() {
     let dedup = Some(Default::default());
     let mut rig = Rig::new(config::Consumer { order: Order::Key(KeyForm::Keys), dedup, ..batches(4) });
-    rig.send("a1 a2 b1 c1");
-    let slot = rig.starts("a1 a2 b1 c1");
-    let clearances = [Clearance::Busy, Clearance::Granted, Clearance::Done, Clearance::Granted];
-    assert_eq!(rig.dispatcher.admit(slot, &clearances, rig.now), [false, false, false, true]);
+    rig.send("a1 a2 b1 c1 d1");
+    let slot = rig.starts("a1 b1 c1 d1");
+    let clearances = [Clearance::Busy, Clearance::Done, Clearance::Granted, Clearance::Busy];
+    assert_eq!(rig.dispatcher.admit(slot, &clearances, rig.now), [false, false, true, false]);
     rig.finish(slot, Attempt::Each(vec![Outcome::Ack]));
     rig.pass(200);
-    rig.starts("a1 a2");
+    rig.starts("a1 d1");
+    rig.starts_nothing();
     assert_eq!((rig.dispatcher.counts().acked, rig.dispatcher.counts().duplicates), (1, 1));
 }

@@ -149,12 +149,13 @@ fn beside_a_stock_client_it_skips_nothing_that_the_client_takes() {
 
 #[test]
 fn a_stock_client_that_skips_messages_is_named() {
-    let site = Site::on(&Cluster::shared(Version::V5), 4);
+    let cluster = Cluster::shared(Version::V5);
+    let site = Site::on(&cluster, 4);
     let (_hooks, url) = site.stand_in("webhooks.py");
     site.configure(&format!("alerts: [{}]", alert("slack", &url, "every: 1s")), Site::WORKER);
-    let mut group = Group::new(&site, Member::Java, 0);
-    group.env.push(("TAGS", "a"));
-    group.join();
+    let stock = App::new(&site, Client::Java5, "quiet,tags=a");
+    let mut stock = Process::spawn(&mut stock.command(&site, &cluster.name_server));
+    stock.logs("the listener has started");
     let _app = site.start();
     site.alerted(&format!("takes `a` from {}, and this member takes `*`", site.topic));
     until("its share", || site.queues_of(".mqrun") == 2);

@@ -123,7 +123,10 @@ mod tests {
     #[test]
     fn an_id_keeps_its_format() {
         let id = sample().written_into("host@7#mqrun-0123456789abcdef-notes");
-        assert_eq!(id, "FORMAT");
+        assert_eq!(
+            id,
+            "host@7#mqrun-s1a2b_11f7539xcc950613_3758a0a1_ee074f4d.5c62b687.a263c604-0123456789abcdef-notes"
+        );
         assert_eq!(Profile::of(&id), Some(sample()));
         assert_eq!(Profile::of("host@7#mqrun-0123456789abcdef-notes"), None);
     }

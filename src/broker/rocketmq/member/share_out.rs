@@ -46,7 +46,7 @@ impl Member {
     }
 
     /// Why this member, at that place in the list, takes no queue of this topic.
-    fn abstention(&self, name: &str, owners: &Owners, own: usize) -> Option<Abstention> {
+    fn abstention(&self, Topic { name, owners, .. }: &Topic, own: usize) -> Option<Abstention> {
         let choice = self.subscriptions.takes.of_topic(name);
         if let Some(why) = choice.and_then(|choice| self.why_not_beside_others(name, choice)) {
             return Some(Abstention::Waits(why));
@@ -98,11 +98,7 @@ impl Member {
     pub(super) fn share_out(&mut self) {
         let Some(index) = self.members.iter().position(|member| *member == self.id) else { return };
         for place in 0..self.topics.len() {
-            let name = &self.topics[place].name;
-            let owners =
-                Owners::new(&self.profiles, (*name != self.subscriptions.retry_topic).then_some(name));
-            self.topics[place].abstention = self.abstention(name, &owners, index);
-            self.topics[place].owners = owners;
+            self.topics[place].abstention = self.abstention(&self.topics[place], index);
         }
         let mine = self.queues_where(|topic, owner, queue| {
             owner == index || self.inherits(topic, index, owner, &queue.broker)
@@ -153,6 +149,10 @@ impl Member {
                     self.ring =
                         after[1..].iter().chain(before).filter_map(|member| Token::of(member)).collect();
                     self.profiles = members.iter().map(|member| Profile::of(member)).collect();
+                    for topic in &mut self.topics {
+                        let name = (topic.name != self.subscriptions.retry_topic).then_some(&*topic.name);
+                        topic.owners = Owners::new(&self.profiles, name);
+                    }
                     self.others_take.retain(|member, _| members.binary_search(member).is_ok());
                     let takes = &self.subscriptions.takes;
                     self.members_differ =
