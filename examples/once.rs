@@ -20,14 +20,12 @@ struct Order {
 
 async fn book(pool: AnyPool, message: Message) -> Result<(), Failure> {
     let Order { order, item, count } = message.json()?;
-    let record = message.done_record().ok_or_else(|| Failure::permanent("the order has no number"))?;
+    let records = message.done_records().ok_or_else(|| Failure::permanent("the order has no number"))?;
     let mut transaction = pool.begin().await?;
     // This fails if another run has committed, and the booking is then rolled back.
-    sqlx::query(record.statement())
-        .bind(record.key())
-        .bind(record.keep_millis())
-        .execute(&mut *transaction)
-        .await?;
+    for record in records {
+        sqlx::query(record.statement()).bind(record.key()).bind(record.keep_millis()).execute(&mut *transaction).await?;
+    }
     let insert = match transaction.backend_name() {
         "PostgreSQL" => "INSERT INTO bookings VALUES ($1, $2, $3)",
         _ => "INSERT INTO bookings VALUES (?, ?, ?)",

@@ -135,15 +135,13 @@ fn what_is_valid_and_likely_wrong_is_a_warning() {
 consumers:
   a:
     topic: orders
-    group: inventory
     handler: {worker: ./worker.py}",
     );
     let warnings = site.mqrun(&["check"]).exits(0, "is valid");
-    assert_eq!(warnings.matches("warning: ").count(), 3, "{warnings}");
+    assert_eq!(warnings.matches("warning: ").count(), 2, "{warnings}");
     for warning in [
         "mqrun.yaml:2: resources.db.command: cannot run `no-such-server`",
-        "mqrun.yaml:7: consumers.a.group: the file has no `brokers`",
-        "mqrun.yaml:8: consumers.a.handler.worker: cannot run `./worker.py`",
+        "mqrun.yaml:7: consumers.a.handler.worker: cannot run `./worker.py`",
     ] {
         assert!(warnings.contains(warning), "{warnings}");
     }

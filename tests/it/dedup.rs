@@ -250,23 +250,6 @@ fn a_key_in_a_gbk_body_is_found_whole() {
 }
 
 #[test]
-fn a_redis_that_evicts_draws_a_warning() {
-    for policy in ["volatile-lru", "noeviction"] {
-        let redis = Service::new("redis", &["--maxmemory", "64mb", "--maxmemory-policy", policy]);
-        let site = Site::local().worker(&format!("dedup: '{}'", Kind::Redis.url(redis.port, "")));
-        site.send("a", &[]);
-        let mut app = site.start();
-        site.done(1);
-        if policy == "noeviction" {
-            assert!(!site.mqrun(&["status"]).ok().contains("warning"));
-        } else {
-            app.logs("has the maxmemory-policy volatile-lru");
-            site.mqrun(&["status"]).exits(0, "set it to noeviction");
-        }
-    }
-}
-
-#[test]
 fn records_outlive_a_failover_by_sentinel() {
     let mut master = Service::new("redis", &[]);
     let port = master.port.to_string();

@@ -92,12 +92,15 @@ fn workers_that_cannot_start_hold_the_consumer() {
 #[test]
 fn pause_and_reload_say_so_when_they_cut_a_handler_off() {
     for command in ["pause", "reload"] {
-        let site = Site::local().with("grace: 200ms", Site::WORKER);
-        site.send("gate", &[]);
-        let _app = site.start();
-        site.begun(1);
-        site.configure("grace: 200ms", &format!("prefetch: 5, {}", Site::WORKER));
-        site.mqrun(&[command]).exits(3, "the grace period ended with 1 still running");
+        // Its follow-up's broker is down, and a timeout does not end that wait.
+        let top = format!("brokers: {{far: {{rabbitmq: 'amqp://127.0.0.1:{}'}}}}", free_port());
+        let settings = format!("broker: local, timeout: 1s, {}", Site::WORKER);
+        let site = Site::local().with(&top, &settings);
+        site.send("a", &["--broker", "local"]);
+        let _app = site.start_with(&[("SEND", r#"{"topic": "next", "broker": "far"}"#)]);
+        site.done(1);
+        site.configure(&top, &format!("{settings}, prefetch: 5"));
+        site.mqrun(&[command]).exits(3, "the `timeout` ended with 1 still running");
     }
 }
 

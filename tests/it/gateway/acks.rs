@@ -57,11 +57,11 @@ fn go_reconnects_in_mid_handler() {
 fn a_handler_from_before_a_reload_acks_no_later_message() {
     let site = Site::on(&Cluster::shared(Version::V5), 1);
     let top = format!("grace: 1s\n{}", App::new(&site, Client::Go212, "").resource(""));
-    site.configure(&top, &format!("prefetch: {{messages: 20}}, {}", Site::LISTENER));
+    site.configure(&top, &format!("timeout: 2s, prefetch: {{messages: 20}}, {}", Site::LISTENER));
     site.send("a gate:1", &[]);
     let mut instance = site.start();
     site.begun(2);
-    site.configure(&top, &format!("prefetch: {{messages: 30}}, {}", Site::LISTENER));
+    site.configure(&top, &format!("timeout: 2s, prefetch: {{messages: 30}}, {}", Site::LISTENER));
     assert_ne!(site.mqrun(&["reload"]).code, 0);
     site.send("gate:2", &[]);
     site.write("gate:1", "");

@@ -133,19 +133,25 @@ impl Site {
             .as_ref()
             .map(|broker| format!("brokers: {{main: {{{broker}}}, {}}}\n", self.more_brokers))
             .unwrap_or_default();
+        let is_embedded = self.broker.is_none() && !top.contains("brokers:") && !settings.starts_with("broker:");
+        let broker = match self.more_brokers.is_empty() {
+            true if is_embedded => "broker: local, ",
+            true => "",
+            false => "broker: main, ",
+        };
         self.write(
             "mqrun.yaml",
             format!(
-                "{brokers}{top}\nconsumers:\n  orders: {{topic: {0}, group: {0}, {1}{settings}}}\n",
+                "{brokers}{top}\nconsumers:\n  orders: {{topic: {0}, group: {0}, {broker}{settings}}}\n",
                 self.topic,
-                if self.more_brokers.is_empty() { "" } else { "broker: main, " }
             ),
         );
     }
 
     /// Adds a consumer of another topic, on the same broker, after those that the file has.
     pub fn add_consumer(&self, name: &str, topic: &str, settings: &str) {
-        let line = format!("  {name}: {{topic: {topic}, group: {topic}, {settings}}}\n");
+        let broker = if self.read("mqrun.yaml").contains("brokers:") { "" } else { "broker: local, " };
+        let line = format!("  {name}: {{topic: {topic}, group: {topic}, {broker}{settings}}}\n");
         self.write("mqrun.yaml", self.read("mqrun.yaml") + &line);
     }
 
