@@ -24,7 +24,11 @@ async fn book(pool: AnyPool, message: Message) -> Result<(), Failure> {
     let mut transaction = pool.begin().await?;
     // This fails if another run has committed, and the booking is then rolled back.
     for record in records {
-        sqlx::query(record.statement()).bind(record.key()).bind(record.keep_millis()).execute(&mut *transaction).await?;
+        sqlx::query(record.statement())
+            .bind(record.key())
+            .bind(record.keep_millis())
+            .execute(&mut *transaction)
+            .await?;
     }
     let insert = match transaction.backend_name() {
         "PostgreSQL" => "INSERT INTO bookings VALUES ($1, $2, $3)",

@@ -37,9 +37,27 @@ impl Target {
         loader: &Loader,
         work: impl AsyncFnOnce(&mut Opened) -> Result<T>,
     ) -> Result<T> {
+        self.open(loader, config::Consumer::is_local, work)
+    }
+
+    /// For what concerns the whole group, and not one instance's offsets.
+    pub fn with_group<T>(
+        &self,
+        loader: &Loader,
+        work: impl AsyncFnOnce(&mut Opened) -> Result<T>,
+    ) -> Result<T> {
+        self.open(loader, |config| config.broker == config::LOCAL, work)
+    }
+
+    fn open<T>(
+        &self,
+        loader: &Loader,
+        uses_state_dir: fn(&config::Consumer) -> bool,
+        work: impl AsyncFnOnce(&mut Opened) -> Result<T>,
+    ) -> Result<T> {
         let file = loader.load_queues()?;
         let config = file.consumer(&self.consumer)?;
-        if config.is_local() {
+        if uses_state_dir(&config) {
             crate::whereabouts::check_state_dir(&file)?;
         }
         super::log::warnings()?;

@@ -28,7 +28,7 @@ pub(super) struct GroupStatus {
 }
 
 pub(super) fn pause(loader: &Loader, consumer: String) -> Result<()> {
-    Target { consumer, json: false }.with_admin(loader, async |opened| {
+    Target { consumer, json: false }.with_group(loader, async |opened| {
         let (admin, stop) = (&mut *opened.admin, stop_signals()?);
         let of_group = opened.file.consumers.values().filter(|section| section.group == opened.config.group);
         let timeout = of_group.map(|section| section.timeout.0).max().unwrap_or_default();
@@ -64,7 +64,7 @@ async fn until_drained(admin: &mut dyn Admin, patience: Duration) -> Result<()> 
 
 pub(super) fn resume(loader: &Loader, consumer: String) -> Result<()> {
     Target { consumer, json: false }
-        .with_admin(loader, async |opened| opened.admin.set_paused(false).await)?;
+        .with_group(loader, async |opened| opened.admin.set_paused(false).await)?;
     say("resumed the group")
 }
 

@@ -37,7 +37,7 @@ fn freeze_in_a_transaction(member: &Process, place: &Place) {
     let holds_locks = || {
         match place.kind {
         Kind::Postgres => place.count("pg_stat_activity WHERE datname = current_database() AND state = 'idle in transaction' AND backend_xid IS NOT NULL") > 0,
-        _ => place.try_sql("SELECT version FROM mqrun_schema FOR UPDATE NOWAIT").is_err(),
+        _ => place.try_sql("SELECT ends_at FROM mqrun_claims FOR UPDATE NOWAIT").is_err(),
     }
     };
     until("a transaction to be caught open", || {
@@ -63,7 +63,7 @@ fn a_frozen_member_holds_its_locks_for_seconds(kind: Kind) {
     other.done(3);
     app.stop();
     until("the server to end the transaction", || {
-        busy.place().try_sql("SELECT version FROM mqrun_schema FOR UPDATE NOWAIT").is_ok()
+        busy.place().try_sql("SELECT ends_at FROM mqrun_claims FOR UPDATE NOWAIT").is_ok()
     });
     frozen.signal(SIGCONT);
     let done = busy.ledger().counts.len();

@@ -100,12 +100,11 @@ fn a_record_is_for_one_group_and_topic_and_expires(store: Place) {
 
 fn a_copy_waits_for_a_live_claim_and_spends_no_retry(store: Place) {
     let site = site(&store, "dedup: {store: STORE, key: keys}, concurrency: 1, retry: 0");
+    site.write("mqrun.yaml", site.read("mqrun.yaml") + "grace: 5m");
     site.send("gate", &["--key", "k"]);
     let mut first = member(&site, "first", "0");
     site.begun(1);
     // Draining, it takes no more and goes on renewing.
-    site.write("mqrun.yaml", site.read("mqrun.yaml") + "grace: 5m");
-    site.mqrun(&["reload", "--state-dir", "first"]).ok();
     first.signal(SIGUSR2);
     first.logs("draining: 1 running");
     site.send("copy", &["--key", "k"]);

@@ -141,7 +141,9 @@ fn spring_that_is_dead_for_thirty_seconds_dead_letters_nothing() {
     let mut app = Process::spawn(command.args(["run", "-c", "spring.yaml"]));
     let load = Load::with_bodies(&site, 50, order);
     app.logs_times("booked o-", 200);
-    signal(site.status()["resources"][0]["pid"].as_u64().unwrap() as u32, SIGKILL);
+    let status = site.mqrun(&["status", "--json", "-c", "spring.yaml"]).ok();
+    let status: serde_json::Value = serde_json::from_str(&status).unwrap();
+    signal(status["resources"][0]["pid"].as_u64().unwrap() as u32, SIGKILL);
     let killed = now_ms();
     app.logs("holding").logs("lifted the hold on what needs app");
     assert!(now_ms() >= killed + 30_000);

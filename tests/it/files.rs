@@ -12,7 +12,7 @@ fn a_wrong_file_is_refused_before_anything_starts() {
         (consumer("timeout: 30"), "consumers.c.timeout: a duration needs a unit"),
         (consumer("needs: frist"), "consumers.c.needs: there is no resource `frist`; did you mean `first`?"),
         (consumer("concurrency: 0"), "consumers.c.concurrency: must be from 1"),
-        (consumer("tags: 'a, b'"), "consumers.c.tags: expected `*`, or tags separated by `||`"),
+        (consumer("tags: 'a, b'"), "consumers.c.tags: expected `*`, or whole tags separated by `||`"),
         (consumer("broker: main"), "consumers.c.broker: there is no broker `main`"),
         (consumer("dedup: {key: 'body:id'}"), "consumers.c.dedup.key: expected `id`, `keys`"),
         (consumer("serial_by: 'regex:('"), "consumers.c.serial_by: the pattern is wrong"),
@@ -28,8 +28,8 @@ fn a_wrong_file_is_refused_before_anything_starts() {
         ),
         ("  a: {start: x, needs: b}\n  b: {start: x}".into(), "resources.a.needs: a cycle: a -> b -> a"),
         (
-            "  a: {start: 'echo ${NOT_SET}'}".into(),
-            "resources.a.start: the variable NOT_SET is not set; to leave it to the shell, write `$${NOT_SET}`",
+            "  a: {start: [echo, '${NOT_SET}']}".into(),
+            "resources.a.start[1]: the variable NOT_SET is not set",
         ),
         ("signals: {stop: [KILL]}".into(), "signals.stop: SIGKILL cannot be caught"),
         ("signals: {stop: [USR3]}".into(), "signals.stop[0]: unknown signal"),
@@ -85,7 +85,7 @@ fn a_file_means_the_same_however_it_is_saved() {
 
 #[test]
 fn a_variable_cannot_change_the_document_and_errors_quote_no_value() {
-    let site = Site::new("resources: {a: {start: [sh, -c, 'printf %s \"$$0\" > got', '${VALUE}']}}");
+    let site = Site::new("resources: {a: {start: [sh, -c, 'printf %s \"$0\" > got', '${VALUE}']}}");
     site.start_with(&[("VALUE", "x\ngrace: [${Y}")]).stop();
     assert_eq!(site.read("got"), "x\ngrace: [${Y}");
     site.write("mqrun.yaml", "brokers: {b: {rocketmq: 'a:1', secret_key: [hush], tls: hush}}");

@@ -78,18 +78,27 @@ fn a_clean_stop_after_a_pause_that_overran_sends_no_alert() {
     assert_eq!(site.alerts().len(), 0);
 }
 
-#[test]
-fn a_resource_stays_up_under_a_blocked_handler_that_a_reload_has_parted_from_it() {
-    let file = |needs: &str| {
-        let db = "resources: {db: {start: 'true', stop: touch closed}, ledger: {needs: []}}";
-        format!("grace: 100ms\n{db}\nconsumers: {{orders: {{topic: orders, needs: [{needs}]}}}}")
-    };
-    let site = Site::new(&file("db"));
-    site.send("block", &[]);
-    let mut app = Process::spawn(site.command(example("member")).arg("mqrun.yaml"));
-    site.begun(1);
+#[tokio::test(flavor = "multi_thread")]
+async fn a_pool_stays_open_under_a_blocked_handler_that_a_reload_has_parted_from_it() {
+    let file =
+        |needs: &str| format!("grace: 100ms\nconsumers: {{orders: {{topic: orders, needs: [{needs}]}}}}");
+    let site = Site::new(&file("pool"));
+    site.send("a", &[]);
+    let mut app = mqrun::Supervisor::from_file(site.path("mqrun.yaml")).unwrap();
+    let (begun, closed, end) = (site.path("begun"), site.path("closed"), site.path("end"));
+    app.resource("pool", async || std::io::Result::Ok(()), async move |()| std::fs::write(closed, ""));
+    app.handler("orders", (), move |(), _| {
+        std::fs::write(&begun, "").unwrap();
+        until("the test to end", || end.exists() || !begun.exists());
+        std::future::ready(Ok(()))
+    });
+    let handle = app.handle();
+    let running = tokio::spawn(app.run_until(std::future::pending()));
+    until("the handler", || site.path("begun").exists());
     site.write("mqrun.yaml", file(""));
-    site.mqrun(&["reload"]).ok();
-    assert_eq!(app.end(SIGUSR2), 3);
+    handle.reload().await.unwrap();
+    handle.stop();
+    assert_eq!(running.await.unwrap().unwrap_err().exit_code(), 3);
     assert!(!site.path("closed").exists());
+    site.write("end", "");
 }

@@ -5,8 +5,8 @@ use crate::support::*;
 #[test]
 fn no_child_outlives_a_killed_mqrun() {
     let site = Site::local().with(
-        "resources: {app: {command: 'sleep 1000 & echo $! >> pids; echo $$$$ >> pids; wait'}}",
-        "concurrency: 1, handler: {worker: 'sleep 1000 & echo $! >> pids; echo $$$$ >> pids; python3 worker.py'}",
+        "resources: {app: {command: 'sleep 1000 & echo $! >> pids; echo ${$} >> pids; wait'}}",
+        "concurrency: 1, handler: {worker: 'sleep 1000 & echo $! >> pids; echo ${$} >> pids; python3 worker.py'}",
     );
     site.send("hang", &[]);
     let mut app = site.start();

@@ -127,7 +127,7 @@ fn metrics_rules_and_the_dashboard_pass_promtool() {
         (Site::on(&Cluster::shared(Version::V5), 2), format!("127.0.0.1:{}", free_port()));
     site = site.with_broker("outbox: local");
     let top = format!("metrics: {{listen: '{address}'}}\nresources: {{db: {{start: 'true'}}}}");
-    site.configure(&top, &format!("dedup: {{key: keys}}, {}", Site::WORKER));
+    site.configure(&top, &format!("dedup: {{key: keys, store: local}}, {}", Site::WORKER));
     site.send("a a", &["--key", "a-secret-key"]);
     site.send("dead", &[]);
     let (mut app, get) = (site.start(), |path: &str| http("GET", &format!("http://{address}/{path}")));

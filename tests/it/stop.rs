@@ -93,7 +93,7 @@ fn a_stop_during_the_start_tears_down_what_has_started() {
     let site = Site::new(
         "resources:
            first: {start: echo up >> steps, stop: echo down >> steps}
-           slow: {command: 'echo $$$$ > slow; exec sleep 1000', ready: {exec: 'false'}}
+           slow: {command: 'echo ${$} > slow; exec sleep 1000', ready: {exec: 'false'}}
            never: {start: echo never >> steps}",
     );
     let mut app = site.spawn(&[]);

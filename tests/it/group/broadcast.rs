@@ -18,7 +18,7 @@ fn names(site: &Site, instance: &str) -> Vec<String> {
 #[test]
 fn each_instance_gets_each_message_once_across_restarts() {
     for cluster in [Version::V5, Version::V4].map(Cluster::shared) {
-        let site = Site::on(&cluster, 4).worker("broadcast: true, concurrency: 8");
+        let site = Site::on(&cluster, 4).worker("broadcast: true, start_from: first, concurrency: 8");
         let (mut steady, load) = (instance(&site, "steady"), Load::start(&site, 100));
         for _ in 0..4 {
             let (before, mut restarting) = (names(&site, "restarting").len(), instance(&site, "restarting"));
@@ -37,7 +37,7 @@ fn each_instance_gets_each_message_once_across_restarts() {
 #[test]
 fn a_failure_is_retried_in_place_across_a_restart_and_holds_up_no_other() {
     let site = Site::on(&Cluster::shared(Version::V5), 1)
-        .worker("broadcast: true, retry: {max: 2, backoff: 1500ms}");
+        .worker("broadcast: true, start_from: first, retry: {max: 2, backoff: 1500ms}");
     site.send("fail:9 a fail:1 b", &[]);
     let mut first = site.start();
     site.done(2);
@@ -56,7 +56,7 @@ fn a_failure_is_retried_in_place_across_a_restart_and_holds_up_no_other() {
 
 #[test]
 fn a_group_pause_drains_every_instance_and_seek_moves_only_one() {
-    let site = Site::on(&Cluster::shared(Version::V5), 2).worker("broadcast: true");
+    let site = Site::on(&Cluster::shared(Version::V5), 2).worker("broadcast: true, start_from: first");
     site.send("gate", &[]);
     let mut instances = ["one", "other"].map(|name| member(&site, name));
     site.begun(2);

@@ -43,10 +43,7 @@ fn a_loop_of_kills_drops_nothing_on_rabbitmq_4() {
 
 #[test]
 fn a_stuck_ordered_message_outlives_the_consumer_timeout_on_rabbitmq_4() {
-    let rabbit = Rabbit::of(
-        Kind::RabbitMq4,
-        &["consumer_timeout = 1000".into(), "channel_tick_interval = 200".into()],
-    );
+    let rabbit = Rabbit::of(Kind::RabbitMq4, &["consumer_timeout = 1000".into()]);
     let site =
         Site::at_limited_queue(&rabbit.place).worker("ordered: true, retry: {max: forever, backoff: 100ms}");
     site.send("stuck:k-1 stuck:k-2", &[]);

@@ -60,7 +60,7 @@ fn mqadmin_shows_the_members() {
         let mut app = site.start();
         site.done(10);
         until("the commits", || (0..2).all(|queue| cluster.brokers[0].committed(&site.topic, queue) == 5));
-        let member = site.read(".mqrun/member.orders").trim().to_owned();
+        let member = site.member_id();
         let ask =
             |command: &str, more: &[&str]| cluster.admin(&[&[command, "-g", &site.topic], more].concat());
         assert_in_order(&ask("consumerConnection", &[]), &[&member, &site.topic, "CONSUME_PASSIVELY"]);

@@ -99,9 +99,8 @@ fn where_neither_covers_the_other_the_arriving_members_messages_all_run() {
         for is_rolled_back in [false, true] {
             first.0.stop();
             first = roll.start(old, &[&arriving]);
-            for member in [&first, &arriving] {
-                roll.until_it_shows(member, "cannot be told which of them are arriving");
-            }
+            roll.until_it_shows(&first, "cannot be told which of them are arriving");
+            roll.until_it_has(&arriving, 0);
             roll.send(if is_rolled_back { "a" } else { "b" });
             if is_rolled_back {
                 arriving.0.stop();

@@ -133,7 +133,8 @@ impl Site {
             .as_ref()
             .map(|broker| format!("brokers: {{main: {{{broker}}}, {}}}\n", self.more_brokers))
             .unwrap_or_default();
-        let is_embedded = self.broker.is_none() && !top.contains("brokers:") && !settings.starts_with("broker:");
+        let is_embedded =
+            self.broker.is_none() && !top.contains("brokers:") && !settings.starts_with("broker:");
         let broker = match self.more_brokers.is_empty() {
             true if is_embedded => "broker: local, ",
             true => "",
@@ -253,6 +254,14 @@ impl Site {
     #[track_caller]
     pub fn status_shows(&self, text: &str) {
         until(text, || self.mqrun(&["status"]).ok().contains(text));
+    }
+
+    /// As the broker has it, for the group's only member.
+    pub fn member_id(&self) -> String {
+        let groups: Value = serde_json::from_str(&self.mqrun(&["status", "--group", "--json"]).ok()).unwrap();
+        let id = groups["groups"][0]["members"][0]["id"].as_str().unwrap();
+        assert!(id.contains(&format!("@{}#", self.status()["pid"])), "{id}");
+        id.into()
     }
 
     /// How many queues the instance on this state folder consumes, retry queues aside.
