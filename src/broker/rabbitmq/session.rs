@@ -257,6 +257,10 @@ impl RabbitSource {
                 () = self.work.notified() => {}
                 () = self.closing.cancelled(), if !is_closing => {}
                 () = sleep_until(linger_ends.into()), if is_over && copies.is_empty() => return Ok(()),
+                // With no subscription to end, nothing else tells of a `consumer_timeout`.
+                () = sleep(AFTER_FAULT), if consumer.is_none() => if !channel.status().connected() {
+                    return Err(Error::failed("the broker closed the channel, as it does after its `consumer_timeout`"));
+                },
 
             }
         }
