@@ -65,6 +65,7 @@ mod simulation;
 mod state_dir;
 mod supervisor;
 mod sync;
+mod tasks;
 mod text;
 mod trace;
 mod whereabouts;

@@ -14,7 +14,7 @@ use crate::broker::{CloseResult, QueueStatus, Subscription};
 use crate::config::{self, Batch, HumanDuration, Kind, Loader, Order};
 use crate::consumer::{Driver, Stats};
 use crate::error::{Error, Result};
-use crate::handler::{Destination, Forward, Handler};
+use crate::handler::{Destination, Forward};
 use crate::identity::Identity;
 
 const BATCH: usize = 8192;
@@ -79,7 +79,7 @@ async fn relay(opened: &mut Opened, options: &Options) -> Result<u64> {
         .subscribe(Subscription { obeys_pause: false, ..Subscription::new(subscribed, &identity) });
     let destination =
         Destination::Wider { topic: options.to.clone(), keeps_order: opened.config.keeps_order() };
-    let handler = Arc::new(Handler::Forward(Forward::new(opened.broker.clone(), destination)));
+    let handler = Arc::new(Forward::new(opened.broker.clone(), destination));
     let driver = Driver::standalone(settings(), Stats::default());
     let style = ProgressStyle::with_template("{wide_bar} {human_pos}/{human_len} {per_sec:0} {eta}");
     let bar = ProgressBar::no_length().with_style(style.map_err(Error::failed)?);

@@ -33,7 +33,7 @@ pub(crate) struct Additions {
     pub unbatched: Vec<String>,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Plan {
     pub file: File,
     pub consumers: IndexMap<String, Consumer>,
@@ -107,6 +107,21 @@ impl Plan {
             dependencies,
             needs,
         })
+    }
+
+    /// The first setting in which the other differs, of those that a running instance cannot change.
+    pub fn fixed_difference(&self, other: &Self) -> Option<&'static str> {
+        let (own, file) = (&self.file, &other.file);
+        let settings = [
+            ("brokers", own.brokers == file.brokers),
+            ("resources", own.resources == file.resources && self.dependencies == other.dependencies),
+            ("nacos", own.nacos == file.nacos),
+            ("alerts", own.alerts == file.alerts),
+            ("metrics", own.metrics == file.metrics),
+            ("signals", self.signals == other.signals),
+            ("state_dir", own.state_dir == file.state_dir),
+        ];
+        settings.into_iter().find_map(|(key, is_same)| (!is_same).then_some(key))
     }
 
     pub fn stop_bound(&self) -> StopBound {

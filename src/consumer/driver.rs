@@ -20,7 +20,7 @@ use super::dispatcher::{Action, Dispatcher, Report, Stats};
 use super::follow_ups::FollowUpSender;
 use crate::broker::{Event, Settlement, Source, Update};
 use crate::config;
-use crate::handler::{Attempt, Handler};
+use crate::handler::{Attempt, Capacity, Handler};
 use crate::hold::{Cause, RunFlag};
 use crate::sync::lock;
 use crate::trace::Tracer;
@@ -45,7 +45,7 @@ pub(crate) struct Driver {
 pub(crate) struct Wiring {
     pub config: config::Consumer,
     pub source: Arc<dyn Source>,
-    pub handler: Arc<Handler>,
+    pub handler: Arc<dyn Handler>,
     pub claims: Option<Arc<KeyClaims>>,
     /// None for a handler that cannot ask for any.
     pub follow_ups: Option<Arc<FollowUpSender>>,
@@ -172,7 +172,7 @@ impl Driver {
         tokio::select! {
             () = wiring.source.news().notified() => {}
             () = self.wake.notified() => {}
-            () = wiring.handler.workers_changed() => lock(&self.state).look_at_workers(),
+            () = wiring.handler.changed() => lock(&self.state).look_at_workers(),
             () = tokio::time::sleep_until(wake_at.unwrap_or_else(Instant::now).into()), if wake_at.is_some() => {}
         }
     }
@@ -182,7 +182,7 @@ impl Driver {
     pub async fn work(
         self: &Arc<Self>,
         source: Arc<dyn Source>,
-        handler: Arc<Handler>,
+        handler: Arc<dyn Handler>,
         stop: &CancellationToken,
     ) -> Result<(), String> {
         let config = self.read(|dispatcher| dispatcher.config().clone());
@@ -336,20 +336,15 @@ impl State {
 
     fn look_at_workers(&mut self) {
         let Some(wiring) = &self.wiring else { return };
-        let outage = match &*wiring.handler {
-            Handler::Worker(pool) => {
-                pool.states()
-                    .enumerate()
-                    .for_each(|(worker, is_up)| self.dispatcher.set_worker(worker, is_up));
-                pool.outage()
+        match wiring.handler.capacity() {
+            Ok(Capacity::Unknown) => {}
+            Ok(Capacity::Jobs(jobs)) => self.dispatcher.set_capacity(jobs),
+            Ok(Capacity::Workers(workers)) => {
+                for (worker, is_up) in workers.into_iter().enumerate() {
+                    self.dispatcher.set_worker(worker, is_up);
+                }
             }
-            Handler::Listener(listener) => {
-                listener.capacity().map(|jobs| self.dispatcher.set_capacity(jobs)).err()
-            }
-            _ => None,
-        };
-        if let Some(error) = outage {
-            self.dispatcher.hold(Cause::Handler, error.to_string());
+            Err(error) => self.dispatcher.hold(Cause::Handler, error.to_string()),
         }
     }
 

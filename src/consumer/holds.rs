@@ -8,7 +8,7 @@ use tokio::time::{sleep, sleep_until};
 
 use super::{Setup, Shared};
 use crate::error::Result;
-use crate::handler::{Handler, Listener};
+use crate::handler::{Capacity, Handler};
 use crate::hold::{Cause, Scope};
 use crate::pace::backoff;
 use crate::problems::Problems;
@@ -72,9 +72,10 @@ async fn until_reachable(shared: &Shared, cause: Cause, setups: &mut Setups) {
             let setup = setups.borrow_and_update();
             (setup.handler.clone(), setup.stores.clone())
         };
-        if let (Cause::Handler, Handler::Listener(listener)) = (cause, &*handler) {
+        // One that tells what it can take needs no trial and no back-off.
+        if cause == Cause::Handler && matches!(handler.capacity(), Ok(Capacity::Jobs(_)) | Err(_)) {
             tokio::select! {
-                () = until_listening(shared, &**listener) => return,
+                () = until_it_has_capacity(shared, &*handler) => return,
                 Ok(()) = setups.changed() => continue,
             }
         }
@@ -94,10 +95,10 @@ async fn until_reachable(shared: &Shared, cause: Cause, setups: &mut Setups) {
     }
 }
 
-/// Keeps the hold's reason up to date, as it may come to name the lines to change in the file.
-async fn until_listening(shared: &Shared, listener: &dyn Listener) {
+/// Keeps the hold's reason up to date.
+async fn until_it_has_capacity(shared: &Shared, handler: &dyn Handler) {
     let scope = Scope::One(shared.unit.clone());
-    while let Err(why) = listener.capacity() {
+    while let Err(why) = handler.capacity() {
         let why = why.to_string();
         if !shared
             .lifecycle

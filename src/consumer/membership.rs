@@ -1,10 +1,10 @@
 //! The consumers that are one member of a group. They join and leave together, whenever the life cycle allows it.
 
 use tokio_util::sync::CancellationToken;
-use tokio_util::task::TaskTracker;
 
 use super::{Consumer, session};
 use crate::lifecycle::{Event, Machine};
+use crate::tasks::Tasks;
 
 pub(crate) struct Membership {
     dissolved: CancellationToken,
@@ -14,7 +14,7 @@ pub(crate) struct Membership {
 impl Membership {
     /// Its task ends once it has drained for a stop, or been dissolved. A member that must wait for its listener
     /// leaves in a task of `late_leaves`.
-    pub fn new(consumers: Vec<Consumer>, late_leaves: TaskTracker) -> (Self, impl Future<Output = ()>) {
+    pub fn new(consumers: Vec<Consumer>, late_leaves: Tasks) -> (Self, impl Future<Output = ()>) {
         let (dissolved, ended) = (CancellationToken::new(), CancellationToken::new());
         let membership = Self { dissolved: dissolved.clone(), ended: ended.clone() };
         let task = async move {
@@ -31,7 +31,7 @@ impl Membership {
     }
 }
 
-async fn run(consumers: &[Consumer], dissolved: &CancellationToken, late_leaves: &TaskTracker) {
+async fn run(consumers: &[Consumer], dissolved: &CancellationToken, late_leaves: &Tasks) {
     let lifecycle = &consumers[0].shared.lifecycle;
     let units = || consumers.iter().map(|consumer| &consumer.shared.unit);
     // One may still be draining in the membership that this one replaces.

@@ -46,7 +46,7 @@ pub(crate) struct Setup {
     pub admin: Arc<tokio::sync::Mutex<Box<dyn Admin>>>,
 
     pub stores: Stores,
-    pub handler: Arc<Handler>,
+    pub handler: Arc<dyn Handler>,
     pub follow_ups: Arc<FollowUpSender>,
     pub tracer: Option<Arc<dyn Tracer>>,
     /// Ends once the resources that the consumer needs have been looked at afresh.
@@ -73,6 +73,7 @@ struct Shared {
     source: Mutex<Option<Arc<dyn Source>>>,
     /// Ids of earlier sessions that still hold queues for a listener, and whose locks must not be freed.
     staying: Mutex<Vec<String>>,
+    retired: CancellationToken,
     span: tracing::Span,
 }
 
@@ -90,7 +91,9 @@ impl Shared {
     }
 
     fn hold(&self, cause: Cause, reason: impl std::fmt::Display) {
-        self.lifecycle.hold(Hold::new(Scope::One(self.unit.clone()), cause, reason));
+        if !self.retired.is_cancelled() {
+            self.lifecycle.hold(Hold::new(Scope::One(self.unit.clone()), cause, reason));
+        }
     }
 }
 
@@ -112,10 +115,15 @@ impl Consumer {
             must_rejoin: watch::Sender::new(false),
             source: Mutex::default(),
             staying: Mutex::default(),
+            retired: CancellationToken::new(),
             span: span.clone(),
         });
         let (setup, setups) = watch::channel(Arc::new(setup));
         (Self { shared: shared.clone(), setup }, run(shared, setups).instrument(span))
+    }
+
+    pub fn name(&self) -> &str {
+        self.shared.unit.name()
     }
 
     pub fn replace(&self, setup: Setup) {
@@ -202,13 +210,13 @@ impl Consumer {
             Err(_) => status.problems.push("asking for the lag: no answer in time".into()),
         }
         status.problems.extend(self.setup.borrow().follow_ups.problems.list());
-        status.warnings.extend(self.setup.borrow().handler.warnings());
+        status.warnings.extend(self.setup.borrow().handler.warning());
         status
     }
 
     /// Dead-letters a message that is running here, or holds a queue or a key. False if none has this id.
     pub fn skip(&self, id: &str, is_dry: bool) -> Result<bool> {
-        if self.has_listener() && self.shared.driver.read(|dispatcher| dispatcher.has_running(id)) {
+        if !self.can_be_interrupted() && self.shared.driver.read(|dispatcher| dispatcher.has_running(id)) {
             return Err(Error::failed(
                 "it is in the program's listener, which mqrun cannot cut off; stop every member and skip it then, or \
                  give the listener a `maxReconsumeTimes`",
@@ -217,16 +225,20 @@ impl Consumer {
         Ok(self.shared.driver.skip(id, is_dry))
     }
 
-    pub fn has_listener(&self) -> bool {
-        self.setup.borrow().config.listener().is_some()
+    pub fn can_be_interrupted(&self) -> bool {
+        self.setup.borrow().handler.can_be_interrupted()
+    }
+
+    /// It takes no more part in the holds, since a new consumer may get its name while it drains.
+    pub fn retire(&self) {
+        self.shared.retired.cancel();
     }
 }
 
 async fn run(shared: Arc<Shared>, setups: watch::Receiver<Arc<Setup>>) {
-    let is_over = |machine: &Machine| {
-        (machine.is_stopping() || !machine.has_unit(&shared.unit)) && !machine.is_active(&shared.unit)
-    };
+    let is_over = |machine: &Machine| machine.is_stopping() && !machine.is_active(&shared.unit);
     tokio::select! {
+        () = shared.retired.cancelled() => {}
         () = shared.lifecycle.until(is_over) => {}
         () = tend(setups.clone()) => {}
         () = holds::keep_lifting(&shared, Cause::Breaker, setups.clone()) => {}

@@ -7,7 +7,6 @@ use futures_util::FutureExt;
 use futures_util::future::{join_all, select_all};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
-use tokio_util::task::TaskTracker;
 use tracing::{Instrument, Span, info, warn};
 
 use super::claims::KeyClaims;
@@ -20,6 +19,7 @@ use crate::hold::Cause;
 use crate::identity::Identity;
 use crate::lifecycle::Machine;
 use crate::sync::lock;
+use crate::tasks::Tasks;
 
 struct Session {
     parts: Vec<Part>,
@@ -37,7 +37,7 @@ struct Part {
     cut_off_before: u64,
 }
 
-pub(super) async fn run(consumers: &[Consumer], dissolved: &CancellationToken, late_leaves: &TaskTracker) {
+pub(super) async fn run(consumers: &[Consumer], dissolved: &CancellationToken, late_leaves: &Tasks) {
     let span = match consumers {
         [only] => only.shared.span.clone(),
         _ => {
@@ -274,7 +274,11 @@ impl Part {
 
     fn must_stay(&self) -> bool {
         let has_overrun = self.shared.driver.stats(|stats| stats.counts.cut_off) > self.cut_off_before;
-        self.subscribed.may_leave_late() && has_overrun && self.shared.driver.read(Dispatcher::has_abandoned)
+        let goes_on = !self.setups.borrow().handler.can_be_interrupted();
+        self.subscribed.keeps_order()
+            && goes_on
+            && has_overrun
+            && self.shared.driver.read(Dispatcher::has_abandoned)
     }
 
     fn mark_unclean(&self, text: std::fmt::Arguments<'_>) {

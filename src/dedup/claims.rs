@@ -74,7 +74,7 @@ impl Claims {
             let blank = || Round { holder: &holder, previous: &previous, lease, keep, ..Round::default() };
             tokio::join!(task.drive(&*store, blank, on_fault), sweep(&*store));
         };
-        Self { _task: AbortOnDropHandle::new(tokio::spawn(drive.in_current_span())), shared }
+        Self { _task: AbortOnDropHandle::new(crate::tasks::spawn(drive.in_current_span())), shared }
     }
 
     pub async fn claim(&self, key: Digest) -> Result<Claimed<'_>> {

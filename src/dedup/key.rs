@@ -22,6 +22,13 @@ pub(crate) fn digest(parts: &[&[u8]]) -> Digest {
     hash.finalize().into()
 }
 
+/// Members that lock rows in one order cannot deadlock.
+pub(super) fn sorted<'a>(keys: impl IntoIterator<Item = &'a Digest>) -> Vec<Digest> {
+    let mut keys: Vec<Digest> = keys.into_iter().copied().collect();
+    keys.sort_unstable();
+    keys
+}
+
 /// None if the message has no such key, or an empty one.
 pub(crate) fn find<'a>(form: &KeyForm, content: &'a Content) -> Option<Cow<'a, [u8]>> {
     let key: Cow<[u8]> = match form {

@@ -2,8 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::key::Digest;
-use super::sql::sorted;
+use super::key::{Digest, sorted};
 use super::{Round, Verdict};
 use crate::database::row::millis;
 use crate::database::{Database, Row, sql};

@@ -7,7 +7,7 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 
 use super::key::Digest;
-use super::{ROUND_KEYS, Round, Store, Verdict, follow_ups, postgres};
+use super::{ROUND_KEYS, Round, Store, Verdict, follow_ups, key::sorted, postgres};
 use crate::database::row::millis;
 use crate::database::{Database, Dialect, Session, Statement, sql};
 use crate::error::Result;
@@ -110,13 +110,6 @@ async fn portable_round(database: &Database, round: &Round<'_>) -> Result<Vec<Ve
 
 fn among<'a>(statement: Statement, keys: impl IntoIterator<Item = &'a Digest, IntoIter: Clone>) -> Statement {
     statement.push(" digest IN ").list(keys.into_iter().map(|key| &key[..]))
-}
-
-/// Members that lock rows in one order cannot deadlock.
-pub(super) fn sorted<'a>(keys: impl IntoIterator<Item = &'a Digest>) -> Vec<Digest> {
-    let mut keys: Vec<Digest> = keys.into_iter().copied().collect();
-    keys.sort_unstable();
-    keys
 }
 
 async fn finish(session: &mut Session<'_>, round: &Round<'_>) -> Result<()> {

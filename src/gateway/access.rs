@@ -1,8 +1,5 @@
 //! Who may use the gateway, which acts with mqrun's credentials, and the signatures of RocketMQ's ACL.
 
-use std::io::{BufRead, BufReader};
-use std::net::{IpAddr, SocketAddr};
-
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use hmac::{Hmac, KeyInit, Mac};
@@ -12,6 +9,7 @@ use tokio::net::TcpStream;
 use crate::broker::rocketmq::wire::Command;
 use crate::config::RocketMq;
 use crate::error::{Context, Result};
+use crate::process::{Socket, sockets};
 
 const ACCESS_KEY: &str = "AccessKey";
 const SIGNATURE: &str = "Signature";
@@ -24,48 +22,17 @@ pub(super) async fn is_own_user(stream: &TcpStream) -> Result<bool> {
     let (Ok(theirs), Ok(ours)) = (stream.peer_addr(), stream.local_addr()) else { return Ok(false) };
     let look = move || {
         // The kernel can leave a socket out while its table changes.
-        for table in ["/proc/self/net/tcp", "/proc/self/net/tcp6"].repeat(3) {
-            if let Some(user) = owner(table, theirs, ours)? {
-                return Ok(user == 0 || user == nix::unistd::geteuid().as_raw());
+        for _ in 0..3 {
+            // One that no process holds any more has no inode, and shows as root's.
+            let is_it =
+                |socket: &Socket| socket.inode != 0 && (socket.local, socket.remote) == (theirs, ours);
+            if let Some(socket) = sockets()?.into_iter().find(is_it) {
+                return Ok(socket.user == 0 || socket.user == nix::unistd::geteuid().as_raw());
             }
         }
         Ok(false)
     };
     tokio::task::spawn_blocking(look).await.context("looking for its user")?
-}
-
-fn owner(table: &str, local: SocketAddr, remote: SocketAddr) -> Result<Option<u32>> {
-    let file = match std::fs::File::open(table) {
-        // A kernel without IPv6 has only the one table.
-        Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(None),
-        opened => opened.context(table)?,
-    };
-    for line in BufReader::new(file).lines().skip(1) {
-        let line = line.context(table)?;
-        let columns: Vec<&str> = line.split_whitespace().collect();
-        // A socket that no process holds any more has no inode, and shows as root's.
-        if let [_, from, to, _, _, _, _, user, _, inode, ..] = columns[..]
-            && inode != "0"
-            && (address(from), address(to)) == (Some(local), Some(remote))
-        {
-            return Ok(user.parse().ok());
-        }
-    }
-    Ok(None)
-}
-
-/// The kernel writes an address as 32-bit words in the machine's byte order.
-fn address(text: &str) -> Option<SocketAddr> {
-    let (host, port) = text.split_once(':')?;
-    let mut bytes = Vec::new();
-    for start in (0..host.len()).step_by(8) {
-        bytes.extend(u32::from_str_radix(host.get(start..start + 8)?, 16).ok()?.to_ne_bytes());
-    }
-    let ip = match <[u8; 16]>::try_from(&bytes[..]) {
-        Ok(v6) => IpAddr::from(v6).to_canonical(),
-        Err(_) => IpAddr::from(<[u8; 4]>::try_from(&bytes[..]).ok()?),
-    };
-    Some(SocketAddr::new(ip, u16::from_str_radix(port, 16).ok()?))
 }
 
 fn mac(command: &Command, secret: &str) -> Hmac<Sha1> {

@@ -15,7 +15,7 @@ use crate::broker::rocketmq::wire::heartbeat::Selector;
 use crate::broker::rocketmq::wire::{Position, Stored};
 use crate::config::{self, StartFrom};
 use crate::error::{Error, Result};
-use crate::handler::{Attempt, Listener};
+use crate::handler::{Attempt, Capacity, Handler};
 use crate::message::{Message, Outcome};
 use crate::sync::lock;
 
@@ -40,7 +40,7 @@ struct Part<'a> {
 }
 
 impl Gateway {
-    pub fn listener(self: &Arc<Self>, name: &str, config: &config::Consumer) -> Box<dyn Listener> {
+    pub fn listener(self: &Arc<Self>, name: &str, config: &config::Consumer) -> Arc<dyn Handler> {
         self.make_room_for(config);
         let group = self.full_name(&config.group);
         let subscriptions = config
@@ -55,7 +55,7 @@ impl Gateway {
             subscriptions,
             selector: Selector::of(config),
         };
-        Box::new(GatewayListener {
+        Arc::new(GatewayListener {
             gateway: self.clone(),
             expected,
             changes: self.changes.subscribe().into(),
@@ -226,12 +226,30 @@ impl GatewayListener {
     }
 }
 
-impl Listener for GatewayListener {
-    fn deliver<'a>(&'a self, messages: &'a [Message]) -> BoxFuture<'a, Attempt> {
-        self.run(messages).boxed()
+impl Handler for GatewayListener {
+    fn attempt<'a>(
+        &'a self,
+        _: usize,
+        messages: &'a [Message],
+        interrupt: &'a tokio_util::sync::CancellationToken,
+    ) -> BoxFuture<'a, Attempt> {
+        async {
+            let mut delivery = std::pin::pin!(self.run(messages));
+            if let Some(attempt) = interrupt.run_until_cancelled(&mut delivery).await {
+                return attempt;
+            }
+            let id = crate::text::printable(messages[0].id());
+            tracing::warn!(%id, "its time is up, but a listener cannot be cut off");
+            delivery.await
+        }
+        .boxed()
     }
 
-    fn capacity(&self) -> Result<usize> {
+    fn can_be_interrupted(&self) -> bool {
+        false
+    }
+
+    fn capacity(&self) -> Result<Capacity> {
         let (state, now) = (&*lock(&self.gateway.state), Instant::now());
         if let Some(difference) = self.gateway.difference(&self.expected, &state.clients) {
             return Err(Error::failed(difference));
@@ -245,7 +263,7 @@ impl Listener for GatewayListener {
             let threads = state.clients.get(&queues[0], &self.expected.group).and_then(|one| one.threads());
             threads.unwrap_or(usize::MAX).min(queues.len())
         };
-        Ok(clients.chunk_by(ClientId::eq).map(jobs).sum())
+        Ok(Capacity::Jobs(clients.chunk_by(ClientId::eq).map(jobs).sum()))
     }
 
     fn changed(&self) -> BoxFuture<'_, ()> {
@@ -266,7 +284,7 @@ impl Listener for GatewayListener {
         skips_old.then_some(StartFrom::LastUnlessRecent)
     }
 
-    fn overdue(&self) -> Option<String> {
+    fn warning(&self) -> Option<String> {
         let (state, timeout) = (lock(&self.gateway.state), self.expected.config.timeout);
         let queues =
             self.expected.subscriptions.iter().flat_map(|subscription| state.queues.of(*subscription));

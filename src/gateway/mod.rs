@@ -104,7 +104,7 @@ impl Gateway {
         info!("the gateway listens on {}", gateway.address);
         let _span = tracing::info_span!("gateway").entered();
         sockets.serve(&gateway, None);
-        tokio::spawn(gateway.clone().keep_time().in_current_span());
+        crate::tasks::spawn(gateway.clone().keep_time().in_current_span());
         Ok(gateway)
     }
 

@@ -48,7 +48,7 @@ impl Sockets {
     /// `broker` is the address of the real one that they stand for.
     pub fn serve(self, gateway: &Arc<Gateway>, broker: Option<&str>) {
         for listener in self.listeners {
-            tokio::spawn(accept(gateway.clone(), listener, broker.map(Into::into)).in_current_span());
+            crate::tasks::spawn(accept(gateway.clone(), listener, broker.map(Into::into)).in_current_span());
         }
     }
 }
@@ -58,7 +58,7 @@ async fn accept(gateway: Arc<Gateway>, listener: TcpListener, broker: Option<Arc
         match (listener.accept().await, gateway.connections.clone().try_acquire_owned()) {
             (Ok((stream, _)), Ok(permit)) => {
                 let serving = connection::serve(gateway.clone(), stream, broker.clone(), permit);
-                tokio::spawn(serving.in_current_span());
+                crate::tasks::spawn(serving.in_current_span());
             }
             (Ok(_), Err(_)) => gateway
                 .problems

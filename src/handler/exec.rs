@@ -3,11 +3,14 @@
 use std::io::ErrorKind;
 
 use bytes::Bytes;
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
 use nix::sys::signal::Signal;
+use tokio_util::sync::CancellationToken;
 
 use tokio::io::AsyncWriteExt;
 
-use super::{Attempt, Interrupt};
+use super::{Attempt, Handler};
 use crate::config::{self, CommandLine, Place};
 use crate::error::{Context, Error, Result};
 use crate::message::{Message, Outcome};
@@ -29,15 +32,26 @@ pub(crate) struct Exec {
     is_batched: bool,
 }
 
+impl Handler for Exec {
+    fn attempt<'a>(
+        &'a self,
+        _: usize,
+        messages: &'a [Message],
+        interrupt: &'a CancellationToken,
+    ) -> BoxFuture<'a, Attempt> {
+        self.run(messages, interrupt).boxed()
+    }
+
+    fn probe(&self) -> BoxFuture<'_, Result<()>> {
+        std::future::ready(crate::process::find_program(&self.written, &self.place)).boxed()
+    }
+}
+
 impl Exec {
     pub fn new(name: &str, command: &config::Command, place: &Place, is_batched: bool) -> Result<Self> {
         let place = place.with(&command.cwd, &command.env);
         let words = crate::process::strict(&command.words)?;
         Ok(Self { name: name.into(), written: command.words.clone(), words, place, is_batched })
-    }
-
-    pub(super) fn probe(&self) -> Result<()> {
-        crate::process::find_program(&self.written, &self.place)
     }
 
     /// The command's environment and its input.
@@ -74,7 +88,7 @@ impl Exec {
         Ok((place, message.content.body.clone()))
     }
 
-    pub(super) async fn attempt(&self, messages: &[Message], interrupt: Interrupt<'_>) -> Attempt {
+    async fn run(&self, messages: &[Message], interrupt: &CancellationToken) -> Attempt {
         let (place, input) = match self.prepare(messages) {
             Ok(prepared) => prepared,
             Err(error) => return Attempt::Done(Outcome::dead(error)),
@@ -86,7 +100,7 @@ impl Exec {
         let attempt = tokio::select! {
             biased;
             attempt = run(&mut child, &input) => attempt.unwrap_or_else(|error| Attempt::Done(Outcome::retry(error))),
-            () = interrupt => Attempt::Interrupted,
+            () = interrupt.cancelled() => Attempt::Interrupted,
         };
         if let Err(error) = child.kill().await {
             tracing::error!(child = self.name, "{error}");

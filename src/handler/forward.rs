@@ -4,7 +4,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use super::Attempt;
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use tokio_util::sync::CancellationToken;
+
+use super::{Attempt, Handler, unless};
 use crate::broker::{Patience, Sent, Sink};
 use crate::config;
 use crate::error::{Error, Result};
@@ -25,12 +29,32 @@ pub(crate) enum Destination {
     Own { retry_after: Duration },
 }
 
+impl Handler for Forward {
+    fn attempt<'a>(
+        &'a self,
+        _: usize,
+        messages: &'a [Message],
+        interrupt: &'a CancellationToken,
+    ) -> BoxFuture<'a, Attempt> {
+        unless(interrupt, self.send(messages)).boxed()
+    }
+
+    fn probe(&self) -> BoxFuture<'_, Result<()>> {
+        async {
+            let Destination::Fixed(config) = &self.destination else { return Ok(()) };
+            let sample = self.copy_of(&Outgoing::new(&config.topic, []).into());
+            self.sink.probe(&sample).await.map_err(|error| self.of_broker(error))
+        }
+        .boxed()
+    }
+}
+
 impl Forward {
     pub fn new(sink: Arc<dyn Sink>, destination: Destination) -> Self {
         Self { sink, destination, has_failed: AtomicBool::new(false) }
     }
 
-    pub(super) async fn send(&self, messages: &[Message]) -> Attempt {
+    async fn send(&self, messages: &[Message]) -> Attempt {
         let (mut copies, mut refusals) = (Vec::new(), Vec::new());
         for copy in messages.iter().map(|message| self.copy_of(message)) {
             let refusal = self.sink.check(&copy).err();
@@ -73,12 +97,6 @@ impl Forward {
             (Sent::Deferred(error) | Sent::Unknown(error), _) => Outcome::unreachable(self.of_broker(error)),
         };
         results.into_iter().map(outcome).collect()
-    }
-
-    pub(super) async fn probe(&self) -> Result<()> {
-        let Destination::Fixed(config) = &self.destination else { return Ok(()) };
-        let sample = self.copy_of(&Outgoing::new(&config.topic, []).into());
-        self.sink.probe(&sample).await.map_err(|error| self.of_broker(error))
     }
 
     fn copy_of(&self, message: &Message) -> Outgoing {

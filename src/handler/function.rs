@@ -6,7 +6,9 @@ use std::sync::Arc;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 
-use super::Attempt;
+use tokio_util::sync::CancellationToken;
+
+use super::{Attempt, Handler, unless};
 use crate::message::{Message, Outcome};
 
 pub(crate) type FunctionBody = Arc<dyn Fn(&[Message]) -> BoxFuture<'static, Attempt> + Send + Sync>;
@@ -18,13 +20,22 @@ pub(crate) struct Function {
     pub runtime: tokio::runtime::Handle,
 }
 
-impl Function {
-    pub(super) async fn call(&self, messages: &[Message]) -> Attempt {
-        let call = async { (self.body)(messages).await };
-        AssertUnwindSafe(call).catch_unwind().await.unwrap_or_else(|panic| {
-            let text =
-                panic.downcast_ref::<&str>().copied().or(panic.downcast_ref::<String>().map(String::as_str));
-            Attempt::Done(Outcome::retry(format_args!("panicked: {}", text.unwrap_or("(no text)"))))
-        })
+impl Handler for Function {
+    fn attempt<'a>(
+        &'a self,
+        _: usize,
+        messages: &'a [Message],
+        interrupt: &'a CancellationToken,
+    ) -> BoxFuture<'a, Attempt> {
+        let call = AssertUnwindSafe(async { (self.body)(messages).await }).catch_unwind().map(|called| {
+            called.unwrap_or_else(|panic| {
+                Attempt::Done(Outcome::retry(format_args!("panicked: {}", crate::tasks::text_of(&*panic))))
+            })
+        });
+        unless(interrupt, call).boxed()
+    }
+
+    fn runtime(&self) -> tokio::runtime::Handle {
+        self.runtime.clone()
     }
 }

@@ -5,11 +5,13 @@ mod exec;
 mod forward;
 mod function;
 mod http;
-mod listener;
 mod worker;
 
 use std::collections::BTreeSet;
-use std::pin::Pin;
+
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use tokio_util::sync::CancellationToken;
 
 use crate::config::StartFrom;
 use crate::error::Result;
@@ -18,7 +20,6 @@ pub(crate) use exec::Exec;
 pub(crate) use forward::{Destination, Forward};
 pub(crate) use function::{Function, FunctionBody};
 pub(crate) use http::Http;
-pub(crate) use listener::Listener;
 pub(crate) use worker::Pool;
 
 #[derive(Debug, PartialEq)]
@@ -91,99 +92,75 @@ impl Attempt {
     }
 }
 
-/// Ends when an attempt must be given up.
-type Interrupt<'a> = Pin<&'a mut (dyn Future<Output = ()> + Send + 'a)>;
-
-/// Follow its making with [`Self::ready`], and always with [`Self::close`].
-pub(crate) enum Handler {
-    Function(Function),
-    Worker(Pool),
-    Exec(Exec),
-    Http(Box<Http>),
-    Forward(Forward),
-    Listener(Box<dyn Listener>),
+/// How many jobs a handler can take now.
+pub(crate) enum Capacity {
+    /// As many as `concurrency` allows. Whether it works shows only when it is tried.
+    Unknown,
+    /// For each worker, whether it can take any.
+    Workers(Vec<bool>),
+    Jobs(usize),
 }
 
-impl Handler {
-    pub async fn ready(&self) -> Result<()> {
-        match self {
-            Self::Worker(pool) => pool.ready().await,
-            _ => Ok(()),
-        }
+/// Follow its making with [`Self::ready`], and always with [`Self::close`].
+pub(crate) trait Handler: Send + Sync {
+    /// A consumer without `batch` gives exactly one message. `interrupt` asks it to give up.
+    fn attempt<'a>(
+        &'a self,
+        worker: usize,
+        messages: &'a [Message],
+        interrupt: &'a CancellationToken,
+    ) -> BoxFuture<'a, Attempt>;
+
+    /// If not, an attempt goes on until it ends by itself, or its program does.
+    fn can_be_interrupted(&self) -> bool {
+        true
+    }
+
+    /// The error says why it must get no job.
+    fn capacity(&self) -> Result<Capacity> {
+        Ok(Capacity::Unknown)
+    }
+
+    /// Ends when its capacity may have changed.
+    fn changed(&self) -> BoxFuture<'_, ()> {
+        std::future::pending().boxed()
     }
 
     /// Whether it is worth trying a message, after [`Outcome::Unreachable`] and before the first.
-    pub async fn probe(&self) -> Result<()> {
-        match self {
-            Self::Http(http) => http.probe().await,
-            Self::Exec(exec) => exec.probe(),
-            Self::Forward(forward) => forward.probe().await,
-            Self::Worker(pool) => pool.outage().map_or(Ok(()), Err),
-            Self::Listener(listener) => listener.capacity().map(drop),
-            Self::Function(_) => Ok(()),
-        }
+    fn probe(&self) -> BoxFuture<'_, Result<()>> {
+        std::future::ready(self.capacity().map(drop)).boxed()
+    }
+
+    fn ready(&self) -> BoxFuture<'_, Result<()>> {
+        std::future::ready(Ok(())).boxed()
     }
 
     /// Where a new group starts, if the handler has a say in that.
-    pub fn start_from(&self) -> Option<StartFrom> {
-        if let Self::Listener(listener) = self { listener.start_from() } else { None }
+    fn start_from(&self) -> Option<StartFrom> {
+        None
     }
 
-    pub fn warnings(&self) -> Option<String> {
-        if let Self::Listener(listener) = self { listener.overdue() } else { None }
+    fn warning(&self) -> Option<String> {
+        None
     }
 
-    pub fn set_draining(&self, is_draining: bool) {
-        if let Self::Worker(pool) = self {
-            pool.set_draining(is_draining);
-        }
-    }
-
-    /// Ends when a worker or a listener has come or gone.
-    pub async fn workers_changed(&self) {
-        match self {
-            Self::Worker(pool) => pool.changed().await,
-            Self::Listener(listener) => listener.changed().await,
-            _ => std::future::pending().await,
-        }
-    }
-
-    /// A consumer without `batch` gives exactly one message.
-    pub async fn attempt(&self, worker: usize, messages: &[Message], interrupt: Interrupt<'_>) -> Attempt {
-        match self {
-            Self::Function(function) => unless(interrupt, function.call(messages)).await,
-            Self::Worker(pool) => pool.attempt(worker, messages, interrupt).await,
-            Self::Listener(listener) => listener::attempt(&**listener, messages, interrupt).await,
-            // Boxed so that their large futures do not weigh on the other kinds.
-            Self::Exec(exec) => Box::pin(exec.attempt(messages, interrupt)).await,
-            Self::Http(http) => unless(interrupt, Box::pin(http.post(messages))).await,
-            Self::Forward(forward) => unless(interrupt, Box::pin(forward.send(messages))).await,
-        }
-    }
+    fn set_draining(&self, _is_draining: bool) {}
 
     /// Where its attempts run.
-    pub fn runtime(&self) -> tokio::runtime::Handle {
-        match self {
-            Self::Function(function) => function.runtime.clone(),
-            _ => tokio::runtime::Handle::current(),
-        }
+    fn runtime(&self) -> tokio::runtime::Handle {
+        tokio::runtime::Handle::current()
     }
 
-    pub async fn close(&self) -> Result<()> {
-        match self {
-            Self::Worker(pool) => pool.close().await?,
-            Self::Http(http) => http.close(),
-            _ => {}
-        }
-        Ok(())
+    fn close(&self) -> BoxFuture<'_, Result<()>> {
+        std::future::ready(Ok(())).boxed()
     }
 }
 
 /// For work that ends by being dropped.
-async fn unless(interrupt: Interrupt<'_>, work: impl Future<Output = Attempt>) -> Attempt {
+async fn unless(interrupt: &CancellationToken, work: impl Future<Output = Attempt>) -> Attempt {
     tokio::select! {
         biased;
         attempt = work => attempt,
-        () = interrupt => Attempt::Interrupted,
+        () = interrupt.cancelled() => Attempt::Interrupted,
     }
 }

@@ -47,7 +47,7 @@ impl Server {
                 }
             };
             let pages = pages.clone();
-            tokio::spawn(async move {
+            crate::tasks::spawn(async move {
                 let service = hyper::service::service_fn(|request| pages.answer(request));
                 let served = hyper::server::conn::http1::Builder::new()
                     .keep_alive(false)

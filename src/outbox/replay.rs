@@ -14,7 +14,7 @@ use crate::broker::{CloseResult, Source};
 use crate::config::{self, Batch, HumanDuration, SETTLE_WAIT};
 use crate::consumer::{Driver, Stats};
 use crate::database::row::ROWS_AT_ONCE;
-use crate::handler::{Destination, Forward, Handler};
+use crate::handler::{Destination, Forward};
 use crate::identity::Identity;
 use crate::lifecycle::{Lifecycle, Machine};
 
@@ -62,7 +62,7 @@ impl Outbox {
 
     async fn forward(&self, source: Arc<OutboxSource>, stop: &CancellationToken) {
         let destination = Destination::Own { retry_after: AFTER_FAULT };
-        let handler = Arc::new(Handler::Forward(Forward::new(self.broker.clone(), destination)));
+        let handler = Arc::new(Forward::new(self.broker.clone(), destination));
         let driver = Driver::standalone(settings(), Stats::quiet());
         while let Err(outage) = driver.work(source.clone(), handler.clone(), stop).await {
             self.problems.report(SUBJECT, outage);

@@ -60,7 +60,9 @@ impl OutboxSource {
         let (events, news, outcomes, settled, closing, done) = Default::default();
         let source = Arc::new(Self { outbox, claims, events, news, outcomes, settled, closing, done });
         let task = source.clone();
-        tokio::spawn(async move { task.done.run_until_cancelled(task.drive()).await }.in_current_span());
+        crate::tasks::spawn(
+            async move { task.done.run_until_cancelled(task.drive()).await }.in_current_span(),
+        );
         source
     }
 

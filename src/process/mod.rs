@@ -3,6 +3,8 @@
 mod linux;
 mod output;
 mod program;
+#[cfg(feature = "rocketmq")]
+mod sockets;
 mod table;
 
 use std::collections::BTreeSet;
@@ -24,6 +26,8 @@ use crate::sync::lock;
 pub(crate) use linux::{raise_file_limit, release_memory, unread_bytes};
 pub(crate) use output::{Lines, Log};
 pub(crate) use program::{find_likely_program, find_program, strict};
+#[cfg(feature = "rocketmq")]
+pub(crate) use sockets::{Socket, sockets};
 pub(crate) use table::{reap_orphans, resident_bytes};
 
 /// systemd means these for mqrun alone.
@@ -90,7 +94,7 @@ impl Child {
         let _tether = linux::Tether::tie(pid, on_orphaned)
             .or_else(|error| killpg(pid, Signal::SIGKILL).map_err(Into::into).and(Err(error)))?;
         lock(&table::WATCHED).insert(pid);
-        let output = Some(tokio::spawn(output::log_all(name.into(), pipes == Pipes::Quiet, output)));
+        let output = Some(crate::tasks::spawn(output::log_all(name.into(), pipes == Pipes::Quiet, output)));
         Ok(Self { process, pid, exited: false, output, last_line: None, _tether })
     }
 

@@ -1,9 +1,6 @@
 //! Whether a command can be run, and by which shell.
 
-use std::path::PathBuf;
 use std::sync::LazyLock;
-
-use nix::unistd::{AccessFlags, access};
 
 use crate::config::{CommandLine, Place};
 use crate::error::{Error, Result};
@@ -41,14 +38,9 @@ pub(crate) fn find_likely_program(words: &CommandLine, place: &Place) -> Result<
 }
 
 fn find(program: &str, place: &Place) -> Result<()> {
-    let folders: Vec<PathBuf> =
-        match place.env.get("PATH").map(Into::into).or_else(|| std::env::var_os("PATH")) {
-            _ if program.contains('/') => vec![PathBuf::new()],
-            Some(path) => std::env::split_paths(&path).collect(),
-            None => return Ok(()),
-        };
-    let mut files = folders.iter().map(|folder| place.cwd.join(folder).join(program));
-    if files.any(|file| file.is_file() && access(&file, AccessFlags::X_OK).is_ok()) {
+    let path = place.env.get("PATH").map(Into::into).or_else(|| std::env::var_os("PATH"));
+    // With no PATH, the C library has one of its own.
+    if (path.is_none() && !program.contains('/')) || which::which_in(program, path, &place.cwd).is_ok() {
         return Ok(());
     }
     Err(Error::failed(format!(

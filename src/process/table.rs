@@ -5,6 +5,7 @@ use std::io;
 use std::sync::Mutex;
 
 use nix::unistd::Pid;
+use procfs::process::Process;
 
 /// The children that some task waits for.
 pub(super) static WATCHED: Mutex<BTreeSet<Pid>> = Mutex::new(BTreeSet::new());
@@ -18,19 +19,13 @@ pub(super) struct Entry {
 
 pub(super) fn processes() -> io::Result<impl Iterator<Item = Entry>> {
     // A process may exit at any point of this, and is then rightly left out.
-    Ok(std::fs::read_dir("/proc")?.filter_map(|entry| {
-        let pid = entry.ok()?.file_name().to_str()?.parse().ok()?;
-        let stat = std::fs::read(format!("/proc/{pid}/stat")).ok()?;
-        let stat = String::from_utf8_lossy(&stat);
-        let fields: Vec<&str> = stat.rsplit_once(')')?.1.split_whitespace().collect();
-        let number = |index: usize| fields.get(index)?.parse::<i32>().ok();
-        Some(Entry {
-            pid: Pid::from_raw(pid),
-            parent: Pid::from_raw(number(1)?),
-            group: Pid::from_raw(number(2)?),
-            // A main thread that has exited also shows Z, while the other threads run.
-            is_zombie: *fields.first()? == "Z" && number(17)? <= 1,
-        })
+    let all = procfs::process::all_processes().map_err(io::Error::other)?;
+    Ok(all.filter_map(|process| process.ok()?.stat().ok()).map(|stat| Entry {
+        pid: Pid::from_raw(stat.pid),
+        parent: Pid::from_raw(stat.ppid),
+        group: Pid::from_raw(stat.pgrp),
+        // A main thread that has exited also shows Z, while the other threads run.
+        is_zombie: stat.state == 'Z' && stat.num_threads <= 1,
     }))
 }
 
@@ -45,7 +40,7 @@ pub(super) fn next_to_signal(members: &[Entry], signalled: &BTreeSet<Pid>) -> Ve
     let mut next: Vec<Pid> = waiting().filter(is_topmost).map(|member| member.pid).collect();
     let mut index = 0;
     while let Some(&pid) = next.get(index) {
-        let program = std::fs::read_link(format!("/proc/{pid}/exe"));
+        let program = Process::new(pid.as_raw()).and_then(|process| process.exe());
         if program.is_ok_and(|program| crate::text::is_shell(&program.to_string_lossy())) {
             next.extend(waiting().filter(|member| member.parent == pid).map(|member| member.pid));
         }
@@ -57,13 +52,10 @@ pub(super) fn next_to_signal(members: &[Entry], signalled: &BTreeSet<Pid>) -> Ve
 /// The resident bytes of a process and of all that its main thread has started, such as the program behind a shell.
 pub(crate) fn resident_bytes(pid: Pid) -> u64 {
     // One that has exited meanwhile takes no memory.
-    let read = |file: &str| std::fs::read_to_string(format!("/proc/{pid}/{file}")).unwrap_or_default();
-    let kib = read("status")
-        .split_once("VmRSS:")
-        .and_then(|(_, rest)| rest.split_whitespace().next()?.parse().ok());
-    let children = read(&format!("task/{pid}/children"));
-    let children = children.split_whitespace().filter_map(|child| child.parse().ok().map(Pid::from_raw));
-    kib.unwrap_or(0_u64) * 1024 + children.map(resident_bytes).sum::<u64>()
+    let Ok(process) = Process::new(pid.as_raw()) else { return 0 };
+    let own = process.statm().map_or(0, |pages| pages.resident * procfs::page_size());
+    let children = process.task_main_thread().and_then(|thread| thread.children()).unwrap_or_default();
+    own + children.into_iter().map(|child| resident_bytes(Pid::from_raw(child as i32))).sum::<u64>()
 }
 
 /// Reaps the orphans that PID 1 inherits. It must run on the thread that spawns children.

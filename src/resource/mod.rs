@@ -17,7 +17,6 @@ use serde::{Deserialize, Serialize};
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
-use tokio_util::task::TaskTracker;
 use tracing::Instrument;
 
 use crate::config::{self, Place, Plan};
@@ -27,6 +26,7 @@ use crate::lifecycle::{Event, Lifecycle};
 use crate::problems::Problems;
 use crate::state_dir::RunFile;
 use crate::sync::lock;
+use crate::tasks::Tasks;
 pub(crate) use gateway_link::GatewayLink;
 pub(crate) use instance::Value;
 
@@ -38,7 +38,7 @@ pub(crate) struct Resources {
     teardown: CancellationToken,
     /// What handlers that could not be cut off still use.
     spared: OnceLock<BTreeSet<String>>,
-    tasks: TaskTracker,
+    tasks: Tasks,
 }
 
 struct Node {
@@ -146,12 +146,12 @@ impl Resources {
             }
             nodes.insert(name.clone(), node);
         }
-        let (teardown, tasks) = (CancellationToken::new(), TaskTracker::new());
+        let (teardown, tasks) = (CancellationToken::new(), Tasks::default());
         Ok(Arc::new(Self { nodes, lifecycle: lifecycle.clone(), teardown, spared: OnceLock::new(), tasks }))
     }
 
     /// Begins to start them all. Programs' drains are tracked in `drains`.
-    pub fn start(self: &Arc<Self>, drains: &TaskTracker) {
+    pub fn start(self: &Arc<Self>, drains: &Tasks) {
         for node in self.nodes.values() {
             let span = tracing::info_span!("resource", name = %node.name);
             self.tasks.spawn(
@@ -205,7 +205,6 @@ impl Resources {
     pub async fn stop(&self, spared: BTreeSet<String>) {
         self.spared.get_or_init(|| spared);
         self.teardown.cancel();
-        self.tasks.close();
         self.tasks.wait().await;
     }
 

@@ -25,6 +25,13 @@ pub(super) struct ResourceTask {
     pub node: Arc<Node>,
 }
 
+/// Also after a panic, since what it needs waits for this.
+impl Drop for ResourceTask {
+    fn drop(&mut self) {
+        self.node.view.send_modify(|view| (view.state, view.pid) = (State::Stopped, None));
+    }
+}
+
 impl ResourceTask {
     pub async fn run(self) {
         let mut instance = Instance::default();
@@ -44,7 +51,6 @@ impl ResourceTask {
                 Err(error) => self.mark_unclean(error),
             }
         }
-        self.node.view.send_modify(|view| (view.state, view.pid) = (State::Stopped, None));
     }
 
     async fn serve(&self, instance: &mut Instance) {

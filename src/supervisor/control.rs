@@ -11,7 +11,7 @@ use tokio::io::AsyncWriteExt;
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::watch;
 use tokio::time::timeout;
-use tokio_util::task::{AbortOnDropHandle, TaskTracker};
+use tokio_util::task::AbortOnDropHandle;
 use tracing::{debug, info, warn};
 
 use super::operator::Operator;
@@ -21,6 +21,7 @@ use crate::observe::status::Status;
 use crate::observe::{Depth, Observed};
 use crate::process::Lines;
 use crate::state_dir::SocketPath;
+use crate::tasks::Tasks;
 
 const MAX_REQUEST_BYTES: usize = 16 << 10;
 
@@ -80,7 +81,7 @@ pub(super) struct Server {
 pub(super) struct Serving {
     _accepting: AbortOnDropHandle<()>,
     _socket: Bound,
-    connections: TaskTracker,
+    connections: Tasks,
 }
 
 struct Bound(SocketPath);
@@ -110,9 +111,9 @@ impl Server {
     }
 
     pub fn serve(self, operator: Arc<Operator>, ending: Ending) -> Serving {
-        let (listener, connections) = (self.listener, TaskTracker::new());
+        let (listener, connections) = (self.listener, Tasks::default());
         let tracker = connections.clone();
-        let accepting = tokio::spawn(async move {
+        let accepting = crate::tasks::spawn(async move {
             loop {
                 match listener.accept().await {
                     Ok((stream, _)) => {
@@ -138,7 +139,6 @@ impl Serving {
     /// Removes the socket now. The future gives open connections a moment to get their replies.
     pub fn close(self) -> impl Future<Output = ()> + use<> {
         let connections = self.connections;
-        connections.close();
         async move { drop(timeout(Duration::from_millis(100), connections.wait()).await) }
     }
 }

@@ -7,7 +7,7 @@ use crate::config::{self, Plan};
 use crate::error::{Error, Result};
 #[cfg(feature = "rocketmq")]
 use crate::gateway::Gateway;
-use crate::handler::Listener;
+use crate::handler::Handler;
 use crate::resource::GatewayLink;
 
 #[derive(Default)]
@@ -39,7 +39,7 @@ impl Gateways {
         Ok(gateways)
     }
 
-    pub fn listener(&self, name: &str, config: &config::Consumer) -> Result<Box<dyn Listener>> {
+    pub fn listener(&self, name: &str, config: &config::Consumer) -> Result<Arc<dyn Handler>> {
         let gateway =
             self.by_broker.get(&config.broker).ok_or_else(|| Error::failed("its broker has no gateway"))?;
         Ok(gateway.listener(name, config))
@@ -52,7 +52,7 @@ impl Gateways {
         if supervised(plan).is_empty() { Ok(Self::default()) } else { Err(Error::lacks("rocketmq")) }
     }
 
-    pub fn listener(&self, _: &str, _: &config::Consumer) -> Result<Box<dyn Listener>> {
+    pub fn listener(&self, _: &str, _: &config::Consumer) -> Result<Arc<dyn Handler>> {
         Err(Error::lacks("rocketmq"))
     }
 }

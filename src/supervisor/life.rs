@@ -6,7 +6,6 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::{mpsc, watch};
 use tokio_util::sync::CancellationToken;
-use tokio_util::task::TaskTracker;
 use tracing::{error, info};
 
 use super::consumers::Consumers;
@@ -14,6 +13,7 @@ use super::gateways::Gateways;
 use super::handle::Link;
 use super::observers::Observers;
 use super::operator::{Operator, Reload};
+use super::setup::Factory;
 use super::systemd::Systemd;
 use super::{control, signals};
 use crate::config::{Additions, Loader, Place, Plan};
@@ -23,6 +23,7 @@ use crate::hold::{RunFlag, Scope};
 use crate::lifecycle::{Event, Lifecycle, Machine, Phase};
 use crate::resource::{Resources, Values};
 use crate::state_dir::{Lock, RunFile};
+use crate::tasks::Tasks;
 
 pub(super) struct Parts {
     pub loader: Loader,
@@ -46,6 +47,7 @@ pub(super) struct Ended {
 pub(super) async fn live(plan: Plan, mut parts: Parts) -> Result<Ended> {
     let flag = if parts.owns_process { RunFlag::global() } else { RunFlag::default() };
     let lifecycle = Lifecycle::new(flag, plan.file.grace.0);
+    crate::tasks::watch_for(&lifecycle);
     // Before the pid file exists, so that whoever reads it can signal at once.
     let signals = parts.owns_process.then(|| signals::catch(&plan.signals, &lifecycle.flag)).transpose()?;
     if parts.owns_process
@@ -60,19 +62,23 @@ pub(super) async fn live(plan: Plan, mut parts: Parts) -> Result<Ended> {
     let run_file = RunFile::create(&plan.file.state_dir.join("run"), &mut place.env)?;
     info!(pid = std::process::id(), "starting: MQ_RUN=0");
 
-    let drains = TaskTracker::new();
+    let drains = Tasks::default();
     let gateways = Gateways::open(&plan)?;
     let resources =
         Resources::new(&plan, std::mem::take(&mut parts.values), &gateways.links, &place, &lifecycle)?;
-    let consumers = Arc::new(Consumers::new(
-        plan,
-        parts.functions.clone(),
+    let problems = Arc::default();
+    let factory = Factory {
+        functions: parts.functions.clone(),
         gateways,
         place,
-        &lifecycle,
-        &resources,
-        &drains,
-    ));
+        lifecycle: lifecycle.clone(),
+        resources: resources.clone(),
+        tracer: crate::trace::from_environment(&problems),
+        backends: Arc::default(),
+        closers: Tasks::default(),
+        teardown: CancellationToken::new(),
+    };
+    let consumers = Arc::new(Consumers::new(plan, factory, problems, &drains));
     let (reload, reloads) = mpsc::unbounded_channel();
     let operator = Arc::new(Operator::new(&lifecycle, &consumers, &resources, reload)?);
     let observers = Observers::start(&operator, &drains).await?;
@@ -101,7 +107,6 @@ pub(super) async fn live(plan: Plan, mut parts: Parts) -> Result<Ended> {
     }
 
     let began = Instant::now();
-    drains.close();
     drains.wait().await;
     lifecycle.apply(Event::TearDown);
     let still_used = consumers.close().await;
@@ -109,7 +114,7 @@ pub(super) async fn live(plan: Plan, mut parts: Parts) -> Result<Ended> {
     resources.stop(still_used.unwrap_or_default()).await;
 
     consumers.finish_leaving().await;
-    tokio::join!(observers.finish(), consumers.finish_tracing());
+    tokio::join!(observers.finish(), consumers.factory.finish_tracing());
 
     let ended = lifecycle.result();
     info!(
@@ -139,8 +144,12 @@ async fn serve_reloads(
         info!("reloading");
         systemd.reloading();
         let began = Instant::now();
-        let reloaded =
-            async { consumers.reload(Plan::new(parts.loader.load()?, &parts.additions)?).await }.await;
+        let reloaded = async {
+            let plan = Plan::new(parts.loader.load()?, &parts.additions)?;
+            consumers.reload(plan).await?.await;
+            Ok::<_, Error>(())
+        }
+        .await;
         let reloaded = reloaded
             .map_err(|error| Error::failed(format!("not reloaded, so the old set-up goes on: {error}")));
         match &reloaded {
@@ -160,20 +169,20 @@ async fn serve_reloads(
 /// Small tasks that last as long as the runtime.
 fn start_chores(parts: &Parts, lifecycle: &Lifecycle, run_file: RunFile) {
     let mut changes = lifecycle.watch();
-    tokio::spawn(async move {
+    crate::tasks::spawn(async move {
         while changes.changed().await.is_ok() {
             run_file.set(changes.borrow_and_update().phase() == Phase::Running);
         }
     });
     let (stopping, lifecycle) = (parts.stopping.clone(), lifecycle.clone());
-    tokio::spawn(async move {
+    crate::tasks::spawn(async move {
         stopping.run_until_cancelled(lifecycle.until(Machine::is_stopping)).await;
         lifecycle.apply(Event::Stop);
         stopping.cancel();
     });
     if let Some(runtime) = parts.users_runtime.clone() {
         // If the thread that was driving timers and I/O blocks, tokio wakes another only for new work.
-        tokio::spawn(async move {
+        crate::tasks::spawn(async move {
             loop {
                 tokio::time::sleep(Duration::from_millis(100)).await;
                 runtime.spawn(async {});
@@ -181,7 +190,7 @@ fn start_chores(parts: &Parts, lifecycle: &Lifecycle, run_file: RunFile) {
         });
     }
     if parts.owns_process {
-        tokio::spawn(async {
+        crate::tasks::spawn(async {
             loop {
                 tokio::time::sleep(Duration::from_secs(10)).await;
                 crate::process::release_memory();
@@ -189,7 +198,7 @@ fn start_chores(parts: &Parts, lifecycle: &Lifecycle, run_file: RunFile) {
         });
     }
     if parts.reap_orphans && std::process::id() == 1 {
-        tokio::spawn(async {
+        crate::tasks::spawn(async {
             if let Err(error) = crate::process::reap_orphans().await {
                 error!("cannot reap orphans: {error}");
             }

@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio_util::sync::CancellationToken;
-use tokio_util::task::TaskTracker;
 use tracing::Instrument;
 
 use super::operator::Operator;
@@ -12,18 +11,18 @@ use crate::error::Result;
 use crate::nacos::Follower;
 use crate::observe::alert::Alerter;
 use crate::observe::server::Server;
+use crate::tasks::Tasks;
 
 pub(super) struct Observers {
-    alerters: TaskTracker,
+    alerters: Tasks,
     ended: CancellationToken,
 }
 
 impl Observers {
-    pub async fn start(operator: &Arc<Operator>, drains: &TaskTracker) -> Result<Self> {
-        let (plan, alerters, ended) =
-            (operator.consumers.plan(), TaskTracker::new(), CancellationToken::new());
+    pub async fn start(operator: &Arc<Operator>, drains: &Tasks) -> Result<Self> {
+        let (plan, alerters, ended) = (operator.consumers.plan(), Tasks::default(), CancellationToken::new());
         if let Some(metrics) = &plan.file.metrics {
-            tokio::spawn(Server::bind(&metrics.listen).await?.serve(operator.clone()));
+            crate::tasks::spawn(Server::bind(&metrics.listen).await?.serve(operator.clone()));
         }
         if let Some(nacos) = &plan.file.nacos {
             let follower = Follower::new(nacos, &operator.lifecycle, &operator.consumers.problems)?;
@@ -35,7 +34,7 @@ impl Observers {
             );
         }
         let consumers = operator.consumers.clone();
-        tokio::spawn(async move {
+        crate::tasks::spawn(async move {
             loop {
                 consumers.sample();
                 tokio::time::sleep(Duration::from_secs(1)).await;
@@ -47,7 +46,6 @@ impl Observers {
     /// Waits briefly for the last alerts.
     pub async fn finish(self) {
         self.ended.cancel();
-        self.alerters.close();
         self.alerters.wait().await;
     }
 }

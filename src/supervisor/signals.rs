@@ -36,10 +36,10 @@ pub(super) fn catch(actions: &[(Signal, Action)], flag: &RunFlag) -> Result<Caug
 impl Caught {
     pub fn forward(self, operator: &Arc<Operator>) {
         let (switch, switches) = mpsc::unbounded_channel();
-        tokio::spawn(pause_and_resume(operator.clone(), switches));
+        crate::tasks::spawn(pause_and_resume(operator.clone(), switches));
         for (signal, action, mut stream) in self.0 {
             let (operator, switch) = (operator.clone(), switch.clone());
-            tokio::spawn(async move {
+            crate::tasks::spawn(async move {
                 while stream.recv().await.is_some() {
                     info!("got {signal}");
                     match action {

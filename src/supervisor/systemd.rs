@@ -25,8 +25,8 @@ impl Systemd {
         let socket = std::env::var_os("NOTIFY_SOCKET").filter(|_| owns_process);
         let systemd = Self(socket.map(|socket| Arc::new((socket, Problems::default()))));
         if systemd.0.is_some() {
-            tokio::spawn(systemd.clone().report_phases(lifecycle.clone()));
-            tokio::spawn(systemd.clone().feed_watchdog());
+            crate::tasks::spawn(systemd.clone().report_phases(lifecycle.clone()));
+            crate::tasks::spawn(systemd.clone().feed_watchdog());
         }
         systemd
     }

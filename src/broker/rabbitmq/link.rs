@@ -119,7 +119,7 @@ fn escaping(
 ) -> io::Result<AsyncTcpStream<Compat<TcpStream>>> {
     let (near, mut far) = UnixStream::pair()?;
     let mut broker = Compat::new(Box::new(broker));
-    tokio::spawn(async move {
+    crate::tasks::spawn(async move {
         if let Err(error) = super::raw_strings::relay(&mut far, &mut broker).await {
             tracing::debug!("a connection to RabbitMQ ended: {error}");
             failure.get_or_init(|| error);

@@ -19,13 +19,13 @@ use std::sync::Arc;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use lapin::Connection;
-use tokio_util::task::TaskTracker;
 
 use super::admin::Admin;
 use super::{Broker, Patience, Sent, Sink, Source, Subscription};
 use crate::config::{self, Kind};
 use crate::error::{Error, Result};
 use crate::message::Outgoing;
+use crate::tasks::Tasks;
 use envelope::Envelope;
 
 pub(crate) struct RabbitMq {
@@ -36,7 +36,7 @@ pub(crate) struct RabbitMq {
     management: Option<config::Url>,
     /// For the upkeep of all its consumers' side queues.
     upkeep: tokio::sync::Mutex<Option<Arc<Connection>>>,
-    chores: TaskTracker,
+    chores: Tasks,
 }
 
 impl RabbitMq {
@@ -51,7 +51,7 @@ impl RabbitMq {
             exchange,
             management,
             upkeep: Default::default(),
-            chores: TaskTracker::new(),
+            chores: Tasks::default(),
         })
     }
 
@@ -91,7 +91,6 @@ impl Broker for RabbitMq {
 
     fn close(&self) -> BoxFuture<'_, ()> {
         async {
-            self.chores.close();
             let end_upkeep = async {
                 self.chores.wait().await;
                 self.upkeep.lock().await.take()?.close(200, "done".into()).await.ok()

@@ -60,7 +60,7 @@ impl RabbitSource {
             lock(&task.state).channel = None;
             task.done.cancel();
         };
-        tokio::spawn(drive.in_current_span());
+        crate::tasks::spawn(drive.in_current_span());
         source
     }
 

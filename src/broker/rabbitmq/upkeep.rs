@@ -139,7 +139,7 @@ impl Drop for Closer {
     fn drop(&mut self) {
         let channel = self.0.clone();
         if channel.status().connected() {
-            tokio::spawn(async move { channel.close(200, "done".into()).await });
+            crate::tasks::spawn(async move { channel.close(200, "done".into()).await });
         }
     }
 }

@@ -72,7 +72,7 @@ pub(super) fn start(broker: Arc<RocketMq>, subscriptions: Vec<Subscription>) -> 
         let work = subscriptions.iter().map(|subscription| subscription.work.clone()).collect();
         MemberTask::new(Group::new(broker, subscriptions, Some(Arc::new(listener))), work)
     });
-    tokio::spawn(task.clone().run().in_current_span());
+    crate::tasks::spawn(task.clone().run().in_current_span());
     (0..count).map(|consumer| Arc::new(RocketSource { task: task.clone(), consumer }) as _).collect()
 }
 

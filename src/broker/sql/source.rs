@@ -139,7 +139,9 @@ impl SqlSource {
         let source =
             Arc::new(Self { broker, subscription, state: Mutex::default(), arrivals, work, problems, done });
         let task = source.clone();
-        tokio::spawn(async move { task.done.run_until_cancelled(task.drive()).await }.in_current_span());
+        crate::tasks::spawn(
+            async move { task.done.run_until_cancelled(task.drive()).await }.in_current_span(),
+        );
         source
     }
 

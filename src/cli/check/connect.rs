@@ -84,7 +84,7 @@ impl Trial<'_> {
             Self::Forward(forward) => {
                 let sink = backends.lock().await.bare_broker(file, &forward.broker).await?;
                 let destination = Destination::Fixed((*forward).clone());
-                let probed = handler::Handler::Forward(Forward::new(sink.clone(), destination)).probe().await;
+                let probed = handler::Handler::probe(&Forward::new(sink.clone(), destination)).await;
                 sink.close().await;
                 probed
             }

@@ -1,6 +1,5 @@
 //! One job from its start to its report: the claims, the handler, its follow-ups and its spans.
 
-use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -56,8 +55,7 @@ impl<'a> Delivery<'a> {
     }
 
     async fn handle(&self, messages: &[Message]) -> Attempt {
-        let attempt =
-            self.wiring.handler.attempt(self.job.worker, messages, pin!(self.interrupt.cancelled())).await;
+        let attempt = self.wiring.handler.attempt(self.job.worker, messages, &self.interrupt).await;
         let attempt = self.keep_order(attempt, messages);
         match &self.wiring.follow_ups {
             Some(sender) if messages.iter().any(|message| !message.content.follow_ups.is_empty()) => {

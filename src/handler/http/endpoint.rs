@@ -104,7 +104,7 @@ impl Endpoint {
         let (connection, task) =
             handshake(hyper_util::rt::TokioIo::new(stream)).await.context("cannot set a connection up")?;
         // Its errors reach whoever is waiting on it.
-        tokio::spawn(task);
+        crate::tasks::spawn(task);
         Ok(connection)
     }
 

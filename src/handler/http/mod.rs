@@ -6,13 +6,16 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
 
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
 use hyper::header::{CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use serde_json::Value;
 use serde_json::value::RawValue;
+use tokio_util::sync::CancellationToken;
 
-use super::Attempt;
 use super::answer::Reply;
+use super::{Attempt, Handler, unless};
 use crate::config;
 use crate::error::{Context, Error, Result};
 use crate::http::{MAX_ANSWER_BYTES, connect};
@@ -40,6 +43,26 @@ macro_rules! named {
     ($($name:literal: $value:expr),* $(,)?) => { [$((const { HeaderName::from_static($name) }, $value)),*] };
 }
 
+impl Handler for Http {
+    fn attempt<'a>(
+        &'a self,
+        _: usize,
+        messages: &'a [Message],
+        interrupt: &'a CancellationToken,
+    ) -> BoxFuture<'a, Attempt> {
+        unless(interrupt, self.post(messages)).boxed()
+    }
+
+    fn probe(&self) -> BoxFuture<'_, Result<()>> {
+        async { connect(&self.endpoint.url.address()).await }.boxed()
+    }
+
+    fn close(&self) -> BoxFuture<'_, Result<()>> {
+        self.endpoint.close();
+        std::future::ready(Ok(())).boxed()
+    }
+}
+
 impl Http {
     pub fn new(config: &config::Http, is_batched: bool) -> Result<Self> {
         let endpoint = Endpoint::new(&config.url)?;
@@ -60,15 +83,7 @@ impl Http {
         })
     }
 
-    pub(super) async fn probe(&self) -> Result<()> {
-        connect(&self.endpoint.url.address()).await
-    }
-
-    pub(super) fn close(&self) {
-        self.endpoint.close();
-    }
-
-    pub(super) async fn post(&self, messages: &[Message]) -> Attempt {
+    async fn post(&self, messages: &[Message]) -> Attempt {
         let answer =
             if self.is_batched { self.post_batch(messages).await } else { self.post_one(&messages[0]).await };
         let error = match answer {

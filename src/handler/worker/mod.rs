@@ -9,10 +9,12 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use futures_util::future::try_join_all;
+use futures_util::future::{BoxFuture, try_join_all};
+use futures_util::{FutureExt, TryFutureExt};
 use tokio::sync::{Notify, oneshot, watch};
+use tokio_util::sync::CancellationToken;
 
-use super::{Attempt, Interrupt};
+use super::{Attempt, Capacity, Handler};
 use crate::config::{self, KILL_WAIT, Place};
 use crate::error::{Context, Error, Result};
 use crate::message::{Message, Outcome};
@@ -55,19 +57,6 @@ impl Pool {
         Self { seats, shared, is_batched }
     }
 
-    /// Fails as soon as one worker fails to start.
-    pub(super) async fn ready(&self) -> Result<()> {
-        let one = async |mut seat: watch::Receiver<State>| match &*seat
-            .wait_for(|state| !matches!(state, State::Starting))
-            .await
-            .context("a worker")?
-        {
-            State::Died(error) | State::Failing(error) => Err(error.clone().within("a worker did not start")),
-            _ => Ok(()),
-        };
-        try_join_all(self.seats.iter().cloned().map(one)).await.map(drop)
-    }
-
     /// None unless this worker can take a message.
     fn inbox(&self, worker: usize) -> Option<Arc<Inbox>> {
         let State::Up { inbox, recoveries } = &*self.seats[worker].borrow() else { return None };
@@ -76,13 +65,8 @@ impl Pool {
         (is_fresh && !inbox.hung.is_cancelled() && !inbox.jobs.is_closed()).then(|| inbox.clone())
     }
 
-    /// For each worker, whether it can take a message.
-    pub fn states(&self) -> impl Iterator<Item = bool> {
-        (0..self.seats.len()).map(|worker| self.inbox(worker).is_some())
-    }
-
     /// Some if no worker can start.
-    pub fn outage(&self) -> Option<Error> {
+    fn outage(&self) -> Option<Error> {
         let failure = |seat: &watch::Receiver<State>| match &*seat.borrow() {
             State::Failing(error) => Some(error.clone().within("no worker can start")),
             _ => None,
@@ -90,20 +74,7 @@ impl Pool {
         self.seats.iter().map(failure).collect::<Option<Vec<_>>>()?.pop()
     }
 
-    pub(super) async fn changed(&self) {
-        self.shared.changed.notified().await;
-    }
-
-    pub(super) fn set_draining(&self, is_draining: bool) {
-        self.shared.draining.send_if_modified(|was| std::mem::replace(was, is_draining) != is_draining);
-    }
-
-    pub(super) async fn attempt(
-        &self,
-        worker: usize,
-        messages: &[Message],
-        interrupt: Interrupt<'_>,
-    ) -> Attempt {
+    async fn run(&self, worker: usize, messages: &[Message], interrupt: &CancellationToken) -> Attempt {
         let Some(inbox) = self.inbox(worker) else { return Attempt::Missed };
         let work =
             if self.is_batched { Work::Batch(messages.into()) } else { Work::One(messages[0].clone()) };
@@ -115,7 +86,7 @@ impl Pool {
         tokio::select! {
             biased;
             attempt = &mut answer => return attempt.unwrap_or(Attempt::Missed),
-            () = interrupt => {}
+            () = interrupt.cancelled() => {}
         }
         if inbox.cancels.as_ref().is_some_and(|cancels| cancels.send(delivery).is_ok())
             && let Ok(attempt) = Box::pin(tokio::time::timeout(CANCEL_WAIT, &mut answer)).await
@@ -132,11 +103,49 @@ impl Pool {
             Err(_) => Attempt::Missed,
         }
     }
+}
 
-    pub(super) async fn close(&self) -> Result<()> {
-        self.shared.closing.cancel();
-        self.shared.tasks.close();
-        self.shared.tasks.wait().await;
-        lock(&self.shared.failure_to_close).take().map_or(Ok(()), Err)
+impl Handler for Pool {
+    fn attempt<'a>(
+        &'a self,
+        worker: usize,
+        messages: &'a [Message],
+        interrupt: &'a CancellationToken,
+    ) -> BoxFuture<'a, Attempt> {
+        self.run(worker, messages, interrupt).boxed()
+    }
+
+    fn capacity(&self) -> Result<Capacity> {
+        let workers = (0..self.seats.len()).map(|worker| self.inbox(worker).is_some());
+        self.outage().map_or_else(|| Ok(Capacity::Workers(workers.collect())), Err)
+    }
+
+    fn changed(&self) -> BoxFuture<'_, ()> {
+        self.shared.changed.notified().boxed()
+    }
+
+    /// Fails as soon as one worker fails to start.
+    fn ready(&self) -> BoxFuture<'_, Result<()>> {
+        try_join_all(self.seats.iter().cloned().map(until_started)).map_ok(drop).boxed()
+    }
+
+    fn set_draining(&self, is_draining: bool) {
+        self.shared.draining.send_if_modified(|was| std::mem::replace(was, is_draining) != is_draining);
+    }
+
+    fn close(&self) -> BoxFuture<'_, Result<()>> {
+        async {
+            self.shared.closing.cancel();
+            self.shared.tasks.wait().await;
+            lock(&self.shared.failure_to_close).take().map_or(Ok(()), Err)
+        }
+        .boxed()
+    }
+}
+
+async fn until_started(mut seat: watch::Receiver<State>) -> Result<()> {
+    match &*seat.wait_for(|state| !matches!(state, State::Starting)).await.context("a worker")? {
+        State::Died(error) | State::Failing(error) => Err(error.clone().within("a worker did not start")),
+        _ => Ok(()),
     }
 }

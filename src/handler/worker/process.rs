@@ -6,13 +6,13 @@ use std::time::{Duration, Instant};
 use tokio::sync::{Notify, oneshot, watch};
 use tokio::task::JoinHandle;
 use tokio_util::sync::{CancellationToken, DropGuard};
-use tokio_util::task::TaskTracker;
 use tracing::error;
 
 use super::session::{Inbox, Session};
 use crate::config::{self, Place};
 use crate::error::{Error, Result};
 use crate::sync::lock;
+use crate::tasks::Tasks;
 
 /// A worker that lived this long, or answered a message, was healthy.
 const HEALTHY: Duration = Duration::from_secs(10);
@@ -26,7 +26,7 @@ pub(super) struct Shared {
     /// Notified when a worker has come or gone.
     pub changed: Notify,
     pub closing: CancellationToken,
-    pub tasks: TaskTracker,
+    pub tasks: Tasks,
     pub failure_to_close: Mutex<Option<Error>>,
 }
 
