@@ -26,7 +26,12 @@ pub(super) fn act(loader: &Loader, request: &Request, done: &str) -> Result<()> 
     }
     if matches!(request, Request::Resume { .. }) {
         for hold in reply.status.holds {
-            say(format_args!("still holding {} ({}): {}", hold.on, hold.cause, printable(&hold.reason)))?;
+            say(format_args!(
+                "still holding {} ({}): {}",
+                hold.on,
+                hold.cause.name(),
+                printable(&hold.reason)
+            ))?;
         }
     }
     Ok(())

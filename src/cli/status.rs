@@ -10,6 +10,7 @@ use crate::broker::{Head, QueueStatus};
 use crate::config::{File, HumanDuration, Loader};
 use crate::error::{Context, Error, Result};
 use crate::hold::Cause;
+use crate::lifecycle::Phase;
 use crate::observe::status::{ConsumerStatus, Status};
 use crate::supervisor::control::Request;
 use crate::text::printable;
@@ -68,7 +69,7 @@ fn survey(loader: &Loader, absence: Error) -> Result<Status> {
         }
         problems.push(elsewhere.to_string());
     }
-    let mut status = Status { phase: "stopped".into(), problems, ..Status::default() };
+    let mut status = Status { phase: Phase::Stopped, problems, ..Status::default() };
     let mut backends = Backends::default();
     block_on(async {
         for name in file.consumers.keys() {
@@ -85,15 +86,13 @@ fn survey(loader: &Loader, absence: Error) -> Result<Status> {
 
 async fn survey_consumer(file: &File, name: &str, backends: &mut Backends) -> Result<ConsumerStatus> {
     let config = file.consumer(name)?;
-    let (name, broker, topic, state) =
-        (name.into(), config.broker.clone(), config.topics.join(", "), "stopped".into());
-    let mut status = ConsumerStatus { name, broker, topic, state, ..ConsumerStatus::default() };
+    let mut status = ConsumerStatus::of(name, &config);
     let mut admin = backends.broker(file, &config.broker).await?.admin(config);
     let ask = async {
         status.source.queues = admin.survey().await?;
         status.members = Some(admin.members(false).await?.len());
         if admin.is_paused().await? {
-            status.held_by.push(Cause::Group.name().into());
+            status.held_by.push(Cause::Group);
         }
         Ok::<_, Error>(())
     };
@@ -105,13 +104,13 @@ async fn survey_consumer(file: &File, name: &str, backends: &mut Backends) -> Re
 
 fn describe(status: &Status) -> Vec<String> {
     let mut lines = vec![match status.pid {
-        Some(pid) => format!("{} (MQ_RUN={}, pid {pid})", status.phase, status.mq_run),
-        None => status.phase.clone(),
+        Some(pid) => format!("{} (MQ_RUN={}, pid {pid})", status.phase.name(), status.mq_run),
+        None => status.phase.name().into(),
     }];
     lines.extend(warnings(&status.problems));
     for hold in &status.holds {
         let lasting = if hold.survives_restart { " (survives a restart)" } else { "" };
-        lines.push(format!("hold on {} ({}): {}{lasting}", hold.on, hold.cause, hold.reason));
+        lines.push(format!("hold on {} ({}): {}{lasting}", hold.on, hold.cause.name(), hold.reason));
     }
     for resource in &status.resources {
         let pid = resource.pid.map(|pid| format!(", pid {pid}")).unwrap_or_default();
@@ -126,10 +125,9 @@ fn describe(status: &Status) -> Vec<String> {
         lines.extend(warnings(&outbox.problems));
     }
     for consumer in &status.consumers {
-        lines.push(format!(
-            "consumer {} ({} on {}): {}",
-            consumer.name, consumer.topic, consumer.broker, consumer.state
-        ));
+        let state = format!("{:?}", consumer.state).to_lowercase();
+        lines
+            .push(format!("consumer {} ({} on {}): {state}", consumer.name, consumer.topic, consumer.broker));
         lines.extend(status.pid.iter().flat_map(|_| work(consumer)));
         if let Some(members) = consumer.members {
             let count = group::count(members, !consumer.held_by.is_empty());

@@ -4,14 +4,20 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::hold::{Cause, Hold, Scope, Unit};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize,
+)]
+#[serde(rename_all = "lowercase")]
 pub(crate) enum Phase {
     #[default]
     Starting,
     Running,
     Paused,
     Draining,
+    #[serde(rename = "tearing down")]
     TearingDown,
+    /// No instance is running.
+    Stopped,
 }
 
 impl Phase {
@@ -22,6 +28,7 @@ impl Phase {
             Self::Paused => "paused",
             Self::Draining => "draining",
             Self::TearingDown => "tearing down",
+            Self::Stopped => "stopped",
         }
     }
 }

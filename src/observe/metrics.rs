@@ -113,9 +113,7 @@ impl Snapshot {
             gauges(|one| Some(one.source.problems.len() as u64)),
         )?;
         let holds = all().flat_map(|one| {
-            Cause::ALL
-                .map(Cause::name)
-                .map(|cause| (of(one, &[("cause", cause)]), gauge(one.held_by.iter().any(|by| by == cause))))
+            Cause::ALL.map(|cause| (of(one, &[("cause", cause.name())]), gauge(one.held_by.contains(&cause))))
         });
         family(to, "held", "Whether this cause holds the consumer.", holds)?;
         family(

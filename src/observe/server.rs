@@ -87,9 +87,9 @@ impl Pages {
                 format!("consumer {} has not found {}\n", one.name, one.topic),
             ),
             None if status.mq_run == 1 => (StatusCode::OK, "ready\n".into()),
-            None => (StatusCode::SERVICE_UNAVAILABLE, format!("{}\n", status.phase)),
+            None => (StatusCode::SERVICE_UNAVAILABLE, format!("{}\n", status.phase.name())),
             Some(hold) => {
-                (StatusCode::SERVICE_UNAVAILABLE, format!("holding {} ({})\n", hold.on, hold.cause))
+                (StatusCode::SERVICE_UNAVAILABLE, format!("holding {} ({})\n", hold.on, hold.cause.name()))
             }
         }
     }

@@ -4,6 +4,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::broker::SourceStatus;
 use crate::consumer::{Activity, Counts};
+use crate::hold::{Cause, Scope};
+use crate::lifecycle::Phase;
 use crate::outbox::OutboxStatus;
 use crate::resource::ResourceStatus;
 
@@ -11,7 +13,7 @@ use crate::resource::ResourceStatus;
 pub(crate) struct Status {
     /// None if no instance is running.
     pub pid: Option<u32>,
-    pub phase: String,
+    pub phase: Phase,
     pub mq_run: u8,
     pub holds: Vec<HoldStatus>,
     #[serde(rename = "troubles")]
@@ -29,7 +31,10 @@ pub(crate) struct Status {
 #[derive(Serialize, Deserialize)]
 pub(crate) struct HoldStatus {
     pub on: String,
-    pub cause: String,
+    /// What `on` says, within the instance.
+    #[serde(skip)]
+    pub scope: Option<Scope>,
+    pub cause: Cause,
     pub reason: String,
     pub survives_restart: bool,
 }
@@ -39,9 +44,9 @@ pub(crate) struct ConsumerStatus {
     pub name: String,
     pub broker: String,
     pub topic: String,
-    pub state: String,
+    pub state: ConsumerState,
     /// The causes of the holds on it.
-    pub held_by: Vec<String>,
+    pub held_by: Vec<Cause>,
     /// Whether it has joined, and its broker has not shown it the topic.
     pub lacks_topic: bool,
     /// How many its group has, on any machine. Only where no instance is running.
@@ -59,7 +64,27 @@ pub(crate) struct ConsumerStatus {
     pub source: SourceStatus,
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum ConsumerState {
+    Starting,
+    Consuming,
+    Draining,
+    Held,
+    #[default]
+    Stopped,
+}
+
 impl ConsumerStatus {
+    pub fn of(name: &str, config: &crate::config::Consumer) -> Self {
+        Self {
+            name: name.into(),
+            broker: config.broker.clone(),
+            topic: config.topics.join(", "),
+            ..Self::default()
+        }
+    }
+
     /// Fills in what follows from its queues.
     pub fn summed(self) -> Self {
         let lag = self.source.queues.iter().filter_map(|queue| queue.lag).reduce(u64::saturating_add);

@@ -7,7 +7,7 @@ use super::operator::Operator;
 use crate::config;
 use crate::hold::{Hold, Unit};
 use crate::lifecycle::Machine;
-use crate::observe::status::{ConsumerStatus, HoldStatus, Status};
+use crate::observe::status::{ConsumerState, ConsumerStatus, HoldStatus, Status};
 use crate::observe::{Depth, Observed};
 
 impl Observed for Operator {
@@ -23,7 +23,7 @@ impl Observed for Operator {
             let (consumers, outboxes) = tokio::join!(join_all(consumers), join_all(counting));
             Status {
                 pid: Some(std::process::id()),
-                phase: machine.phase().name().into(),
+                phase: machine.phase(),
                 mq_run: self.lifecycle.flag.is_on().into(),
                 holds: machine.holds().map(hold).collect(),
                 problems: self.consumers.problems.list(),
@@ -47,17 +47,15 @@ impl Operator {
         depth: Depth,
     ) -> ConsumerStatus {
         let unit = Unit::Consumer(name.into());
-        let held_by: Vec<String> = machine.holds_on(&unit).map(|hold| hold.cause.name().into()).collect();
+        let held_by: Vec<_> = machine.holds_on(&unit).map(|hold| hold.cause).collect();
         let state = match (machine.is_active(&unit), machine.may_run(&unit)) {
-            (true, true) => "consuming",
-            (true, false) => "draining",
-            _ if machine.is_stopping() => "stopped",
-            _ if !held_by.is_empty() => "held",
-            _ => "starting",
+            (true, true) => ConsumerState::Consuming,
+            (true, false) => ConsumerState::Draining,
+            _ if machine.is_stopping() => ConsumerState::Stopped,
+            _ if !held_by.is_empty() => ConsumerState::Held,
+            _ => ConsumerState::Starting,
         };
-        let (name, broker, topic, state) =
-            (name.into(), config.broker.clone(), config.topics.join(", "), state.into());
-        let mut status = ConsumerStatus { name, broker, topic, state, held_by, ..ConsumerStatus::default() };
+        let mut status = ConsumerStatus { state, held_by, ..ConsumerStatus::of(name, config) };
         if let Some(consumer) = self.consumers.consumer(unit.name()) {
             if depth > Depth::Counts {
                 status.source = consumer.queues(depth == Depth::Group).await;
@@ -70,6 +68,11 @@ impl Operator {
 }
 
 fn hold(hold: &Hold) -> HoldStatus {
-    let (on, cause) = (hold.scope.to_string(), hold.cause.name().into());
-    HoldStatus { on, cause, reason: hold.reason.clone(), survives_restart: hold.lasting }
+    HoldStatus {
+        on: hold.scope.to_string(),
+        scope: Some(hold.scope.clone()),
+        cause: hold.cause,
+        reason: hold.reason.clone(),
+        survives_restart: hold.lasting,
+    }
 }

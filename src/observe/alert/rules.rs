@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use crate::config::{self, HumanDuration, Occasion};
 use crate::consumer::Incident;
-use crate::hold::{Cause, Scope};
+use crate::hold::Scope;
 use crate::lifecycle::Phase;
 use crate::observe::Depth;
 use crate::observe::status::{ConsumerStatus, Status};
@@ -65,8 +65,7 @@ impl AlertRules {
         }
         self.resources(status);
         // A stop closes what these would be read from.
-        if depth > Depth::Counts && [Phase::Running, Phase::Paused].map(Phase::name).contains(&&*status.phase)
-        {
+        if depth > Depth::Counts && matches!(status.phase, Phase::Running | Phase::Paused) {
             self.queues(status, now);
             self.outboxes(status);
         }
@@ -108,7 +107,7 @@ impl AlertRules {
             let reason = status
                 .holds
                 .iter()
-                .find(|hold| hold.on == Scope::UsersOf(name.clone()).to_string())
+                .find(|hold| hold.scope == Some(Scope::UsersOf(name.clone())))
                 .map(|hold| &hold.reason);
             // It may have died and come back since the last look.
             if self.increase(&key, resource.restarts.into()) > 0 || resource.state == State::Down {
@@ -272,8 +271,7 @@ fn signs_of(consumer: &ConsumerStatus) -> Vec<(String, String)> {
         (format!("running {} {}", slow.id, slow.attempt), format!("{:.100} is still running", slow.id))
     }));
     let counts = &consumer.counts;
-    let outages = Cause::ALL.into_iter().filter(|cause| cause.is_outage());
-    let outage = outages.map(Cause::name).find(|cause| consumer.held_by.iter().any(|by| by == cause));
+    let outage = consumer.held_by.iter().filter(|cause| cause.is_outage()).min().map(|cause| cause.name());
     let why = match (outage, consumer.source.problems.first(), consumer.own_lag()) {
         (Some(cause), ..) => format!("it is held ({cause})"),
         _ if !consumer.held_by.is_empty() => return signs,
