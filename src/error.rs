@@ -15,6 +15,8 @@ pub struct Error {
     key: Option<Box<str>>,
     /// The broker is well, and has no queue for this one message.
     is_unroutable: bool,
+    /// That of the program that mqrun stands in front of.
+    status: Option<u8>,
     /// It is only ever read, so a panic cannot leave it half changed.
     source: Option<Arc<AssertUnwindSafe<BoxError>>>,
 }
@@ -56,7 +58,7 @@ impl ErrorKind {
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, text: impl Display) -> Self {
-        Self { kind, text: text.to_string(), key: None, is_unroutable: false, source: None }
+        Self { kind, text: text.to_string(), key: None, is_unroutable: false, status: None, source: None }
     }
 
     pub(crate) fn unclean(text: impl Display) -> Self {
@@ -91,6 +93,14 @@ impl Error {
 
     pub(crate) fn unroutable(self) -> Self {
         Self { is_unroutable: true, ..self.of_destination() }
+    }
+
+    pub(crate) fn with_status(self, status: Option<u8>) -> Self {
+        Self { status, ..self }
+    }
+
+    pub(crate) fn has_status(&self) -> bool {
+        self.status.is_some()
     }
 
     pub(crate) fn is_unroutable(&self) -> bool {
@@ -140,7 +150,7 @@ impl Error {
     /// The status to exit with: 1 for a failure, 2 for bad usage or configuration, and 3 for a stop
     /// that cut a handler off, left outcomes unsettled or could not stop a resource.
     pub fn exit_code(&self) -> u8 {
-        self.kind.exit_code()
+        self.status.unwrap_or(self.kind.exit_code())
     }
 }
 

@@ -20,6 +20,30 @@ pub(crate) fn create(folder: &Path) -> Result<()> {
     created.context(format_args!("cannot create the state folder {}", folder.display()))
 }
 
+/// A state folder that lasts as long as this value.
+pub(crate) struct Makeshift(pub PathBuf);
+
+impl Makeshift {
+    pub fn create() -> Result<Self> {
+        let name = format!("mqrun-{:012x}", uuid::Uuid::new_v4().as_u64_pair().0 >> 16);
+        let create = |parent: &Path| {
+            let folder = parent.join(&name);
+            DirBuilder::new().mode(0o700).create(&folder).map(|()| Self(folder))
+        };
+        // A container whose files are read-only can still write to /dev/shm.
+        let created = create(&std::env::temp_dir()).or_else(|_| create(Path::new("/dev/shm")));
+        created.context("cannot create a temporary state folder")
+    }
+}
+
+impl Drop for Makeshift {
+    fn drop(&mut self) {
+        if let Err(error) = fs::remove_dir_all(&self.0) {
+            tracing::warn!("cannot remove {}: {error}", self.0.display());
+        }
+    }
+}
+
 /// The file of the `local` broker. Only its owner may read it, even in a folder that others may enter.
 pub(crate) fn local_database(folder: &Path) -> Result<PathBuf> {
     create(folder)?;

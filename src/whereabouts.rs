@@ -1,12 +1,13 @@
 //! Which state folder a file's instance runs on, so that a command does not act on another one by mistake.
 //!
 //! An instance binds an abstract socket whose name says so. That name ends with the process, and any user can read it.
-//! It is not trusted further than to refuse a command.
+//! It is trusted only to refuse a command, or to find a folder that belongs to the same user.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::os::linux::net::SocketAddrExt;
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use crate::config::File;
 use crate::error::{Error, Result};
@@ -19,7 +20,9 @@ const LONGEST_NAME: usize = 107;
 
 fn fingerprint(path: &Path) -> String {
     let mut hasher = DefaultHasher::new();
-    path.canonicalize().as_deref().unwrap_or(path).hash(&mut hasher);
+    // An instance with no file goes by the one that it would have.
+    let whole = path.canonicalize().or_else(|_| std::path::absolute(path));
+    whole.as_deref().unwrap_or(path).hash(&mut hasher);
     format!("{:012x}:", hasher.finish() >> 16)
 }
 
@@ -32,19 +35,47 @@ pub(crate) fn announce(file: &File) -> Option<UnixDatagram> {
     bound.inspect_err(|error| tracing::debug!("cannot tell commands of this state folder: {error}")).ok()
 }
 
+/// Of each instance of this file, the fingerprint of its state folder, and as much of that folder's path as fits.
+fn instances(file: &Path) -> Vec<(String, String)> {
+    // Where the list is hidden, no instance can be seen.
+    let sockets = std::fs::read("/proc/net/unix").unwrap_or_default();
+    let start = format!("@mqrun:{}", fingerprint(file));
+    let instance = |line: &str| {
+        let (mark, folder) = line.split_once(&start)?.1.split_once(':')?;
+        Some((format!("{mark}:"), folder.to_owned()))
+    };
+    String::from_utf8_lossy(&sockets).lines().filter_map(instance).collect()
+}
+
+/// The state folder of the instance that was started in this folder with no file. Fails if there are several.
+pub(crate) fn find_without_file(would_be_file: &Path) -> Result<Option<PathBuf>> {
+    let is_own =
+        |folder: &Path| folder.metadata().is_ok_and(|found| found.uid() == nix::unistd::geteuid().as_raw());
+    match &instances(would_be_file)[..] {
+        [] => Ok(None),
+        [(mark, folder)] => {
+            Ok(Some(PathBuf::from(folder)).filter(|folder| fingerprint(folder) == *mark && is_own(folder)))
+        }
+        several => {
+            let folders: Vec<_> = several.iter().map(|(_, folder)| printable(folder)).collect();
+            Err(Error::failed(format!(
+                "several instances run from here; say which with --state-dir: {}",
+                folders.join(", ")
+            )))
+        }
+    }
+}
+
 /// Fails if no state folder was given, and the file's instance has another than the file's own.
 pub(crate) fn check_state_dir(file: &File) -> Result<()> {
     if file.is_state_dir_given {
         return Ok(());
     }
-    // Where the list is hidden, no instance can be seen.
-    let sockets = std::fs::read("/proc/net/unix").unwrap_or_default();
-    let (sockets, start) = (String::from_utf8_lossy(&sockets), format!("@mqrun:{}", fingerprint(&file.path)));
-    let running: Vec<&str> = sockets.lines().filter_map(|line| Some(line.split_once(&start)?.1)).collect();
-    if running.iter().any(|rest| rest.starts_with(&fingerprint(&file.state_dir))) {
+    let running = instances(&file.path);
+    if running.iter().any(|(mark, _)| *mark == fingerprint(&file.state_dir)) {
         return Ok(());
     }
-    let elsewhere = running.iter().find_map(|rest| Some(rest.split_once(':')?.1.to_owned()));
+    let elsewhere = running.into_iter().next().map(|(_, folder)| folder);
     match elsewhere.or_else(|| folder_of_unit(file)) {
         None => Ok(()),
         Some(folder) => Err(Error::failed(format!(

@@ -19,10 +19,13 @@ spec:
           image: stock:1
           env:
             - {name: NAMESRV, value: "rocketmq-namesrv:9876"}
-          readinessProbe:
+          # A roll goes on only once this pod has joined its groups.
+          startupProbe:
             exec:
-              command: [sh, -c, "mqrun status | grep -Eq '^(running|paused)'"]
+              command: [mqrun, ready]
             timeoutSeconds: 5
+            periodSeconds: 2
+            failureThreshold: 90
           volumeMounts:
             - {name: state, mountPath: /var/lib/mqrun}
       volumes:

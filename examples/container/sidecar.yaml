@@ -13,14 +13,9 @@ data:
       # With no `command`, mqrun does not start the program. The file `drained` tells it when it may stop.
       app:
         start: rm -f ${SHARED:-/shared}/drained
-        start_timeout: 2m
+        gateway: main
         stop:
           command: touch ${SHARED:-/shared}/drained
-    consumers:
-      stock:
-        topic: ${TOPIC:-orders}
-        group: ${GROUP:-inventory}
-        handler: {listener: app}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -46,10 +41,13 @@ spec:
           env:
             - {name: NAMESRV, value: "rocketmq-namesrv:9876"}
             - {name: MQRUN_CONFIG, value: /etc/mqrun/mqrun.yaml}
-          readinessProbe:
+          # A roll goes on only once this pod has joined its groups.
+          startupProbe:
             exec:
-              command: [sh, -c, "mqrun status | grep -Eq '^(running|paused)'"]
+              command: [mqrun, ready]
             timeoutSeconds: 5
+            periodSeconds: 2
+            failureThreshold: 90
           volumeMounts:
             - {name: config, mountPath: /etc/mqrun}
             - {name: shared, mountPath: /shared}

@@ -36,6 +36,11 @@ pub(crate) trait Source: Send + Sync {
         1
     }
 
+    /// Whether the broker has taken it as a member.
+    fn has_joined(&self) -> bool {
+        self.has_topic()
+    }
+
     /// False until the broker has said that the topic exists, and whenever it last said otherwise.
     fn has_topic(&self) -> bool {
         true

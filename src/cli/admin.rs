@@ -15,7 +15,7 @@ use crate::text::{printable, rfc3339};
 
 #[derive(clap::Args)]
 pub(super) struct Target {
-    /// The consumer's name in the file
+    /// The consumer's name, which for a listener is its group
     pub consumer: String,
     /// Print JSON, one value on each line
     #[arg(long)]
@@ -55,7 +55,7 @@ impl Target {
         uses_state_dir: fn(&config::Consumer) -> bool,
         work: impl AsyncFnOnce(&mut Opened) -> Result<T>,
     ) -> Result<T> {
-        let file = loader.load_queues()?;
+        let file = super::locate::queues(loader, Some(&self.consumer))?;
         let config = file.consumer(&self.consumer)?;
         if uses_state_dir(&config) {
             crate::whereabouts::check_state_dir(&file)?;

@@ -56,8 +56,12 @@ pub(super) fn check(loader: &Loader, options: &Options) -> Result<()> {
     start.extend(Some(consumers).filter(|consumers| !consumers.is_empty()));
     let stop: Vec<_> = start.iter().rev().cloned().collect();
 
-    let subscriptions: Vec<String> =
-        plan.consumers.iter().map(|(name, consumer)| subscription(name, consumer)).collect();
+    let subscriptions: Vec<String> = plan
+        .consumers
+        .iter()
+        .chain(&plan.entries)
+        .map(|(name, consumer)| subscription(name, consumer))
+        .collect();
 
     if options.json {
         let seconds = bound.total().as_secs_f64();
@@ -128,6 +132,12 @@ fn missing_commands(plan: &Plan, review: &Review) -> Vec<Finding> {
 
 /// Each tag is quoted by itself, so that a slip shows.
 fn subscription(name: &str, consumer: &Consumer) -> String {
+    if let Some(listener) = consumer.listener() {
+        return format!(
+            "{name} takes what the listener of group {} in {} does",
+            consumer.group, listener.resource
+        );
+    }
     let tags: Vec<String> = consumer.tags.0.iter().map(|tag| format!("{tag:?}")).collect();
     let which = match &consumer.filter {
         Some(filter) => format!("messages where {}", printable(filter)),
@@ -155,7 +165,8 @@ fn left_out(file: &File) -> Additions {
         file.consumers.iter().filter(|(_, consumer)| consumer.handler.is_none()).map(|(name, _)| name);
     let values =
         file.resources.iter().filter(|(_, resource)| !resource.is_ours() && resource.stop.command.is_none());
-    let values = values.filter(|(name, _)| !file.is_named_as_listener(name));
+    let values =
+        values.filter(|(name, resource)| resource.gateway.is_none() && !file.is_named_as_listener(name));
     Additions {
         functions: functions.map(|name| (name.clone(), Vec::new())).collect(),
         unbatched: Vec::new(),

@@ -1,8 +1,9 @@
-//! `mqrun stop`, `reload`, `pause` and `resume`, and the way to a running instance.
+//! `mqrun stop`, `reload`, `pause`, `resume` and `ready`, and the way to a running instance.
 
 use std::io::{BufRead, BufReader, ErrorKind, Write};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use super::say;
 use crate::config::{File, Loader};
@@ -37,6 +38,25 @@ pub(super) fn act(loader: &Loader, request: &Request, done: &str) -> Result<()> 
     Ok(())
 }
 
+/// Asks again until the time is up, also while there is no instance yet.
+pub(super) fn ready(loader: &Loader, wait: Duration) -> Result<()> {
+    let began = Instant::now();
+    let reply = loop {
+        match try_ask(loader, &Request::Ready) {
+            Ok(Asked::Answered(reply)) => break reply,
+            Ok(Asked::Nobody(why)) | Err(why) if began.elapsed() >= wait => {
+                return Err(why.within("not ready"));
+            }
+            Ok(Asked::Nobody(_)) | Err(_) => std::thread::sleep(Duration::from_millis(100)),
+        }
+    };
+    say("ready")?;
+    for (group, why) in reply.status.resources.iter().flat_map(|resource| &resource.not_supervised_because) {
+        say(printable(&format!("not supervised: group {group}: {why}")))?;
+    }
+    Ok(())
+}
+
 pub(super) enum Asked {
     Answered(Box<Reply>),
     /// Says that no instance is running.
@@ -45,6 +65,7 @@ pub(super) enum Asked {
 
 /// Waits until the instance has done it.
 pub(super) fn try_ask(loader: &Loader, request: &Request) -> Result<Asked> {
+    let loader = &super::locate::instance(loader)?;
     let mut stream = match connect(loader)? {
         Ok(stream) => stream,
         Err(absence) => return Ok(Asked::Nobody(absence)),
@@ -74,17 +95,24 @@ fn meant_file(loader: &Loader) -> Option<String> {
     Some(path.to_string_lossy().into())
 }
 
-/// Needs only the state folder, so that a broken file or a missing secret does not lock the operator out.
+/// A broken file or a missing secret must not lock the operator out. So this then gives the usual folder, and the error.
+pub(super) fn state_folder(loader: &Loader) -> (PathBuf, Option<Error>) {
+    let usual = loader.path.parent().unwrap_or(Path::new("")).join(File::default().state_dir);
+    match &loader.state_dir {
+        Some(given) => (given.clone(), None),
+        None if loader.lacks_file => (usual, None),
+        None => match loader.load_sections(|key| key == "state_dir") {
+            Ok(file) => (file.state_dir, None),
+            Err(error) => (usual, Some(error)),
+        },
+    }
+}
+
 /// The inner error says that there is no instance.
 fn connect(loader: &Loader) -> Result<Result<UnixStream>> {
-    let folder: Result<PathBuf> = match &loader.state_dir {
-        Some(given) => Ok(given.clone()),
-        None => loader.load_sections(|key| key == "state_dir").map(|file| file.state_dir),
-    };
-    let usual = loader.path.parent().unwrap_or(Path::new("")).join(File::default().state_dir);
-    let tried = folder.as_ref().unwrap_or(&usual);
+    let (tried, unreadable) = &state_folder(loader);
     let connected = SocketPath::new(tried).and_then(|socket| UnixStream::connect(&socket.path));
-    match (connected, &folder) {
+    match (connected, unreadable) {
         (Ok(stream), _) => Ok(Ok(stream)),
         (Err(error), _) if !matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused) => {
             Err(error).context(format_args!(
@@ -92,10 +120,10 @@ fn connect(loader: &Loader) -> Result<Result<UnixStream>> {
                 tried.display()
             ))
         }
-        (Err(_), Ok(_)) => {
+        (Err(_), None) => {
             Ok(Err(Error::failed(format!("no instance is running on the state folder {}", tried.display()))))
         }
-        (Err(_), Err(why)) => Ok(Err(Error::failed(format!(
+        (Err(_), Some(why)) => Ok(Err(Error::failed(format!(
             "no instance is running on the state folder {}, and the file cannot name another: {why}",
             tried.display()
         )))),

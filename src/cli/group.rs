@@ -1,5 +1,6 @@
 //! `mqrun pause --group`, `resume --group` and `status --group`. They ask the broker, and need no instance.
 
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use serde::Serialize;
@@ -27,19 +28,58 @@ pub(super) struct GroupStatus {
     problems: Vec<String>,
 }
 
-pub(super) fn pause(loader: &Loader, consumer: String) -> Result<()> {
-    Target { consumer, json: false }.with_group(loader, async |opened| {
-        let (admin, stop) = (&mut *opened.admin, stop_signals()?);
-        let of_group = opened.file.consumers.values().filter(|section| section.group == opened.config.group);
-        let timeout = of_group.map(|section| section.timeout.0).max().unwrap_or_default();
-        refuse_stranger(admin).await.map_err(|error| error.within("the group is not paused"))?;
-        admin.set_paused(true).await?;
-        let drained =
-            stop.run_until_cancelled(until_drained(admin, timeout + SETTLE_WAIT + MAX_SESSION_TIMEOUT)).await;
-        let drained = drained.unwrap_or_else(|| Err(Error::failed("the wait was interrupted")));
-        drained.map_err(|error| error.within("the pause is stored, but the group may still be running"))
-    })?;
-    say("paused the group; every member has drained")
+/// The one that is named, or else one for each group.
+fn consumers(loader: &Loader, named: Option<String>) -> Result<Vec<Target>> {
+    let mut groups = BTreeMap::new();
+    if named.is_none() {
+        let file = super::locate::queues(loader, None)?;
+        for name in file.consumers.keys() {
+            let config = file.consumer(name)?;
+            groups.entry((config.broker.clone(), name_of(&config).clone())).or_insert(name.clone());
+        }
+        if groups.is_empty() {
+            return Err(Error::invalid("no group is known here; name one"));
+        }
+    }
+    Ok(named
+        .into_iter()
+        .chain(groups.into_values())
+        .map(|consumer| Target { consumer, json: false })
+        .collect())
+}
+
+fn groups(targets: &[Target]) -> String {
+    if targets.len() == 1 { "the group".into() } else { format!("{} groups", targets.len()) }
+}
+
+/// Pauses none unless it can pause all, and lets them drain side by side.
+pub(super) fn pause(loader: &Loader, consumer: Option<String>) -> Result<()> {
+    let targets = consumers(loader, consumer)?;
+    for target in &targets {
+        target.with_group(loader, async |opened| {
+            let refused = refuse_stranger(&mut *opened.admin).await;
+            refused
+                .map_err(|error| error.within(format_args!("{}: the group is not paused", target.consumer)))
+        })?;
+    }
+    for target in &targets {
+        target.with_group(loader, async |opened| opened.admin.set_paused(true).await)?;
+    }
+    for target in &targets {
+        target.with_group(loader, async |opened| {
+            let stop = stop_signals()?;
+            let of_group =
+                opened.file.consumers.values().filter(|section| section.group == opened.config.group);
+            let timeout = of_group.map(|section| section.timeout().0).max().unwrap_or_default();
+            let patience = timeout + SETTLE_WAIT + MAX_SESSION_TIMEOUT;
+            let drained = stop.run_until_cancelled(until_drained(&mut *opened.admin, patience)).await;
+            let drained = drained.unwrap_or_else(|| Err(Error::failed("the wait was interrupted")));
+            let subject =
+                format!("{}: the pause is stored, but the group may still be running", target.consumer);
+            drained.map_err(|error| error.within(subject))
+        })?;
+    }
+    say(format_args!("paused {}; every member has drained", groups(&targets)))
 }
 
 async fn refuse_stranger(admin: &mut dyn Admin) -> Result<()> {
@@ -62,10 +102,12 @@ async fn until_drained(admin: &mut dyn Admin, patience: Duration) -> Result<()> 
     if admin.is_paused().await? { Ok(()) } else { Err(Error::failed("it was resumed meanwhile")) }
 }
 
-pub(super) fn resume(loader: &Loader, consumer: String) -> Result<()> {
-    Target { consumer, json: false }
-        .with_group(loader, async |opened| opened.admin.set_paused(false).await)?;
-    say("resumed the group")
+pub(super) fn resume(loader: &Loader, consumer: Option<String>) -> Result<()> {
+    let targets = consumers(loader, consumer)?;
+    for target in &targets {
+        target.with_group(loader, async |opened| opened.admin.set_paused(false).await)?;
+    }
+    say(format_args!("resumed {}", groups(&targets)))
 }
 
 /// RabbitMQ and SQL know no group but the consumers of a queue.

@@ -39,8 +39,11 @@ enum Format {
     Journald,
 }
 
-/// For a command other than `run`.
+/// For a command other than `run`, which may ask for it more than once.
 pub(super) fn warnings() -> Result<()> {
+    if lock(&UNFLUSHED).is_some() {
+        return Ok(());
+    }
     start(&Options { log_format: Some(Format::Text), log: "warn".into() })
 }
 

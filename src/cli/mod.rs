@@ -9,6 +9,7 @@ mod find;
 mod group;
 #[cfg(feature = "rocketmq")]
 mod import;
+mod locate;
 mod log;
 mod queues;
 mod relay;
@@ -22,8 +23,8 @@ use std::process::ExitCode;
 
 use clap::{Args, CommandFactory, Parser, Subcommand};
 
-use crate::config::Loader;
-use crate::error::{Context, Result};
+use crate::config::{HumanDuration, Loader};
+use crate::error::{Context, Error, Result};
 use crate::supervisor::Supervisor;
 use crate::supervisor::control::Request;
 
@@ -44,6 +45,10 @@ struct Cli {
     /// The state folder [default: $MQRUN_STATE_DIR, $STATE_DIRECTORY, the file's `state_dir`, or .mqrun beside it]
     #[arg(long, global = true, value_name = "DIR")]
     state_dir: Option<PathBuf>,
+    /// RocketMQ's name servers, separated by `;`. With this, no file is needed. The keys for ACL come from
+    /// ROCKETMQ_ACCESS_KEY and ROCKETMQ_SECRET_KEY
+    #[arg(long, global = true, value_name = "ADDRESS")]
+    rocketmq: Option<String>,
     #[command(subcommand)]
     command: Command,
 }
@@ -54,13 +59,29 @@ const EXIT_STATUSES: &str = "Exit status: 0 clean, 1 failure, 2 bad usage or con
 
 #[derive(Subcommand)]
 enum Command {
-    /// Start the resources and consumers, and supervise them in the foreground
-    Run(log::Options),
+    /// Run a program and supervise its listeners, or run the resources and consumers of a file
+    Run {
+        #[command(flatten)]
+        log: log::Options,
+        #[command(flatten)]
+        program: Program,
+    },
+    /// Succeed once the instance has started and joined its groups, so that an old one may go
+    Ready {
+        /// Go on asking for this long
+        #[arg(long, value_name = "DURATION", default_value = "0s")]
+        wait: HumanDuration,
+    },
     /// With no set-up, show a stop under load on the local broker
     Demo,
     /// Report every error in the file; print the start order, the stop order and the longest possible stop
-    Check(check::Options),
-    /// Print a file that supervises the listeners of these RocketMQ groups, as they run today
+    Check {
+        #[command(flatten)]
+        options: check::Options,
+        #[command(flatten)]
+        program: Program,
+    },
+    /// Begin a file that adds settings to the listeners of these RocketMQ groups
     #[cfg(feature = "rocketmq")]
     Import(import::Options),
     /// Publish a message, or one for each line of stdin
@@ -110,11 +131,18 @@ enum Command {
 }
 
 #[derive(Args)]
+struct Program {
+    /// A program with RocketMQ listeners, which becomes the resource `app`
+    #[arg(last = true, value_name = "COMMAND")]
+    words: Vec<String>,
+}
+
+#[derive(Args)]
 struct Scope {
     /// A consumer, or a resource with `drain` steps [default: everything]
     consumer: Option<String>,
-    /// Every member of the consumer's group, on any machine. It needs no running instance
-    #[arg(long, requires = "consumer")]
+    /// Every member of the consumer's group, or of all the groups, on any machine. It needs no running instance
+    #[arg(long)]
     group: bool,
 }
 
@@ -127,26 +155,37 @@ pub fn main() -> ExitCode {
 }
 
 fn execute(cli: Cli) -> Result<()> {
-    let loader = Loader::new(&cli.config, cli.state_dir);
+    let mut loader = Loader::new(&cli.config, cli.state_dir);
+    loader.lacks_file = cli.config.as_os_str() == USUAL_FILE && cli.config.symlink_metadata().is_err();
+    loader.flags.rocketmq = cli.rocketmq;
     match cli.command {
-        Command::Run(options) => {
+        Command::Run { log, program } => {
+            loader.flags.command = program.words;
+            if loader.lacks_file && loader.flags.command.is_empty() {
+                return Err(Error::invalid(format!(
+                    "there is nothing to run: give a program, as in `mqrun run --rocketmq ns1:9876 -- java -jar app.jar`, or \
+                     write {USUAL_FILE}"
+                )));
+            }
             let mut supervisor = Supervisor::from_loader(loader)?;
             supervisor.reap_orphans = true;
-            log::start(&options)?;
+            log::start(&log)?;
             block_on(supervisor.run())
         }
         Command::Demo => demo::show(),
         Command::DemoPart { part } => demo::play(part),
-        Command::Check(options) => check::check(&loader, &options),
+        Command::Ready { wait } => control::ready(&loader, wait.0),
+        Command::Check { options, program } => {
+            loader.flags.command = program.words;
+            check::check(&loader, &options)
+        }
         #[cfg(feature = "rocketmq")]
-        Command::Import(options) => import::run(&options),
+        Command::Import(options) => import::run(loader.flags.rocketmq.as_deref(), &options),
         Command::Send(options) => send::send(&loader, &options),
         Command::Stop { force } => control::act(&loader, &Request::Stop { force }, "stopped"),
         Command::Reload => control::act(&loader, &Request::Reload, "reloaded"),
-        Command::Pause { target: Scope { consumer: Some(name), group: true }, .. } => {
-            group::pause(&loader, name)
-        }
-        Command::Resume(Scope { consumer: Some(name), group: true }) => group::resume(&loader, name),
+        Command::Pause { target: Scope { consumer, group: true }, .. } => group::pause(&loader, consumer),
+        Command::Resume(Scope { consumer, group: true }) => group::resume(&loader, consumer),
         Command::Pause { target, reason } => {
             control::act(&loader, &Request::Pause { name: target.consumer, reason }, "paused")
         }

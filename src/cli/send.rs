@@ -68,7 +68,7 @@ impl Options {
 }
 
 pub(super) fn send(loader: &Loader, options: &Options) -> Result<()> {
-    let file = loader.load_brokers()?;
+    let file = super::locate::broker(loader)?.load_brokers()?;
     crate::broker::check(
         file.kind_of(&file.choose_broker(options.broker.as_deref())?),
         &options.message([]),

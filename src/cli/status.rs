@@ -31,7 +31,7 @@ pub(super) struct Options {
 pub(super) fn show(loader: &Loader, options: &Options) -> Result<()> {
     loop {
         let (json, lines) = if options.group {
-            let groups = group::survey(&loader.load_queues()?)?;
+            let groups = group::survey(&super::locate::queues(loader, None)?)?;
             (
                 serde_json::to_string(&serde_json::json!({"groups": groups})),
                 groups.iter().flat_map(group::describe).collect(),
@@ -59,8 +59,7 @@ pub(super) fn show(loader: &Loader, options: &Options) -> Result<()> {
 
 /// Asks the brokers, as there is no instance to ask.
 fn survey(loader: &Loader, absence: Error) -> Result<Status> {
-    let file = loader
-        .load_queues()
+    let file = super::locate::queues(loader, None)
         .map_err(|why| Error::failed(format!("{absence}, and the brokers cannot be asked: {why}")))?;
     let mut problems = vec![absence.to_string()];
     if let Err(elsewhere) = crate::whereabouts::check_state_dir(&file) {
@@ -117,7 +116,13 @@ fn describe(status: &Status) -> Vec<String> {
         let state = format!("{:?}", resource.state).to_lowercase();
         lines.push(format!("resource {}: {state}{pid}, {} restarts", resource.name, resource.restarts));
         lines.extend(warnings(&resource.problems));
-        lines.extend(resource.not_supervised.iter().map(|group| format!("  not supervised: group {group}")));
+        lines.extend(resource.awaited.iter().map(|why| format!("  waiting: {why}")));
+        for (group, why) in &resource.not_supervised_because {
+            lines.push(format!("  not supervised: group {group}: {why}"));
+        }
+    }
+    for name in &status.unused_entries {
+        lines.push(format!("consumer {name}: the program has no such listener now"));
     }
     for outbox in &status.outboxes {
         let [waiting, aside] = [outbox.waiting, outbox.set_aside].map(known);

@@ -8,12 +8,12 @@ use serde::Deserialize;
 use super::secret_url::{AmqpUrl, SqlUrl};
 use super::values::{Url, check_address};
 use super::{Declare, exactly_one, wrong};
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 /// The broker that always exists: SQLite in the state folder.
 pub(crate) const LOCAL: &str = "local";
 
-#[derive(Clone, PartialEq, Deserialize)]
+#[derive(Clone, Default, PartialEq, Deserialize)]
 #[cfg_attr(feature = "cli", derive(schemars::JsonSchema))]
 pub(crate) struct BrokerSection {
     /// RocketMQ's name servers, or its proxy: `host:port`, separated by `;`.
@@ -46,7 +46,7 @@ pub(crate) struct BrokerSection {
     /// RocketMQ brokers that are gone for good. A send with a key waits for any other broker that its topic has had.
     #[serde(default)]
     retired: Vec<String>,
-    /// Where the gateway listens for programs with a `listener`, as `127.0.0.1:9877`. Default: any free port.
+    /// Where the gateway of one program listens, as `127.0.0.1:9877`. Default: any free port.
     gateway: Option<String>,
     /// For RocketMQ and `amqps://`. The server's certificate and name are always checked.
     tls: Option<Tls>,
@@ -180,6 +180,27 @@ impl BrokerSection {
                 tls: section.tls,
             }),
         }
+    }
+
+    pub(super) fn point_at(&mut self, name_servers: &str) -> Result<()> {
+        self.rocketmq = Some(name_servers.into());
+        let checked = self.name_servers().try_for_each(check_address);
+        let checked = checked.and(self.name_servers().next().map(drop).ok_or("expected `host:port`"));
+        checked.map_err(|why| Error::invalid(why).within("the name servers of --rocketmq or the environment"))
+    }
+
+    /// Unless it has keys of its own.
+    pub(super) fn take_keys_from_environment(&mut self) -> Result<()> {
+        if self.access_key.as_ref().is_none_or(String::is_empty) {
+            self.access_key = super::flags::variable("ROCKETMQ_ACCESS_KEY");
+            self.secret_key = super::flags::variable("ROCKETMQ_SECRET_KEY");
+            if self.access_key.is_some() != self.secret_key.is_some() {
+                return Err(Error::invalid(
+                    "set both ROCKETMQ_ACCESS_KEY and ROCKETMQ_SECRET_KEY, or neither",
+                ));
+            }
+        }
+        Ok(())
     }
 
     pub(super) fn gateway_port(&self) -> Option<u16> {

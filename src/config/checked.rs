@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::consumer::{ConsumerSection, Retry};
 use super::dedup::Dedup;
+use super::handler::HandlerSection;
 use super::{
     Batch, Breaker, File, Forward, Handler, HumanDuration, KeyForm, Kind, Limit, Listener, Prefetch, Rate,
     SerialBy, StartFrom, StoreName, Tags, check_name, nested, suggest, usual_backoff, wrong,
@@ -17,7 +18,7 @@ const USUAL_RETRIES: u32 = 16;
 pub(crate) struct Consumer {
     pub broker: String,
     pub kind: Kind,
-    /// There is at least one, and only RocketMQ has more.
+    /// Only RocketMQ has more than one, and only an entry for a listener has none.
     pub topics: Vec<String>,
     pub group: String,
     pub tags: Tags,
@@ -39,6 +40,17 @@ pub(crate) struct Consumer {
     pub handler: Handler,
 }
 
+/// What a listener reads, as a running instance or the broker tells it to a command.
+#[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
+pub(crate) struct Reading {
+    pub broker: String,
+    pub group: String,
+    pub topics: Vec<String>,
+    pub tags: std::collections::BTreeSet<String>,
+    pub filter: Option<String>,
+    pub is_ordered: bool,
+}
+
 /// Which messages must wait for which.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Order {
@@ -56,6 +68,7 @@ impl Default for Consumer {
 impl Consumer {
     fn new(section: ConsumerSection, kind: Kind, handler: Handler) -> Self {
         let concurrency = section.concurrency();
+        let timeout = section.timeout();
         // Each new instance of a broadcast consumer is new to the topic.
         let usual_start = if section.broadcast { StartFrom::Last } else { StartFrom::First };
         let order = match section.order_by {
@@ -66,7 +79,12 @@ impl Consumer {
         Self {
             broker: section.broker,
             kind,
-            topics: if section.topics.is_empty() { vec![section.topic] } else { section.topics },
+            topics: match section.topics.is_empty()
+                && !(section.topic.is_empty() && matches!(handler, Handler::Listener(_)))
+            {
+                true => vec![section.topic],
+                false => section.topics,
+            },
             group: section.group,
             tags: section.tags,
             filter: section.filter,
@@ -77,7 +95,7 @@ impl Consumer {
             order,
             batch: section.batch,
             rate: section.rate,
-            timeout: section.timeout,
+            timeout,
             retry: section.retry,
             breaker: section.breaker,
             prefetch: section.prefetch,
@@ -94,6 +112,17 @@ impl Consumer {
 
     pub fn listener(&self) -> Option<&Listener> {
         if let Handler::Listener(listener) = &self.handler { Some(listener) } else { None }
+    }
+
+    pub fn reading(&self) -> Reading {
+        Reading {
+            broker: self.broker.clone(),
+            group: self.group.clone(),
+            topics: self.topics.clone(),
+            tags: self.tags.0.clone(),
+            filter: self.filter.clone(),
+            is_ordered: self.keeps_order(),
+        }
     }
 
     /// If so, a failure is retried in place, and one member at a time has a queue.
@@ -118,11 +147,6 @@ impl Consumer {
 
     pub fn serial_store(&self) -> Option<&StoreName> {
         self.serial_by.as_ref()?.store.as_ref()
-    }
-
-    /// A listener cannot be cut off, and an ordered queue must not be handed over while it runs.
-    pub fn may_leave_late(&self) -> bool {
-        self.keeps_order() && self.listener().is_some()
     }
 
     /// Whether a message's keys must be claimed in a store before it runs.
@@ -177,12 +201,36 @@ impl File {
             let hint = suggest(name, self.consumers.keys().map(String::as_str));
             return Err(Error::invalid(format!("there is no consumer {name:?}; {hint}")));
         };
-        check_name("consumers", name)?;
+        // A listener's consumer has the name of its group, whatever that is.
+        if section.program().is_none() || Kind::RocketMq.check_topic(name).is_err() {
+            check_name("consumers", name)?;
+        }
         nested("consumers", name, self.check_consumer(section.clone()))
     }
 
-    fn check_consumer(&self, mut section: ConsumerSection) -> Result<Consumer> {
-        let given = Some(section.broker.as_str()).filter(|broker| !broker.is_empty());
+    /// Says what a listener reads, for a command that acts on its group. `name` may be that of an entry.
+    pub fn describe_listener(&mut self, name: &str, reading: Reading) -> Result<Consumer> {
+        let entry = self.consumers.get(name).cloned().unwrap_or_else(|| ConsumerSection {
+            handler: Some(HandlerSection::for_listener(super::flags::APP)),
+            ..ConsumerSection::default()
+        });
+        let section = ConsumerSection {
+            broker: reading.broker,
+            group: reading.group,
+            topic: String::new(),
+            topics: reading.topics,
+            tags: Tags(reading.tags),
+            filter: reading.filter,
+            ordered: entry.ordered || (reading.is_ordered && entry.order_by.is_none()),
+            ..entry
+        };
+        self.consumers.insert(name.into(), section);
+        self.consumer(name)
+    }
+
+    pub(super) fn check_consumer(&self, mut section: ConsumerSection) -> Result<Consumer> {
+        let of_program = section.program().and_then(|name| self.resources.get(name)?.gateway.as_deref());
+        let given = Some(section.broker.as_str()).filter(|broker| !broker.is_empty()).or(of_program);
         if given.is_none() && self.brokers.is_empty() && !section.group.is_empty() {
             return wrong(
                 "group",
@@ -194,7 +242,7 @@ impl File {
         let kind = self.kind_of(&section.broker);
         section.check(kind)?;
         let mut handler = match section.handler.clone() {
-            Some(handler) => handler.check(section.concurrency(), section.start_from.is_some())?,
+            Some(handler) => handler.check(section.concurrency(), section.retry.max.is_some())?,
             None => Handler::Function,
         };
         if let ([only], "") = (&section.topics[..], section.topic.as_str()) {

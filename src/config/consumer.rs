@@ -15,9 +15,11 @@ use crate::error::Result;
 const MAX_CONCURRENCY: usize = 10_000;
 /// The program pulls from a queue of its own for each.
 pub(crate) const MAX_LISTENER_CONCURRENCY: usize = 1024;
+/// As the Java and Go clients have it.
+pub(crate) const USUAL_LISTENER_CONCURRENCY: usize = 20;
 const MAX_TOPICS: usize = 256;
 
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[cfg_attr(feature = "cli", derive(schemars::JsonSchema))]
 #[serde(default)]
 pub(crate) struct ConsumerSection {
@@ -42,7 +44,7 @@ pub(crate) struct ConsumerSection {
     pub broadcast: bool,
     /// For this consumer alone. Default: the file's.
     pub session_timeout: Option<HumanDuration>,
-    /// Handlers at once. With `batch`, each has a batch. Default: `4`, or `20` for a listener.
+    /// Handlers at once. With `batch`, each has a batch. Default: `4`. A listener has its threads, and this caps them.
     pub concurrency: Option<usize>,
     /// One message at a time in each queue. A failure holds its queue until it succeeds or is dead.
     pub ordered: bool,
@@ -53,8 +55,8 @@ pub(crate) struct ConsumerSection {
     pub batch: Option<Batch>,
     /// The most attempts of messages in this instance, as `200/s`, `600/m` or `50/h`. Default: no limit.
     pub rate: Option<Rate>,
-    /// For one attempt.
-    pub timeout: HumanDuration,
+    /// For one attempt. Default: `15m`, or a listener's own `consumeTimeout`.
+    pub timeout: Option<HumanDuration>,
     /// What happens after a failed attempt.
     pub retry: Retry,
     /// Holds the consumer after a run of failures, so that an outage does not spend retries. Default: off.
@@ -71,40 +73,12 @@ pub(crate) struct ConsumerSection {
     pub handler: Option<HandlerSection>,
 }
 
-impl Default for ConsumerSection {
-    fn default() -> Self {
-        Self {
-            broker: String::new(),
-            topic: String::new(),
-            topics: Vec::new(),
-            group: String::new(),
-            tags: Tags::default(),
-            filter: None,
-            start_from: None,
-            broadcast: false,
-            session_timeout: None,
-            concurrency: None,
-            ordered: false,
-            order_by: None,
-            batch: None,
-            rate: None,
-            timeout: HumanDuration::secs(15 * 60),
-            retry: Retry::default(),
-            breaker: None,
-            prefetch: Prefetch::default(),
-            dedup: None,
-            serial_by: None,
-            needs: None,
-            handler: None,
-        }
-    }
-}
-
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[cfg_attr(feature = "cli", derive(schemars::JsonSchema))]
 #[serde(default, rename = "Retry|max")]
 pub(crate) struct Retry {
-    /// Retries after the first attempt, or `forever`. Default: `16`, or `forever` with `ordered` or `order_by`.
+    /// Retries after the first attempt, or `forever`. Default: `16`, or `forever` with `ordered` or `order_by`, or a
+    /// listener's own `maxReconsumeTimes`.
     pub max: Option<Limit>,
     /// The wait before each retry; the last one repeats. Default: `10s`, `30s`, `1m` and on to `2h`, or `1s`
     /// with `ordered` or `order_by`.
@@ -154,16 +128,26 @@ pub(crate) fn usual_backoff(attempt: u32) -> Duration {
 }
 
 impl ConsumerSection {
+    /// The resource whose listener this is for.
+    pub fn program(&self) -> Option<&String> {
+        self.handler.as_ref()?.listener.as_ref()
+    }
+
     fn has_listener(&self) -> bool {
-        self.handler.as_ref().is_some_and(|handler| handler.listener.is_some())
+        self.program().is_some()
     }
 
     pub(super) fn concurrency(&self) -> usize {
-        self.concurrency.unwrap_or(if self.has_listener() { 20 } else { 4 })
+        self.concurrency.unwrap_or(4)
+    }
+
+    pub fn timeout(&self) -> HumanDuration {
+        self.timeout.unwrap_or(HumanDuration::secs(15 * 60))
     }
 
     fn check_topics(&self, kind: Kind) -> Result<()> {
         match (self.topic.as_str(), self.topics.len()) {
+            ("", 0) if self.has_listener() => {}
             ("", 0) => return wrong("", "`topic` is missing"),
             (topic, 0) => return kind.check_topic(topic).or_else(|why| wrong("topic", why)),
             ("", 2..) if kind != Kind::RocketMq => {
@@ -225,7 +209,7 @@ impl ConsumerSection {
         if !(1..=most).contains(&self.concurrency()) {
             return wrong("concurrency", format_args!("must be from 1 to {most}"));
         }
-        if self.timeout.0.is_zero() {
+        if self.timeout().0.is_zero() {
             return wrong("timeout", "must be longer than 0s");
         }
         if self.prefetch.messages == 0 || self.prefetch.bytes.0 == 0 {

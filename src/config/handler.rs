@@ -24,7 +24,7 @@ pub(crate) struct HandlerSection {
     http: Option<Url>,
     /// Where each message is sent on to.
     forward: Option<Forward>,
-    /// The resource whose own RocketMQ listener gets each message, through the gateway.
+    /// The resource whose own listener of this `group` gets the messages. The program says what it reads.
     pub listener: Option<String>,
     /// The command's working directory. Default: the file's folder.
     cwd: Option<PathBuf>,
@@ -107,8 +107,8 @@ impl Handler {
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Listener {
     pub resource: String,
-    /// Whether the file leaves `start_from` to it.
-    pub chooses_start: bool,
+    /// Whether the file leaves `retry.max` to it.
+    pub chooses_retries: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -136,6 +136,10 @@ pub(crate) struct Http {
 }
 
 impl HandlerSection {
+    pub(super) fn for_listener(resource: &str) -> Self {
+        Self { listener: Some(resource.into()), ..Self::default() }
+    }
+
     fn header_map(&self) -> Result<HeaderMap> {
         let mut headers = HeaderMap::new();
         for (name, value) in &self.headers {
@@ -150,7 +154,7 @@ impl HandlerSection {
         Ok(headers)
     }
 
-    pub(super) fn check(self, concurrency: usize, has_start: bool) -> Result<Handler> {
+    pub(super) fn check(self, concurrency: usize, has_retry_limit: bool) -> Result<Handler> {
         let (worker, http) = (self.worker.is_some(), self.http.is_some());
         let exec = self.exec.is_some();
         exactly_one(
@@ -199,7 +203,7 @@ impl HandlerSection {
             return wrong("handler.ack_when", "each key is a JSON pointer, such as `/code`");
         }
         if let Some(resource) = self.listener {
-            return Ok(Handler::Listener(Listener { resource, chooses_start: !has_start }));
+            return Ok(Handler::Listener(Listener { resource, chooses_retries: !has_retry_limit }));
         }
         let headers = self.header_map()?;
         let command = |words| Command { words, cwd: self.cwd, env: self.env };

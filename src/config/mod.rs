@@ -9,7 +9,9 @@ mod dedup;
 mod dependencies;
 mod dispatch;
 mod expand;
+mod flags;
 mod handler;
+mod listeners;
 mod nacos;
 mod observe;
 mod plan;
@@ -36,17 +38,22 @@ use serde::Deserialize;
 
 use crate::error::{Error, Result};
 pub(crate) use broker::{Broker, Kind, LOCAL, RabbitMq, RocketMq, Tls};
-pub(crate) use checked::{Consumer, Order};
+pub(crate) use checked::{Consumer, Order, Reading};
 pub(crate) use command::CommandLine;
 pub(crate) use consumer::{
-    Breaker, DELAY_LEVELS, MAX_LISTENER_CONCURRENCY, Prefetch, Retry, StartFrom, usual_backoff,
+    Breaker, DELAY_LEVELS, MAX_LISTENER_CONCURRENCY, Prefetch, Retry, StartFrom, USUAL_LISTENER_CONCURRENCY,
+    usual_backoff,
 };
 pub(crate) use declare::Declare;
 pub(crate) use dedup::{KeyForm, SerialBy, StoreName};
 pub(crate) use dependencies::Dependencies;
 pub(crate) use dispatch::{Batch, MAX_BATCH, Rate};
 pub(crate) use expand::{quote, quote_script};
+pub(crate) use flags::{
+    Flags, GATEWAY_REFERENCE, GATEWAY_VARIABLE, NAME_SERVER_VARIABLES, name_servers_from_environment,
+};
 pub(crate) use handler::{Command, Forward, Handler, Http, Listener, Worker};
+pub(crate) use listeners::{Guidance, Listeners, Listening};
 pub(crate) use nacos::Nacos;
 pub(crate) use observe::{Alert, MAX_ALERT_RETRIES, Occasion, Service};
 pub(crate) use plan::{ALERT_WAIT, Additions, KILL_WAIT, LATE_LEAVE_WAIT, Plan, SETTLE_WAIT};
@@ -101,6 +108,9 @@ pub(crate) struct File {
     /// By a flag or a variable.
     #[serde(skip)]
     pub is_state_dir_given: bool,
+    /// The name servers, if a flag or a variable has given them.
+    #[serde(skip)]
+    pub given_rocketmq: Option<String>,
 }
 
 impl Default for File {
@@ -119,6 +129,7 @@ impl Default for File {
             path: PathBuf::new(),
             folder: PathBuf::new(),
             is_state_dir_given: false,
+            given_rocketmq: None,
         }
     }
 }
@@ -144,6 +155,9 @@ pub(crate) struct Loader {
     pub state_dir: Option<PathBuf>,
     /// Stands in for what the file holds.
     pub text: Option<String>,
+    pub flags: Flags,
+    /// There is no file, and nobody has named one.
+    pub lacks_file: bool,
 }
 
 impl Loader {
@@ -152,7 +166,7 @@ impl Loader {
         let from_systemd = || std::env::split_paths(&variable("STATE_DIRECTORY")?).next();
         let state_dir =
             state_dir.or_else(|| variable("MQRUN_STATE_DIR").map(PathBuf::from)).or_else(from_systemd);
-        Self { path: path.into(), state_dir, text: None }
+        Self { path: path.into(), state_dir, text: None, flags: Flags::default(), lacks_file: false }
     }
 
     pub fn load(&self) -> Result<File> {
@@ -189,10 +203,18 @@ impl Loader {
                 None => error,
             })
         };
-        load().map_err(|error| error.within(self.path.display()))
+        load()
+            .map_err(|error| if self.does_without_file() { error } else { error.within(self.path.display()) })
+    }
+
+    pub fn does_without_file(&self) -> bool {
+        self.lacks_file && !self.flags.is_empty()
     }
 
     fn read(&self) -> Result<String> {
+        if self.does_without_file() {
+            return Ok("{}".into());
+        }
         let mut bytes = self.text.clone().unwrap_or_default().into_bytes();
         if self.text.is_none() {
             std::fs::File::open(&self.path)
@@ -215,6 +237,7 @@ impl Loader {
             Some(given) => absolute(given)?,
             None => file.folder.join(&file.state_dir),
         };
+        self.flags.apply(&mut file)?;
         for (name, broker) in &mut file.brokers {
             check_name("brokers", name)?;
             if name == LOCAL {
@@ -237,7 +260,11 @@ impl Loader {
 
 impl File {
     fn read(tree: &Node) -> Result<Self> {
-        Ok(Self::deserialize(reader::Reader::new(tree, &|name| std::env::var(name).ok()))?)
+        let environment = |name: &str| match name {
+            GATEWAY_VARIABLE => Some(GATEWAY_REFERENCE.into()),
+            _ => std::env::var(name).ok(),
+        };
+        Ok(Self::deserialize(reader::Reader::new(tree, &environment))?)
     }
 
     /// Of a name that [`Self::choose_broker`] has given.

@@ -14,7 +14,7 @@ pub(crate) const MAX_ALERT_RETRIES: u32 = 1000;
 #[cfg_attr(feature = "cli", derive(schemars::JsonSchema))]
 #[serde(rename = "Metrics|listen")]
 pub(crate) struct Metrics {
-    /// The `host:port` for /metrics, /healthz and /readyz.
+    /// The `host:port` for /metrics, /healthz, /readyz and /startupz.
     pub listen: String,
 }
 

@@ -6,7 +6,11 @@ use std::time::Duration;
 use indexmap::IndexMap;
 use nix::sys::signal::Signal;
 
-use super::{Action, Consumer, Dependencies, File, Handler, Kind, check_name, nested, suggest, wrong};
+use super::consumer::ConsumerSection;
+use super::{
+    Action, Consumer, Dependencies, File, Guidance, Handler, Kind, Listeners, check_name, nested, suggest,
+    wrong,
+};
 use crate::error::{Error, Result};
 
 /// How long a killed process or a cancelled function gets to be gone.
@@ -36,7 +40,15 @@ pub(crate) struct Additions {
 #[derive(Clone, Debug)]
 pub(crate) struct Plan {
     pub file: File,
+    /// Those of the file that have a handler of their own, and one for each listener that a program has now.
     pub consumers: IndexMap<String, Consumer>,
+    /// The file's settings for listeners.
+    pub entries: IndexMap<String, Consumer>,
+    /// These two are by resource.
+    pub listeners: BTreeMap<String, Listeners>,
+    pub guidance: BTreeMap<String, Guidance>,
+    /// Where an entry differs from its program.
+    pub notes: BTreeSet<String>,
     /// Every consumer, with those that are one member of a group with it.
     pub members: Vec<Vec<String>>,
     pub signals: Vec<(Signal, Action)>,
@@ -77,16 +89,28 @@ impl Plan {
                 "the limits are {MAX_RESOURCES} resources and {MAX_CONSUMERS} consumers"
             )));
         }
-        let dependencies = order_resources(&mut file, additions)?;
-        let (mut consumers, mut needs) = (IndexMap::new(), BTreeMap::new());
+        let mut all = IndexMap::new();
         for name in file.consumers.keys() {
             let consumer = file.consumer(name)?;
             nested("consumers", name, check_handler(name, &consumer, additions))?;
-            nested("consumers", name, check_neighbours(&consumer, &consumers))?;
-            nested("consumers", name, check_listener(&file, &consumer, &consumers))?;
-            needs.insert(name.clone(), needs_of(&file, name, &consumer, additions, &dependencies)?);
-            consumers.insert(name.clone(), consumer);
+            nested("consumers", name, check_neighbours(&consumer, &all))?;
+            all.insert(name.clone(), consumer);
         }
+        for (name, consumer) in &all {
+            nested("consumers", name, give_gateway(&mut file, consumer))?;
+        }
+        check_gateways(&file)?;
+        let dependencies = order_resources(&mut file, additions)?;
+        let mut needs = BTreeMap::new();
+        for (name, section) in &file.consumers {
+            let function = additions.functions.iter().find(|(consumer, _)| consumer == name);
+            let values = function.into_iter().flat_map(|(_, values)| values).cloned();
+            let all = file.needs_of(section, values, &dependencies);
+            let all = all.map_err(|error| error.at(format_args!("consumers.{name}.needs")))?;
+            needs.extend(section.program().is_none().then(|| (name.clone(), all)));
+        }
+        let (entries, consumers): (IndexMap<_, _>, IndexMap<_, _>) =
+            all.into_iter().partition(|(_, consumer)| consumer.listener().is_some());
         for (index, (name, _)) in additions.functions.iter().enumerate() {
             if !file.consumers.contains_key(name) {
                 let hint = suggest(name, file.consumers.keys().map(String::as_str));
@@ -104,6 +128,10 @@ impl Plan {
             members: members(&consumers)?,
             file,
             consumers,
+            entries,
+            listeners: BTreeMap::new(),
+            guidance: BTreeMap::new(),
+            notes: BTreeSet::new(),
             dependencies,
             needs,
         })
@@ -136,7 +164,7 @@ impl Plan {
             settle: KILL_WAIT
                 + SETTLE_WAIT * u32::from(self.file.uses_brokers() || self.file.nacos.is_some())
                 + ALERT_WAIT * u32::from(!self.file.alerts.is_empty())
-                + LATE_LEAVE_WAIT * u32::from(self.consumers.values().any(Consumer::may_leave_late)),
+                + LATE_LEAVE_WAIT * u32::from(self.file.has_gateway()),
             workers: workers.max().unwrap_or_default(),
             resources: chains.into_values().max().unwrap_or_default(),
         }
@@ -145,12 +173,29 @@ impl Plan {
 
 impl File {
     pub fn is_named_as_listener(&self, resource: &str) -> bool {
-        let mut handlers = self.consumers.values().filter_map(|consumer| consumer.handler.as_ref());
-        handlers.any(|handler| handler.listener.as_deref() == Some(resource))
+        self.consumers.values().any(|consumer| consumer.program().is_some_and(|name| name == resource))
+    }
+
+    pub fn has_gateway(&self) -> bool {
+        self.resources.values().any(|resource| resource.gateway.is_some())
     }
 
     fn uses_brokers(&self) -> bool {
-        !self.consumers.is_empty() || self.brokers.values().any(|broker| broker.outbox.is_some())
+        !self.consumers.is_empty()
+            || self.has_gateway()
+            || self.brokers.values().any(|broker| broker.outbox.is_some())
+    }
+
+    /// All that a consumer needs, directly or not. Its handler uses `more` in any case.
+    pub(super) fn needs_of(
+        &self,
+        consumer: &ConsumerSection,
+        more: impl IntoIterator<Item = String>,
+        dependencies: &Dependencies,
+    ) -> Result<BTreeSet<String>> {
+        let mut direct = consumer.needs.clone().unwrap_or_else(|| self.resources.keys().cloned().collect());
+        direct.extend(more);
+        dependencies.closure(&direct)
     }
 }
 
@@ -165,7 +210,7 @@ fn order_resources(file: &mut File, additions: &Additions) -> Result<Dependencie
     for (name, resource) in &file.resources {
         let sources = additions.values.iter().find(|(value, _)| value == name).map(|(_, sources)| sources);
         check_name("resources", name)?;
-        nested("resources", name, resource.check(sources.is_some(), file.is_named_as_listener(name)))?;
+        nested("resources", name, resource.check(sources.is_some()))?;
         let mut needs = resource.needs.clone().unwrap_or_else(|| direct.keys().cloned().collect());
         needs.extend(sources.into_iter().flatten().cloned());
         direct.insert(name.clone(), needs);
@@ -187,11 +232,12 @@ fn check_handler(name: &str, consumer: &Consumer, additions: &Additions) -> Resu
     }
 }
 
-fn check_neighbours(consumer: &Consumer, earlier: &IndexMap<String, Consumer>) -> Result<()> {
+pub(super) fn check_neighbours(consumer: &Consumer, earlier: &IndexMap<String, Consumer>) -> Result<()> {
     let on_rocketmq = consumer.kind == Kind::RocketMq;
     for (name, other) in earlier.iter().filter(|(_, other)| other.broker == consumer.broker) {
         let same_group = other.group == consumer.group;
-        let shares_topic = consumer.topics.iter().any(|topic| other.topics.contains(topic));
+        let shares_topic = consumer.topics == other.topics
+            || consumer.topics.iter().any(|topic| other.topics.contains(topic));
         if on_rocketmq && same_group && shares_topic && !other.subscribes_like(consumer) {
             let why = "members of a group overwrite each other's subscriptions, so use another group";
             return wrong("group", format_args!("`{name}` has it too, and subscribes otherwise; {why}"));
@@ -223,31 +269,55 @@ fn check_neighbours(consumer: &Consumer, earlier: &IndexMap<String, Consumer>) -
     Ok(())
 }
 
-fn check_listener(file: &File, consumer: &Consumer, earlier: &IndexMap<String, Consumer>) -> Result<()> {
-    let Some(resource) = consumer.listener().map(|listener| &listener.resource) else { return Ok(()) };
-    if !file.resources.contains_key(resource) {
-        let hint = suggest(resource, file.resources.keys().map(String::as_str));
+/// A `listener` handler implies that its resource has a `gateway`.
+fn give_gateway(file: &mut File, consumer: &Consumer) -> Result<()> {
+    let Some(name) = consumer.listener().map(|listener| &listener.resource) else { return Ok(()) };
+    let hint = match name.as_str() {
+        super::flags::APP => "add it, or give its command after `--`".into(),
+        _ => suggest(name, file.resources.keys().map(String::as_str)),
+    };
+    let Some(resource) = file.resources.get_mut(name) else {
         return wrong(
             "handler.listener",
-            format_args!("there is no resource `{}`; {hint}", super::shown(resource)),
+            format_args!("there is no resource `{}`; {hint}", super::shown(name)),
+        );
+    };
+    if *resource.gateway.get_or_insert_with(|| consumer.broker.clone()) != consumer.broker {
+        return wrong(
+            "handler.listener",
+            "this program is on another broker too, and a program is given only one gateway",
         );
     }
-    let is_elsewhere = |other: &Consumer| {
-        other.broker != consumer.broker && other.listener().is_some_and(|other| other.resource == *resource)
-    };
-    match earlier.iter().find(|(_, other)| is_elsewhere(other)) {
-        Some((name, _)) => wrong(
-            "handler.listener",
-            format_args!(
-                "`{name}` has this program on another broker, and a program is given only one gateway"
-            ),
-        ),
-        None => Ok(()),
+    if resource.pass_through.contains(&consumer.group) {
+        return wrong(
+            "group",
+            format_args!("`resources.{name}.pass_through` names it, so these settings would not apply"),
+        );
     }
+    Ok(())
+}
+
+fn check_gateways(file: &File) -> Result<()> {
+    let mut fixed = BTreeSet::new();
+    for (name, resource) in &file.resources {
+        let Some(broker) = &resource.gateway else { continue };
+        let key = format!("resources.{name}.gateway");
+        file.choose_broker(Some(broker)).map_err(|error| error.at(&key))?;
+        if file.kind_of(broker) != Kind::RocketMq {
+            return wrong(key, "only a RocketMQ broker has a gateway");
+        }
+        if file.brokers[broker].gateway_port().is_some() && !fixed.insert(broker) {
+            return wrong(
+                format_args!("brokers.{broker}.gateway"),
+                "two programs cannot share a port; declare the broker once for each (see CHANGELOG.md, 0.2.0)",
+            );
+        }
+    }
+    Ok(())
 }
 
 /// Consumers of one RocketMQ group are one member, unless they all have the same topics.
-fn members(consumers: &IndexMap<String, Consumer>) -> Result<Vec<Vec<String>>> {
+pub(super) fn members(consumers: &IndexMap<String, Consumer>) -> Result<Vec<Vec<String>>> {
     let mut groups: IndexMap<(&str, &str), Vec<&String>> = IndexMap::new();
     let mut members = Vec::new();
     for (name, consumer) in consumers {
@@ -274,19 +344,4 @@ fn members(consumers: &IndexMap<String, Consumer>) -> Result<Vec<Vec<String>>> {
         }
     }
     Ok(members)
-}
-
-fn needs_of(
-    file: &File,
-    name: &str,
-    consumer: &Consumer,
-    additions: &Additions,
-    dependencies: &Dependencies,
-) -> Result<BTreeSet<String>> {
-    let mut direct =
-        file.consumers[name].needs.clone().unwrap_or_else(|| file.resources.keys().cloned().collect());
-    let function = additions.functions.iter().find(|(consumer, _)| consumer == name);
-    direct.extend(function.into_iter().flat_map(|(_, values)| values).cloned());
-    direct.extend(consumer.listener().map(|listener| listener.resource.clone()));
-    dependencies.closure(&direct).map_err(|error| error.at(format_args!("consumers.{name}.needs")))
 }

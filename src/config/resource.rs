@@ -38,6 +38,14 @@ pub(crate) struct Resource {
     pub drain: Option<Steps>,
     /// Undoes `drain`.
     pub resume: Option<Steps>,
+    /// The RocketMQ broker whose gateway the program gets, so that its listeners are supervised. A `listener` handler
+    /// that names the resource implies this.
+    pub gateway: Option<String>,
+    /// Groups of the program to leave alone.
+    pub pass_through: Vec<String>,
+    /// It is the command after `--`, so it has mqrun's streams, and its end is mqrun's.
+    #[serde(skip)]
+    pub is_main: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -48,7 +56,7 @@ pub(crate) struct Stop {
     pub signal: Option<SignalName>,
     /// Run in place of the signal.
     pub command: Option<CommandLine>,
-    /// How long it may take before it is killed. Default: `10s`.
+    /// How long it may take before it is killed. Default: `10s`, or `65s` for the command after `--`.
     pub timeout: Option<HumanDuration>,
 }
 
@@ -115,7 +123,8 @@ impl Resource {
     }
 
     pub fn stop_timeout(&self) -> HumanDuration {
-        self.stop.timeout.unwrap_or(HumanDuration::secs(10))
+        // Spring gives each phase of its shutdown 30 s.
+        self.stop.timeout.unwrap_or(HumanDuration::secs(if self.is_main { 65 } else { 10 }))
     }
 
     pub fn stop_signal(&self) -> Signal {
@@ -127,7 +136,23 @@ impl Resource {
         self.command.is_some() || self.start.is_some()
     }
 
-    pub(super) fn check(&self, is_value: bool, has_listener: bool) -> Result<()> {
+    pub(super) fn check(&self, is_value: bool) -> Result<()> {
+        let has_listener = self.gateway.is_some();
+        let mut values = self
+            .env
+            .values()
+            .chain([&self.command, &self.start].into_iter().flatten().flat_map(|words| &words.0));
+        if !has_listener && values.any(|value| value.contains(super::GATEWAY_REFERENCE)) {
+            return wrong("", "it uses MQRUN_GATEWAY, and has no `gateway`");
+        }
+        if !has_listener && !self.pass_through.is_empty() {
+            return wrong("pass_through", "this is only for a resource with a `gateway`");
+        }
+        for group in &self.pass_through {
+            super::Kind::RocketMq
+                .check_topic(group)
+                .or_else(|_| wrong("pass_through", "expected a list of groups"))?;
+        }
         if self.command.is_some() && self.start.is_some() {
             return wrong("start", "give `command` or `start`, not both");
         }
@@ -136,7 +161,12 @@ impl Resource {
         }
         if has_listener && (is_value || self.drain.is_some()) {
             let what = if is_value { "a Rust value" } else { "a program with `drain` steps" };
-            return wrong("", format_args!("a consumer's `listener` names it, so it cannot be {what}"));
+            return wrong(
+                "",
+                format_args!(
+                    "it has a `gateway`, or a consumer's `listener` names it, so it cannot be {what}"
+                ),
+            );
         }
         if !is_value
             && !has_listener

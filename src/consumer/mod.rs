@@ -167,6 +167,10 @@ impl Consumer {
         self.source().is_some_and(|source| !source.has_topic())
     }
 
+    pub fn has_joined(&self) -> bool {
+        self.source().is_some_and(|source| source.has_joined())
+    }
+
     /// Counts a message that `skip` dead-lettered while no member had it.
     pub fn note_skipped(&self, id: &str) {
         self.shared

@@ -69,11 +69,9 @@ impl Session {
                 warn!("after a crash, its queues would wait for `session_timeout`: {error}")
             });
             identity.previous.retain(|id| !lock(&shared.staying).contains(id));
-            let start_from = setup.handler.start_from().unwrap_or(setup.config.start_from);
-            let (config, own) =
-                (config::Consumer { start_from, ..setup.config.clone() }, Arc::downgrade(shared));
+            let own = Arc::downgrade(shared);
             let work = Arc::new(move || own.upgrade().map(|shared| shared.work()).unwrap_or_default());
-            subscriptions.push(Subscription { work, ..Subscription::new(config, &identity) });
+            subscriptions.push(Subscription { work, ..Subscription::new(setup.config.clone(), &identity) });
             identities.push(identity);
         }
         let topics: Vec<&str> =

@@ -1,47 +1,94 @@
-//! What the gateway knows of the programs' clients, from their heartbeats and from asking them. No I/O happens here.
+//! A program's clients, and what each says of itself in each of its groups. No I/O happens here.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::broker::rocketmq::wire::heartbeat::{ConsumerData, Settings};
+use crate::broker::rocketmq::wire::heartbeat::{Selector, Settings};
+use crate::config::StartFrom;
 
 /// How long to wait for a client to tell its settings. Not every client does.
 const SETTINGS_WAIT: Duration = Duration::from_secs(5);
-/// A client that comes back sends its next heartbeat only after 30 s, so it is remembered for longer than that.
-const KEPT_FOR: Duration = Duration::from_secs(120);
-const MAX_CLIENTS: usize = 4096;
+/// A client that has lost its connection can take 33 s to come back.
+const DISCONNECTED_FOR: Duration = Duration::from_secs(45);
+const MAX_REGISTRATIONS: usize = 4096;
 
 pub(super) type ClientId = Arc<str>;
+pub(super) type ConnectionId = u64;
 
 #[derive(Default)]
 pub(super) struct Clients {
     /// Each with its client, once that is known.
-    connections: BTreeMap<u64, Option<ClientId>>,
-    all: BTreeMap<ClientId, Client>,
+    connections: BTreeMap<ConnectionId, Option<ClientId>>,
+    groups: BTreeMap<String, BTreeMap<ClientId, Registration>>,
 }
 
-#[derive(Default)]
-struct Client {
-    groups: BTreeMap<String, Registration>,
-    /// While it has no connection.
-    gone_since: Option<Instant>,
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Role {
+    /// It shares its group's messages with the other members.
+    Listener,
+    Broadcast,
+    Pull,
+}
+
+/// What a client says each time that it announces itself. The names are the broker's.
+#[derive(PartialEq)]
+pub(super) struct Subscription {
+    pub role: Role,
+    pub topics: BTreeMap<String, Selector>,
+    /// None for a time that it has yet to tell.
+    pub start: Option<StartFrom>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Presence {
+    Connected,
+    Disconnected(Instant),
+    /// It has shut down, or its program has ended.
+    Left(Instant),
 }
 
 /// One client as a consumer in one group.
 pub(super) struct Registration {
-    pub data: ConsumerData,
-    /// It has locked a queue.
-    pub is_orderly: bool,
+    pub subscription: Subscription,
     pub settings: Option<Settings>,
-    /// The request for its settings, and when that left.
-    asked: Option<(i32, Instant)>,
+    /// It has locked a queue.
+    pub has_locked: bool,
+    /// It has asked for a message.
+    pub has_pulled: bool,
+    /// Where it has been seen to start, if its subscription does not say.
+    pub seen_start: Option<StartFrom>,
+    pub since: Instant,
+    /// When it was first asked for its settings.
+    pub asked_at: Option<Instant>,
+    presence: Presence,
 }
 
 impl Registration {
-    /// Whether it has told all that it is going to.
+    /// Whether it has told all that it is going to. Some of that shows only as it takes its queues.
     pub fn is_known(&self, now: Instant) -> bool {
-        self.settings.is_some() || self.asked.is_some_and(|(_, at)| at + SETTINGS_WAIT <= now)
+        let has_told = self.settings.is_some() && self.has_pulled && !self.lacks_start();
+        has_told || (self.asked_at.is_some_and(|at| at + SETTINGS_WAIT <= now))
+    }
+
+    pub fn lacks_start(&self) -> bool {
+        self.subscription.start.or(self.seen_start).is_none()
+    }
+
+    pub fn is_listener(&self) -> bool {
+        self.subscription.role == Role::Listener
+    }
+
+    pub fn is_connected(&self) -> bool {
+        self.presence == Presence::Connected
+    }
+
+    pub fn has_left(&self) -> bool {
+        matches!(self.presence, Presence::Left(_))
+    }
+
+    pub fn is_orderly(&self) -> bool {
+        self.has_locked || self.settings.as_ref().is_some_and(|settings| settings.is_orderly == Some(true))
     }
 
     pub fn threads(&self) -> Option<usize> {
@@ -54,106 +101,114 @@ impl Registration {
 }
 
 impl Clients {
-    pub fn connect(&mut self, connection: u64) {
+    pub fn connect(&mut self, connection: ConnectionId) {
         self.connections.insert(connection, None);
     }
 
-    pub fn disconnect(&mut self, connection: u64) {
-        self.connections.remove(&connection);
+    pub fn disconnect(&mut self, connection: ConnectionId, now: Instant) {
+        let Some(Some(id)) = self.connections.remove(&connection) else { return };
+        if !self.connections.values().flatten().any(|other| *other == id) {
+            for registration in self.of_client(&id).filter(|one| one.is_connected()) {
+                registration.presence = Presence::Disconnected(now);
+            }
+        }
     }
 
     pub fn has_connections(&self) -> bool {
         !self.connections.is_empty()
     }
 
-    pub fn on(&self, connection: u64) -> Option<&ClientId> {
+    pub fn on(&self, connection: ConnectionId) -> Option<&ClientId> {
         self.connections.get(&connection)?.as_ref()
     }
 
-    pub fn identify(&mut self, connection: u64, id: &ClientId) {
-        if let Some(client) = self.connections.get_mut(&connection) {
-            client.get_or_insert_with(|| id.clone());
+    pub fn identify(&mut self, connection: ConnectionId, id: &ClientId) {
+        let Some(client @ None) = self.connections.get_mut(&connection) else { return };
+        *client = Some(id.clone());
+        for registration in self.of_client(id).filter(|one| !one.has_left()) {
+            registration.presence = Presence::Connected;
         }
     }
 
-    /// Takes a heartbeat. One that leaves the subscriptions out says that they have not changed.
-    pub fn register(&mut self, id: &ClientId, consumers: Vec<ConsumerData>, has_subscriptions: bool) {
-        if self.all.len() >= MAX_CLIENTS && !self.all.contains_key(id) || !has_subscriptions {
-            return;
+    fn of_client(&mut self, id: &str) -> impl Iterator<Item = &mut Registration> {
+        self.groups.values_mut().filter_map(move |members| members.get_mut(id))
+    }
+
+    /// Says whether that is news.
+    pub fn register(&mut self, id: &ClientId, group: &str, subscription: Subscription, now: Instant) -> bool {
+        if let Some(known) = self.get_mut(id, group).filter(|known| !known.has_left()) {
+            let is_news = known.subscription != subscription;
+            known.subscription = subscription;
+            known.presence = Presence::Connected;
+            return is_news;
         }
-        let client = self.all.entry(id.clone()).or_default();
-        let mut before = std::mem::take(&mut client.groups);
-        for data in consumers {
-            let registration = match before.remove(&data.group_name) {
-                Some(known) => Registration { data, ..known },
-                None => Registration { data, is_orderly: false, settings: None, asked: None },
-            };
-            client.groups.insert(registration.data.group_name.clone(), registration);
+        if self.groups.values().map(BTreeMap::len).sum::<usize>() >= MAX_REGISTRATIONS {
+            return false;
+        }
+        let registration = Registration {
+            subscription,
+            settings: None,
+            has_locked: false,
+            has_pulled: false,
+            seen_start: None,
+            since: now,
+            asked_at: None,
+            presence: Presence::Connected,
+        };
+        self.groups.entry(group.into()).or_default().insert(id.clone(), registration);
+        true
+    }
+
+    pub fn unregister(&mut self, id: &str, group: &str, now: Instant) {
+        if let Some(registration) = self.get_mut(id, group).filter(|known| !known.has_left()) {
+            registration.presence = Presence::Left(now);
+        }
+    }
+
+    pub fn unregister_all(&mut self, now: Instant) {
+        for registration in self.groups.values_mut().flat_map(BTreeMap::values_mut) {
+            registration.presence = Presence::Left(now);
         }
     }
 
     pub fn get(&self, id: &str, group: &str) -> Option<&Registration> {
-        self.all.get(id)?.groups.get(group)
+        self.groups.get(group)?.get(id)
     }
 
-    fn get_mut(&mut self, id: &str, group: &str) -> Option<&mut Registration> {
-        self.all.get_mut(id)?.groups.get_mut(group)
+    pub fn get_mut(&mut self, id: &str, group: &str) -> Option<&mut Registration> {
+        self.groups.get_mut(group)?.get_mut(id)
     }
 
-    pub fn note_lock(&mut self, id: &str, group: &str) {
-        self.get_mut(id, group).into_iter().for_each(|registration| registration.is_orderly = true);
+    pub fn groups(&self) -> impl Iterator<Item = &String> {
+        self.groups.keys()
     }
 
-    /// Says whether this request for its settings is needed.
-    pub fn begin_asking(&mut self, id: &str, group: &str, opaque: i32, now: Instant) -> bool {
-        let Some(registration) = self.get_mut(id, group).filter(|known| known.settings.is_none()) else {
-            return false;
-        };
-        registration.asked = Some((opaque, registration.asked.map_or(now, |(_, first)| first)));
-        true
+    /// The groups that this client has not left.
+    pub fn groups_of(&self, id: &str) -> Vec<String> {
+        let is_in = |group: &&String| self.get(id, group).is_some_and(|one| !one.has_left());
+        self.groups().filter(is_in).cloned().collect()
     }
 
-    pub fn learn(&mut self, opaque: i32, settings: Settings) {
-        let mut all = self.all.values_mut().flat_map(|client| client.groups.values_mut());
-        if let Some(registration) = all.find(|one| one.asked.is_some_and(|(asked, _)| asked == opaque)) {
-            registration.settings = Some(settings);
-        }
-    }
-
-    pub fn unregister(&mut self, id: &str, group: &str) {
-        self.all.get_mut(id).into_iter().for_each(|client| drop(client.groups.remove(group)));
-    }
-
-    /// For when the program has ended.
-    pub fn forget_clients_of(&mut self, group: &str, topic: &str) {
-        self.all.retain(|_, client| {
-            client.groups.get(group).is_none_or(|one| one.data.subscription(topic).is_none())
-        });
-    }
-
-    /// Those of the clients that are connected now.
-    pub fn registrations(&self) -> impl Iterator<Item = (&ClientId, &Registration)> {
-        let connected = self.connected();
-        let clients = self.all.iter().filter(move |(id, _)| connected.contains(id));
-        clients.flat_map(|(id, client)| client.groups.values().map(move |registration| (id, registration)))
-    }
-
-    fn connected(&self) -> BTreeSet<&ClientId> {
-        self.connections.values().flatten().collect()
+    /// With those that have gone, and are not yet forgotten.
+    pub fn members(&self, group: &str) -> impl Iterator<Item = (&ClientId, &Registration)> + Clone + use<'_> {
+        self.groups.get(group).into_iter().flatten()
     }
 
     /// Who asks on this connection. After a reconnect that is known only if the group has one client.
-    pub fn asker(&self, connection: u64, group: &str) -> Option<&ClientId> {
-        let mut in_group =
-            self.all.iter().filter(|(_, client)| client.groups.contains_key(group)).map(|(id, _)| id);
-        self.on(connection).or_else(|| in_group.next().filter(|_| in_group.next().is_none()))
+    pub fn asker(&self, connection: ConnectionId, group: &str) -> Option<&ClientId> {
+        let mut members = self.members(group).filter(|(_, one)| !one.has_left()).map(|(id, _)| id);
+        self.on(connection).or_else(|| members.next().filter(|_| members.next().is_none()))
     }
 
-    pub fn sweep(&mut self, now: Instant) {
-        let connected: BTreeSet<ClientId> = self.connected().into_iter().cloned().collect();
-        self.all.retain(|id, client| {
-            client.gone_since = (!connected.contains(id)).then(|| client.gone_since.unwrap_or(now));
-            client.gone_since.is_none_or(|since| now < since + KEPT_FOR)
+    /// `is_long_ago` says whether one that left at this time may be forgotten.
+    pub fn forget(&mut self, is_long_ago: impl Fn(Instant) -> bool, now: Instant) {
+        self.groups.retain(|_, members| {
+            members.retain(|_, one| match one.presence {
+                Presence::Connected => true,
+                Presence::Disconnected(since) => one.is_known(since) && now < since + DISCONNECTED_FOR,
+                Presence::Left(since) => one.is_known(since) && !is_long_ago(since),
+            });
+            !members.is_empty()
         });
     }
 }

@@ -1,102 +1,129 @@
-//! The gateway as a consumer's handler.
+//! A program's listeners as a consumer's handler: which client gets which messages, and how many it can take.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use tokio::sync::{oneshot, watch};
+use tokio_util::sync::CancellationToken;
 
-use super::agreement::{Expected, difference_of_topic};
-use super::clients::{ClientId, Registration};
-use super::queues::{Delivery, Ending, Work};
-use super::{Gateway, State};
+use super::clients::Registration;
+use super::program::union;
+use super::{Ending, Gateway, State};
+use crate::broker::rocketmq::wire::Stored;
 use crate::broker::rocketmq::wire::heartbeat::Selector;
-use crate::broker::rocketmq::wire::{Position, Stored};
-use crate::config::{self, StartFrom};
+use crate::config;
 use crate::error::{Error, Result};
 use crate::handler::{Attempt, Capacity, Handler};
 use crate::message::{Message, Outcome};
 use crate::sync::lock;
+use crate::text::printable;
 
-/// Holds a message's virtual offset, by which a copy that the client sends to the retry topic is recognised.
-pub(super) const DELIVERY_PROPERTY: &str = "__MQRUN_DELIVERY";
 /// A client reads frames of up to 16 MiB, so a larger batch goes in parts.
 const PART_BYTES: usize = 12 << 20;
-const FREE_QUEUE_WAIT: Duration = Duration::from_millis(100);
+const ROOM_WAIT: Duration = Duration::from_millis(100);
 
-struct GatewayListener {
+pub(super) struct Listener {
     gateway: Arc<Gateway>,
-    expected: Expected,
+    config: config::Consumer,
+    /// These two are as the broker has them. The topics are in the order of the consumer's.
+    group: String,
+    topics: Vec<String>,
     changes: tokio::sync::Mutex<watch::Receiver<()>>,
 }
 
-/// Messages of one job that go out together.
+/// Messages of one topic that go to one client together.
+pub(super) struct Job<'a> {
+    pub group: &'a str,
+    pub topic: &'a str,
+    pub messages: Vec<(&'a Message, Stored<'a>)>,
+    pub retries: RetryLimit,
+}
+
+/// Whether a message is dead once the listener's own limit on retries is spent.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum RetryLimit {
+    /// The file has one in its place.
+    Ignored,
+    Applies,
+    /// With an order, a client's default must not let later messages overtake.
+    AppliesIfChosen,
+}
+
 struct Part<'a> {
-    subscription: usize,
-    /// Each with its place in the job.
-    messages: Vec<(usize, Stored<'a>)>,
+    job: Job<'a>,
+    /// Of each message, in the batch.
+    places: Vec<usize>,
     bytes: usize,
 }
 
-impl Gateway {
-    pub fn listener(self: &Arc<Self>, name: &str, config: &config::Consumer) -> Arc<dyn Handler> {
-        self.make_room_for(config);
-        let group = self.full_name(&config.group);
-        let subscriptions = config
-            .topics
-            .iter()
-            .filter_map(|topic| self.subscription(&group, &self.full_name(topic)))
-            .collect();
-        let expected = Expected {
-            name: name.into(),
-            config: config.clone(),
-            group,
-            subscriptions,
-            selector: Selector::of(config),
-        };
-        Arc::new(GatewayListener {
-            gateway: self.clone(),
-            expected,
-            changes: self.changes.subscribe().into(),
-        })
+fn takes(client: &Registration, topic: &str, message: &Message) -> bool {
+    match client.subscription.topics.get(topic) {
+        Some(Selector::Tags(tags)) => tags.is_empty() || message.tag().is_some_and(|tag| tags.contains(tag)),
+        Some(Selector::Sql(_)) => true,
+        None => false,
     }
 }
 
-impl GatewayListener {
-    /// A part has one topic, as a program may have another listener for each. A message that must not go out gets its outcome here.
-    fn split<'a>(&self, messages: &'a [Message], outcomes: &mut [Outcome]) -> Vec<Part<'a>> {
-        let (Expected { config, subscriptions, .. }, mut parts) = (&self.expected, Vec::<Part>::new());
-        let is_one_by_one = messages.len() > 1 && {
-            let state = lock(&self.gateway.state);
-            let mut own =
-                state.clients.registrations().filter(|(_, one)| one.data.group_name == self.expected.group);
-            own.any(|(_, registration)| !self.takes_lists(registration))
+impl Listener {
+    pub fn new(gateway: Arc<Gateway>, config: &config::Consumer) -> Self {
+        let (group, topics) = {
+            let program = &lock(&gateway.state).program;
+            (
+                program.full_name(&config.group),
+                config.topics.iter().map(|topic| program.full_name(topic)).collect(),
+            )
         };
-        for (index, message) in messages.iter().enumerate() {
+        Self { changes: gateway.changes.subscribe().into(), config: config.clone(), group, topics, gateway }
+    }
+
+    fn retry_limit(&self) -> RetryLimit {
+        match self.config.listener().is_some_and(|listener| listener.chooses_retries) {
+            false => RetryLimit::Ignored,
+            true if self.config.keeps_order() => RetryLimit::AppliesIfChosen,
+            true => RetryLimit::Applies,
+        }
+    }
+
+    /// A part has one topic, and the same clients take each of its messages. One that must not go out gets its outcome here.
+    fn split<'a>(&'a self, messages: &'a [Message], outcomes: &mut [Outcome]) -> Vec<Part<'a>> {
+        let state = lock(&self.gateway.state);
+        let clients = state.program.listeners_of(&self.group);
+        let mut parts = Vec::<Part>::new();
+        for (place, message) in messages.iter().enumerate() {
             let Some(Ok(stored)) = message.content.stored.as_deref().map(Stored::read) else {
-                outcomes[index] = Outcome::dead("mqrun does not have it as the broker stored it");
+                outcomes[place] = Outcome::dead("mqrun does not have it as the broker stored it");
                 continue;
             };
-            // Only a retry can come to this. In a batch, the client would drop it unnoticed.
-            if !config.tags.admit(message.tag()) {
-                outcomes[index] = Outcome::retry("the listener no longer subscribes to its tag");
+            // Only a retry can come to this, and another member may take it.
+            if !self.config.tags.admit(message.tag()) {
+                outcomes[place] = Outcome::retry("the listener no longer subscribes to its tag");
                 continue;
             }
-            let is_own = |own: &&usize| {
-                self.gateway.subscriptions[**own].topic == self.gateway.full_name(message.topic())
+            let number = self.config.topics.iter().position(|topic| topic == message.topic());
+            let topic = &self.topics[number.unwrap_or(0)];
+            let bytes = stored.frame.len();
+            let fits = |part: &&mut Part| {
+                let goes_alike = |client| match takes(client, topic, message) {
+                    true => takes(client, topic, part.job.messages[0].0) && self.takes_lists(client),
+                    false => !takes(client, topic, part.job.messages[0].0),
+                };
+                part.job.topic == topic && part.bytes + bytes <= PART_BYTES && clients.clone().all(goes_alike)
             };
-            let subscription = match subscriptions[..] {
-                [only] => only,
-                _ => *subscriptions.iter().find(is_own).unwrap_or(&subscriptions[0]),
-            };
-            let size = stored.frame.len();
-            match parts.iter_mut().rfind(|part| part.subscription == subscription) {
-                Some(part) if !is_one_by_one && part.bytes + size <= PART_BYTES => {
-                    part.bytes += size;
-                    part.messages.push((index, stored));
+            let open = if self.config.keeps_order() { 1 } else { parts.len() };
+            match parts.iter_mut().rev().take(open).find(fits) {
+                Some(part) => {
+                    part.bytes += bytes;
+                    part.places.push(place);
+                    part.job.messages.push((message, stored));
                 }
-                _ => parts.push(Part { subscription, messages: vec![(index, stored)], bytes: size }),
+                None => {
+                    let messages = vec![(message, stored)];
+                    let job = Job { group: &self.group, topic, messages, retries: self.retry_limit() };
+                    parts.push(Part { job, places: vec![place], bytes });
+                }
             }
         }
         parts
@@ -104,75 +131,52 @@ impl GatewayListener {
 
     /// The Go client does not tell its batch size, and splits a longer list. It then runs the pieces at once or, if it is
     /// orderly, commits past one that has failed.
-    fn takes_lists(&self, registration: &Registration) -> bool {
-        registration.batch_size().is_some() || !self.expected.config.keeps_order()
+    fn takes_lists(&self, client: &Registration) -> bool {
+        client.batch_size().is_some() || !self.config.keeps_order()
     }
 
-    /// Whether this client agrees with the file, and has a thread free.
-    fn may_take(&self, state: &State, client: &ClientId, part: &Part, now: Instant) -> bool {
-        let (group, topic) = (&self.expected.group, &self.gateway.subscriptions[part.subscription].topic);
-        let Some(registration) = state.clients.get(client, group) else { return false };
-        let of_group = self.gateway.subscriptions.iter().enumerate().filter(|(_, one)| one.group == *group);
-        let running: usize = of_group.map(|(index, _)| state.queues.running(index, client)).sum();
-        let agrees = |read| difference_of_topic(&self.expected, registration, read).is_none();
-        registration.is_known(now)
-            && (part.messages.len() == 1 || self.takes_lists(registration))
-            && registration.data.other_kind().is_none()
-            && registration.threads().is_none_or(|threads| running < threads)
-            && registration.data.subscription(topic).is_some_and(agrees)
+    /// False for one that has changed since this consumer was made. Another is then about to replace this.
+    fn suits(&self, client: &Registration, now: Instant) -> bool {
+        client.is_listener()
+            && client.is_connected()
+            && client.is_known(now)
+            && (self.config.keeps_order() || !client.is_orderly())
+            && client.batch_size().is_none_or(|most| self.config.batch_size() <= most)
     }
 
-    /// None if no queue is free.
-    fn hand_out(&self, part: &Part, job: &[Message]) -> Option<oneshot::Receiver<Ending>> {
-        let (state, now) = (&mut *lock(&self.gateway.state), Instant::now());
-        let topic = &self.gateway.subscriptions[part.subscription].topic;
-        let (free, queue) =
-            state.queues.find_free(part.subscription, |client| self.may_take(state, client, part, now))?;
-        let (registration, number) =
-            (state.clients.get(queue.client.as_ref()?, &self.expected.group)?, queue.number);
-
-        let messages = part.messages.iter().map(|(index, _)| job[*index].clone()).collect();
-        let (delivery, ending) = Delivery::new(messages, registration.is_orderly, now);
-
-        state.queues.deliver(free, delivery, |offsets| {
-            let mut body = Vec::with_capacity(part.bytes + 128 * offsets.len());
-            for ((index, stored), offset) in part.messages.iter().zip(offsets) {
-                let (message, mark) = (&job[*index], offset.to_string());
-                let position =
-                    Position { host: self.gateway.address, topic, queue: number as i32, offset: *offset };
-                // Without one, the client would make an id from the virtual position.
-                let id = (!stored.properties().any(|(name, _)| name == "UNIQ_KEY"))
-                    .then(|| ("UNIQ_KEY", message.id()));
-                let more: Vec<_> = id.into_iter().chain([(DELIVERY_PROPERTY, mark.as_str())]).collect();
-                stored.write_at(
-                    &position,
-                    message.attempt().saturating_sub(1).min(i32::MAX as u32) as i32,
-                    &more,
-                    &mut body,
-                );
-            }
-            body
-        });
-        Some(ending)
+    /// None if no client has room for it.
+    fn hand_out(&self, job: &Job) -> Option<oneshot::Receiver<Ending>> {
+        self.gateway.act(|state, now| {
+            let may_take = |client: &Registration, running: usize| {
+                self.suits(client, now)
+                    && client.threads().is_none_or(|threads| running < threads)
+                    && (job.messages.len() == 1 || self.takes_lists(client))
+                    && job.messages.iter().all(|(message, _)| takes(client, job.topic, message))
+            };
+            let id = state.remoting.deliver(&state.program, job, may_take, now)?;
+            let (ended, ending) = oneshot::channel();
+            state.jobs.insert(id, ended);
+            Some(ending)
+        })
     }
 
-    async fn run_part(&self, part: &Part<'_>, job: &[Message]) -> Ending {
+    async fn run_part(&self, job: &Job<'_>) -> Ending {
         let freed = self.gateway.freed.notified();
-        match self.hand_out(part, job) {
+        match self.hand_out(job) {
             Some(ending) => ending.await.unwrap_or(Ending::Lost("the gateway has closed")),
             None => {
-                drop(tokio::time::timeout(FREE_QUEUE_WAIT, freed).await);
+                drop(tokio::time::timeout(ROOM_WAIT, freed).await);
                 Ending::Missed
             }
         }
     }
 
-    async fn run(&self, job: &[Message]) -> Attempt {
-        let mut outcomes =
-            vec![Outcome::retry("an earlier message of its batch failed, so it did not run"); job.len()];
-        for (count, part) in self.split(job, &mut outcomes).iter().enumerate() {
+    async fn run(&self, messages: &[Message]) -> Attempt {
+        let unrun = Outcome::retry("an earlier message of its batch failed, so it did not run");
+        let mut outcomes = vec![unrun; messages.len()];
+        for (count, part) in self.split(messages, &mut outcomes).iter().enumerate() {
             let results = loop {
-                match self.run_part(part, job).await {
+                match self.run_part(&part.job).await {
                     Ending::Outcomes(results) => break results,
                     // The dispatcher decides anew whether it may start.
                     Ending::Missed if count == 0 => return Attempt::Missed,
@@ -184,8 +188,10 @@ impl GatewayListener {
                 }
             };
             let has_failure = results.iter().any(|outcome| matches!(outcome, Outcome::Retry { .. }));
-            part.messages.iter().zip(results).for_each(|((index, _), outcome)| outcomes[*index] = outcome);
-            if has_failure && self.expected.config.keeps_order() {
+            for (place, outcome) in part.places.iter().zip(results) {
+                outcomes[*place] = outcome;
+            }
+            if has_failure && self.config.keeps_order() {
                 break;
             }
         }
@@ -193,53 +199,48 @@ impl GatewayListener {
     }
 
     fn lost(&self, why: &str) -> Attempt {
-        match self.expected.config.keeps_order() {
+        match self.config.keeps_order() {
             // A suspect runs alone, and an orderly listener could retry it for ever with all else waiting.
             true => Attempt::Done(Outcome::unreachable(why)),
             false => Attempt::Crashed { error: why.into(), is_down: true },
         }
     }
 
-    /// How many virtual queues of this subscription can be used, and whose they are.
-    fn usable(&self, state: &State, subscription: usize, now: Instant) -> Result<Vec<ClientId>> {
-        let (Expected { group, config, .. }, mut clients) = (&self.expected, Vec::new());
-        let (topic, mut is_pulled) = (&self.gateway.subscriptions[subscription].topic, false);
-        for queue in state.queues.of(subscription).filter(|queue| queue.is_pulling(now)) {
-            let is_known = |id: &&ClientId| state.clients.get(id, group).is_some_and(|one| one.is_known(now));
-            let Some(client) = queue.client.as_ref().filter(is_known) else { continue };
-            is_pulled = true;
-            match queue.work {
-                Work::Foreign if config.keeps_order() => {
-                    return Err(Error::failed(
-                        "the listener is still running a message from before it last connected",
-                    ));
-                }
-                Work::Foreign => {}
-                _ => clients.push(client.clone()),
+    /// The clients that ask for messages now, each with how many jobs it can have at once.
+    fn pulling<'a>(&self, state: &'a State, now: Instant) -> Result<Vec<(&'a Registration, usize)>> {
+        let mut pulling = Vec::new();
+        for (id, client) in state.program.clients.members(&self.group) {
+            let is_reader = self.topics.iter().any(|topic| client.subscription.topics.contains_key(topic));
+            let credit = state.remoting.credit(&self.group, id, now);
+            if !is_reader || !self.suits(client, now) || credit.places + credit.foreign == 0 {
+                continue;
             }
+            if credit.foreign > 0 && self.config.keeps_order() {
+                return Err(Error::failed(
+                    "the listener is still running a message from before it last connected",
+                ));
+            }
+            pulling.push((client, credit.places.min(client.threads().unwrap_or(usize::MAX))));
         }
-        if is_pulled {
-            Ok(clients)
-        } else {
-            Err(Error::failed(format!("the listener of group {group} is not pulling {topic}")))
-        }
+        Ok(pulling)
     }
 }
 
-impl Handler for GatewayListener {
+impl Handler for Listener {
     fn attempt<'a>(
         &'a self,
         _: usize,
         messages: &'a [Message],
-        interrupt: &'a tokio_util::sync::CancellationToken,
+        interrupt: &'a CancellationToken,
     ) -> BoxFuture<'a, Attempt> {
         async {
-            let mut delivery = std::pin::pin!(self.run(messages));
-            if let Some(attempt) = interrupt.run_until_cancelled(&mut delivery).await {
-                return attempt;
+            let mut delivery = pin!(self.run(messages));
+            tokio::select! {
+                biased;
+                attempt = &mut delivery => return attempt,
+                () = interrupt.cancelled() => {}
             }
-            let id = crate::text::printable(messages[0].id());
-            tracing::warn!(%id, "its time is up, but a listener cannot be cut off");
+            tracing::warn!(id = %printable(messages[0].id()), "its time is up, but a listener cannot be cut off");
             delivery.await
         }
         .boxed()
@@ -250,20 +251,22 @@ impl Handler for GatewayListener {
     }
 
     fn capacity(&self) -> Result<Capacity> {
-        let (state, now) = (&*lock(&self.gateway.state), Instant::now());
-        if let Some(difference) = self.gateway.difference(&self.expected, &state.clients) {
-            return Err(Error::failed(difference));
+        let state = &*lock(&self.gateway.state);
+        let pulling = self.pulling(state, Instant::now())?;
+        let own = Some(Selector::of(&self.config));
+        let group = &self.config.group;
+        for topic in &self.topics {
+            // To go on would skip what a listener has begun to take.
+            if union(state.program.listeners_of(&self.group), topic) != own {
+                return Err(Error::failed(format!(
+                    "the listeners of group {group} are changing what they take"
+                )));
+            }
+            if union(pulling.iter().map(|(client, _)| *client), topic) != own {
+                return Err(Error::failed(format!("a listener of group {group} is not pulling {topic}")));
+            }
         }
-        let mut clients = Vec::new();
-        for subscription in &self.expected.subscriptions {
-            clients.extend(self.usable(state, *subscription, now)?);
-        }
-        clients.sort_unstable();
-        let jobs = |queues: &[ClientId]| {
-            let threads = state.clients.get(&queues[0], &self.expected.group).and_then(|one| one.threads());
-            threads.unwrap_or(usize::MAX).min(queues.len())
-        };
-        Ok(Capacity::Jobs(clients.chunk_by(ClientId::eq).map(jobs).sum()))
+        Ok(Capacity::Jobs(pulling.iter().map(|(_, jobs)| jobs).sum::<usize>().min(self.config.concurrency)))
     }
 
     fn changed(&self) -> BoxFuture<'_, ()> {
@@ -271,34 +274,19 @@ impl Handler for GatewayListener {
         async { drop(self.changes.lock().await.changed().await) }.boxed()
     }
 
-    fn start_from(&self) -> Option<StartFrom> {
-        self.expected.config.listener().filter(|listener| listener.chooses_start)?;
-        let state = lock(&self.gateway.state);
-        let mut own = state
-            .clients
-            .registrations()
-            .filter(|(_, one)| one.data.group_name == self.expected.group)
-            .peekable();
-        own.peek()?;
-        let skips_old = own.all(|(_, one)| one.data.consume_from_where != "CONSUME_FROM_FIRST_OFFSET");
-        skips_old.then_some(StartFrom::LastUnlessRecent)
-    }
-
     fn warning(&self) -> Option<String> {
-        let (state, timeout) = (lock(&self.gateway.state), self.expected.config.timeout);
-        let queues =
-            self.expected.subscriptions.iter().flat_map(|subscription| state.queues.of(*subscription));
-        let deliveries =
-            queues.filter_map(
-                |queue| if let Work::Delivery(delivery) = &queue.work { Some(delivery) } else { None },
-            );
-        let oldest = deliveries
-            .min_by_key(|delivery| delivery.began)
-            .filter(|oldest| oldest.began.elapsed() > timeout.0)?;
-        let id = crate::text::printable(oldest.messages[0].id());
+        let state = lock(&self.gateway.state);
+        let timeout = self.config.timeout;
+        let own = state
+            .remoting
+            .running(&self.group)
+            .filter(|(_, first)| self.config.topics.iter().any(|topic| topic == first.topic()));
+        let (_, oldest) =
+            own.min_by_key(|(began, _)| *began).filter(|(began, _)| began.elapsed() > timeout.0)?;
         Some(format!(
-            "the listener has had {id:.100} for longer than the `timeout` of {timeout}, and cannot be cut off; an orderly \
-             one may also have returned without a commit"
+            "the listener has had {:.100} for longer than the `timeout` of {timeout}, and cannot be cut off; an orderly \
+             one may also have returned without a commit",
+            printable(oldest.id())
         ))
     }
 }

@@ -1,146 +1,179 @@
-//! Poses as a RocketMQ cluster, on loopback, to programs that keep their stock client.
+//! Poses as a RocketMQ cluster, on loopback, to one program that keeps its stock client.
 //!
-//! A supervised topic appears as virtual queues on a broker of the gateway's own, which `listener` fills and
-//! `queues` watches. All else is passed on to the real servers. The gateway is no member of any group.
+//! The core learns the program's listeners and gives them jobs, and `remoting` speaks the protocol. Both are state
+//! machines, whose effects this file carries out. The gateway is no member of any group.
 
-mod access;
-mod agreement;
+mod bypass;
 mod clients;
-mod connection;
 mod link;
 mod listener;
-mod pace;
-mod peer;
-mod ports;
-mod queues;
-mod requests;
-mod route;
-mod upstream;
+mod program;
+mod remoting;
 
 use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddrV4};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use tokio::sync::{Notify, Semaphore, watch};
-use tracing::{Instrument, info};
+use tokio::sync::{Notify, mpsc, oneshot, watch};
+use tracing::{Instrument, info, warn};
 
-use crate::broker::rocketmq::full_name;
 use crate::broker::rocketmq::wire::NameServers;
 use crate::config;
 use crate::error::Result;
+use crate::message::Outcome;
 use crate::problems::Problems;
+use crate::resource::GatewayLink;
 use crate::sync::lock;
-use clients::Clients;
-use queues::Queues;
+use crate::text::printable;
+use clients::ConnectionId;
+use program::Program;
+use remoting::{Outgoing, Ports, Remoting, Sockets};
 
-const MAX_CONNECTIONS: usize = 1024;
 /// How often to look for clients and queues that have gone silent.
 const SWEEP_EVERY: Duration = Duration::from_secs(1);
+/// The same while listeners are arriving, since some of them wait for the last.
+const ARRIVAL_SWEEP: Duration = Duration::from_millis(50);
 
 pub(crate) struct Gateway {
     broker: Arc<config::RocketMq>,
     /// Of both its name server and its own broker.
     address: SocketAddrV4,
-    /// Other modules name a subscription by its place here.
-    subscriptions: Vec<Supervised>,
     name_servers: NameServers,
     state: Mutex<State>,
-    routes: Mutex<route::Routes>,
-    /// For each real broker's address, the port that stands for it.
-    ports: Mutex<BTreeMap<String, u16>>,
-    connections: Arc<Semaphore>,
+    ports: Ports,
+    bypass: bypass::Watch,
     problems: Problems,
-    /// Notified when a pull must be answered sooner than was planned.
+    /// Notified when something is due sooner than was planned.
     timer: Notify,
-    /// Notified when a virtual queue can take a message.
+    /// Notified when a client has room for a job.
     freed: Notify,
     /// Sent when what a listener can take may have changed.
     changes: watch::Sender<()>,
-}
-
-/// One topic of one group that the file gives to a listener. The names are the broker's.
-struct Supervised {
-    group: String,
-    topic: String,
-    resource: String,
+    /// Notified when the program's listeners are others than they were.
+    discoveries: Arc<Notify>,
 }
 
 struct State {
-    clients: Clients,
-    queues: Queues,
+    program: Program,
+    remoting: Remoting,
+    /// A connection reads no request while it writes, so what waits here is bounded by what it has asked.
+    connections: BTreeMap<ConnectionId, mpsc::UnboundedSender<Outgoing>>,
+    jobs: BTreeMap<JobId, oneshot::Sender<Ending>>,
+    wake_at: Instant,
+}
+
+type JobId = u64;
+
+#[derive(Debug, PartialEq)]
+enum Ending {
+    Outcomes(Vec<Outcome>),
+    /// The client never got it.
+    Missed,
+    /// Nobody will say what became of it.
+    Lost(&'static str),
 }
 
 impl Gateway {
-    /// The consumers are those of this broker that have a listener.
-    pub fn open(broker: &config::RocketMq, consumers: &[&config::Consumer]) -> Result<Arc<Self>> {
-        let (prefix, mut subscriptions) = (broker.prefix(), Vec::new());
-        for (consumer, listener) in consumers.iter().filter_map(|one| Some((one, one.listener()?))) {
-            subscriptions.extend(consumer.topics.iter().map(|topic| Supervised {
-                group: full_name(&prefix, &consumer.group),
-                topic: full_name(&prefix, topic),
-                resource: listener.resource.clone(),
-            }));
-        }
-        let (sockets, broker) = (ports::Sockets::bind(broker.gateway_port)?, Arc::new(broker.clone()));
+    /// `discoveries` is notified when [`GatewayLink::listeners`] has changed.
+    pub fn open(
+        broker: &config::RocketMq,
+        resource: &config::Resource,
+        discoveries: Arc<Notify>,
+    ) -> Result<Arc<dyn GatewayLink>> {
+        let sockets = Sockets::bind(broker.gateway_port)?;
+        let address = SocketAddrV4::new(Ipv4Addr::LOCALHOST, sockets.port);
+        let broker = Arc::new(broker.clone());
+        let state = State {
+            program: Program::new(broker.prefix(), &resource.pass_through),
+            remoting: Remoting::new(address),
+            connections: BTreeMap::new(),
+            jobs: BTreeMap::new(),
+            wake_at: Instant::now(),
+        };
         let gateway = Arc::new(Self {
-            address: SocketAddrV4::new(Ipv4Addr::LOCALHOST, sockets.port),
+            address,
             name_servers: NameServers::new(&broker),
-            state: Mutex::new(State {
-                clients: Clients::default(),
-                queues: Queues::new(subscriptions.len()),
-            }),
-            routes: Mutex::default(),
-            ports: Mutex::default(),
-            connections: Arc::new(Semaphore::new(MAX_CONNECTIONS)),
+            state: state.into(),
+            ports: Ports::default(),
+            bypass: bypass::Watch::default(),
             problems: Problems::default(),
             timer: Notify::new(),
             freed: Notify::new(),
             changes: watch::Sender::new(()),
+            discoveries,
             broker,
-            subscriptions,
         });
-        consumers.iter().for_each(|consumer| gateway.make_room_for(consumer));
-        info!("the gateway listens on {}", gateway.address);
+        info!("the gateway listens on {address}");
         let _span = tracing::info_span!("gateway").entered();
         sockets.serve(&gateway, None);
         crate::tasks::spawn(gateway.clone().keep_time().in_current_span());
-        Ok(gateway)
+        crate::tasks::spawn(gateway.clone().watch_for_bypass().in_current_span());
+        Ok(Arc::new(link::Link { gateway, has_probe: resource.ready.is_some() }))
     }
 
-    fn full_name(&self, name: &str) -> String {
-        full_name(&self.broker.prefix(), name)
-    }
+    /// Takes a step of the state machines, and carries out what follows from it.
+    fn act<T>(&self, step: impl FnOnce(&mut State, Instant) -> T) -> T {
+        let state = &mut *lock(&self.state);
+        let now = Instant::now();
+        let result = step(state, now);
 
-    fn supervises_group(&self, group: &str) -> bool {
-        self.subscriptions.iter().any(|one| one.group == group)
-    }
-
-    fn supervises_topic(&self, topic: &str) -> bool {
-        self.subscriptions.iter().any(|one| one.topic == topic)
-    }
-
-    fn subscription(&self, group: &str, topic: &str) -> Option<usize> {
-        self.subscriptions.iter().position(|one| one.group == group && one.topic == topic)
-    }
-
-    fn note_change(&self) {
-        self.changes.send_replace(());
+        let effects = std::mem::take(&mut state.remoting.effects);
+        for (connection, outgoing) in effects.sends {
+            // A client whose connection has closed asks again.
+            if let Some(sender) = state.connections.get(&connection) {
+                drop(sender.send(outgoing));
+            }
+        }
+        for (job, ending) in effects.endings {
+            // Nobody waits for it once mqrun is exiting.
+            if let Some(waiter) = state.jobs.remove(&job) {
+                drop(waiter.send(ending));
+            }
+        }
+        let news = std::mem::take(&mut state.program.news);
+        for (group, why) in news.passing {
+            warn!(
+                "group {:.200} passes through, and is not supervised: {}",
+                printable(&group),
+                printable(&why)
+            );
+        }
+        if news.has_other_listeners {
+            self.discoveries.notify_one();
+        }
+        if effects.has_news || news.has_other_clients {
+            self.changes.send_replace(());
+        }
+        if effects.has_room {
+            self.freed.notify_waiters();
+        }
+        let for_arrivals = state.program.is_arriving(now).then(|| now + ARRIVAL_SWEEP);
+        if let Some(sooner) =
+            effects.wake_at.into_iter().chain(for_arrivals).min().filter(|at| *at < state.wake_at)
+        {
+            state.wake_at = sooner;
+            self.timer.notify_one();
+        }
+        result
     }
 
     async fn keep_time(self: Arc<Self>) {
-        let mut sweep_at = Instant::now();
+        let mut swept_at = Instant::now();
+        let mut was_arriving = false;
         loop {
-            let wake_at = {
-                let (state, now) = (&mut *lock(&self.state), Instant::now());
-                if sweep_at <= now {
-                    state.queues.sweep(now);
-                    state.clients.sweep(now);
-                    self.note_change();
-                    sweep_at = now + SWEEP_EVERY;
+            let wake_at = self.act(|state, now| {
+                let is_arriving = state.program.is_arriving(now);
+                let interval = if is_arriving || was_arriving { ARRIVAL_SWEEP } else { SWEEP_EVERY };
+                if swept_at + interval <= now {
+                    state.remoting.sweep(&mut state.program, now);
+                    swept_at = now;
+                    was_arriving = is_arriving;
                 }
-                state.queues.answer_due_pulls(now, sweep_at)
-            };
+                let due = state.remoting.answer_due(&state.program, now);
+                state.wake_at = due.map_or(swept_at + interval, |due| due.min(swept_at + interval));
+                state.wake_at
+            });
             tokio::select! {
                 () = tokio::time::sleep_until(wake_at.into()) => {}
                 () = self.timer.notified() => {}

@@ -13,7 +13,6 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use tokio_util::sync::CancellationToken;
 
-use crate::config::StartFrom;
 use crate::error::Result;
 use crate::message::{Message, Outcome};
 pub(crate) use exec::Exec;
@@ -133,11 +132,6 @@ pub(crate) trait Handler: Send + Sync {
 
     fn ready(&self) -> BoxFuture<'_, Result<()>> {
         std::future::ready(Ok(())).boxed()
-    }
-
-    /// Where a new group starts, if the handler has a say in that.
-    fn start_from(&self) -> Option<StartFrom> {
-        None
     }
 
     fn warning(&self) -> Option<String> {

@@ -156,7 +156,11 @@ impl Lifecycle {
 
     pub fn result(&self) -> Result<()> {
         let problems = lock(&self.problems);
-        let Some(gravest) = problems.iter().min_by_key(|problem| problem.exit_code()) else { return Ok(()) };
+        let Some(gravest) =
+            problems.iter().min_by_key(|problem| (!problem.has_status(), problem.exit_code()))
+        else {
+            return Ok(());
+        };
         Err(gravest.clone().reworded(problems.iter().map(Error::to_string).collect::<Vec<_>>().join("; ")))
     }
 }

@@ -22,4 +22,7 @@ pub(crate) enum Depth {
 
 pub(crate) trait Observed: Send + Sync {
     fn status(&self, depth: Depth) -> BoxFuture<'_, Status>;
+
+    /// The deploy gate. The error says what is missing.
+    fn gate(&self) -> BoxFuture<'_, crate::error::Result<()>>;
 }

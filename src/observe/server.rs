@@ -1,4 +1,4 @@
-//! /metrics, /healthz and /readyz. Nothing here changes anything.
+//! /metrics, /healthz, /readyz and /startupz. Nothing here changes anything.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -69,8 +69,12 @@ impl Pages {
             }
             "/healthz" => (StatusCode::OK, "ok\n".into()),
             "/readyz" => self.readiness().await,
+            "/startupz" => match self.observed.gate().await {
+                Ok(()) => (StatusCode::OK, "ready\n".into()),
+                Err(why) => (StatusCode::SERVICE_UNAVAILABLE, format!("{why}\n")),
+            },
             "/metrics" => self.scrape().await,
-            _ => (StatusCode::NOT_FOUND, "there are /metrics, /healthz and /readyz\n".into()),
+            _ => (StatusCode::NOT_FOUND, "there are /metrics, /healthz, /readyz and /startupz\n".into()),
         };
         let mut response = Response::new(text);
         *response.status_mut() = status;
@@ -86,6 +90,7 @@ impl Pages {
                 StatusCode::SERVICE_UNAVAILABLE,
                 format!("consumer {} has not found {}\n", one.name, one.topic),
             ),
+            None if status.awaits_listeners => (StatusCode::SERVICE_UNAVAILABLE, "starting\n".into()),
             None if status.mq_run == 1 => (StatusCode::OK, "ready\n".into()),
             None => (StatusCode::SERVICE_UNAVAILABLE, format!("{}\n", status.phase.name())),
             Some(hold) => {

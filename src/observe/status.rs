@@ -21,6 +21,11 @@ pub(crate) struct Status {
     pub resources: Vec<ResourceStatus>,
     pub consumers: Vec<ConsumerStatus>,
     pub outboxes: Vec<OutboxStatus>,
+    /// The file's entries for listeners that the program does not have now.
+    pub unused_entries: Vec<String>,
+    /// It has a gateway, and has not yet passed the deploy gate.
+    #[serde(skip)]
+    pub awaits_listeners: bool,
     #[serde(skip)]
     pub is_forced: bool,
     /// The handlers that the stop has cut off.

@@ -27,7 +27,7 @@ pub(crate) use linux::{raise_file_limit, release_memory, unread_bytes};
 pub(crate) use output::{Lines, Log};
 pub(crate) use program::{find_likely_program, find_program, strict};
 #[cfg(feature = "rocketmq")]
-pub(crate) use sockets::{Socket, sockets};
+pub(crate) use sockets::{Socket, connections_of, sockets};
 pub(crate) use table::{reap_orphans, resident_bytes};
 
 /// systemd means these for mqrun alone.
@@ -49,6 +49,8 @@ pub(crate) enum Pipes {
     Both,
     /// No input, and output is dropped but for its last line: for probes, which run all the time.
     Quiet,
+    /// None, and it has mqrun's own streams.
+    Inherited,
 }
 
 pub(crate) struct Child {
@@ -83,6 +85,13 @@ impl Child {
         });
         command.stdout(if pipes == Pipes::Both { Stdio::piped() } else { writer.try_clone()?.into() });
         command.stderr(writer);
+        if pipes == Pipes::Inherited {
+            command.stdout(Stdio::inherit()).stderr(Stdio::inherit());
+            // Outside the terminal's process group, a read would suspend it.
+            if !io::IsTerminal::is_terminal(&io::stdin()) {
+                command.stdin(Stdio::inherit());
+            }
+        }
         linux::start_clean(&mut command, on_orphaned);
         let output = tokio::net::unix::pipe::Receiver::from_owned_fd(reader.into())?;
 

@@ -1,29 +1,55 @@
-//! What a resource needs of the gateway, if its program has listeners that mqrun supervises.
+//! The gateway of a resource whose program has listeners that mqrun supervises.
 
-use std::time::Duration;
+use std::collections::BTreeMap;
+use std::sync::Arc;
 
-/// Spring reads the last as `rocketmq.name-server`, and the plain clients read the second.
-pub(super) const VARIABLES: [&str; 3] = ["MQRUN_GATEWAY", "NAMESRV_ADDR", "ROCKETMQ_NAMESERVER"];
+use futures_util::future::BoxFuture;
+use nix::unistd::Pid;
+
+use crate::config::{self, GATEWAY_REFERENCE, GATEWAY_VARIABLE, Guidance, Listeners, NAME_SERVER_VARIABLES};
+use crate::error::Result;
+use crate::handler::Handler;
 
 pub(crate) trait GatewayLink: Send + Sync {
     fn address(&self) -> String;
 
-    /// What is missing, until each of the program's listeners has connected.
-    fn absence(&self) -> Option<String>;
+    /// Those that the program has now.
+    fn listeners(&self) -> Listeners;
+
+    fn guide(&self, guidance: Guidance);
+
+    /// For a consumer that was made of one of them.
+    fn handler(&self, config: &config::Consumer) -> Arc<dyn Handler>;
+
+    /// What is missing, until all the program's listeners can be taken as known.
+    fn absence(&self) -> Option<&'static str>;
+
+    /// What to change, if the program went round the gateway at the last look.
+    fn bypass(&self) -> Option<String>;
+
+    fn look_for_bypass(&self) -> BoxFuture<'_, Result<()>>;
 
     fn has_disconnected(&self) -> bool;
+
+    fn program_started(&self, process_group: Pid);
 
     /// Ends what its listeners had.
     fn program_ended(&self);
 
-    /// The groups that pass through.
-    fn unsupervised(&self) -> Vec<String>;
+    /// The groups that pass through, each with the reason.
+    fn passing(&self) -> BTreeMap<String, String>;
 
     fn problems(&self) -> Vec<String>;
 }
 
-pub(super) async fn until(condition: impl Fn() -> bool) {
-    while !condition() {
-        tokio::time::sleep(Duration::from_millis(20)).await;
+/// Gives the gateway's address to a resource's commands.
+pub(super) fn introduce(resource: &mut config::Resource, address: &str) {
+    let words =
+        [&mut resource.command, &mut resource.start].into_iter().flatten().flat_map(|words| &mut words.0);
+    for value in resource.env.values_mut().chain(words) {
+        *value = value.replace(GATEWAY_REFERENCE, address);
+    }
+    for variable in NAME_SERVER_VARIABLES.into_iter().chain([GATEWAY_VARIABLE]) {
+        resource.env.insert(variable.into(), address.into());
     }
 }

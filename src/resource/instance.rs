@@ -1,12 +1,15 @@
 //! Starts and stops one resource once, whatever its kind.
 
+use std::io::ErrorKind;
+use std::os::unix::process::ExitStatusExt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
 
-use super::{Node, gateway_link, probe};
+use super::{Node, probe};
 use crate::config::KILL_WAIT;
 use crate::error::{Context, Error, Result};
 use crate::process::{Child, Pipes};
@@ -47,28 +50,37 @@ impl Instance {
         let (limit, mut last_probe) = (node.config.start_timeout(), None);
         let start = async {
             self.launch(node).await?;
-            if node.config.ready.is_none() && node.gateway.is_none() {
-                return Ok(());
-            }
+            let Some(ready) = &node.config.ready else { return Ok(()) };
             tokio::select! {
                 biased;
-                exit = self.exit(node) => Err(Error::failed(format!("it ended before it was ready ({})", exit.text))),
-                () = until_ready(node, &mut last_probe) => Ok(()),
+                exit = self.exit(node) => {
+                    let error = Error::failed(format!("it ended before it was ready ({})", exit.text));
+                    Err(error.with_status(exit.status.filter(|status| node.config.is_main && *status != 0)))
+                }
+                () = probe::until_ready(&node.name, ready, &node.place, &mut last_probe) => Ok(()),
             }
         };
         timeout(limit.0, start).await.unwrap_or_else(|_| {
             let probe = last_probe.map(|error| format!("; the last probe said: {error}")).unwrap_or_default();
-            let absence = node.gateway.as_ref().and_then(|gateway| gateway.absence());
-            let absence = absence.map(|absence| format!("; {absence}")).unwrap_or_default();
-            Err(Error::failed(format!("not ready within its `start_timeout` of {limit}{probe}{absence}")))
+            Err(Error::failed(format!("not ready within its `start_timeout` of {limit}{probe}")))
         })
     }
 
     async fn launch(&mut self, node: &Node) -> Result<()> {
         let config = &node.config;
         if let Some(words) = config.command.as_ref().or(config.start.as_ref()) {
-            let child = Child::spawn(&node.name, words, &node.place, Pipes::None, config.stop_signal());
-            self.child = Some(child.map_err(Error::failed)?);
+            let pipes = if config.is_main { Pipes::Inherited } else { Pipes::None };
+            let child = Child::spawn(&node.name, words, &node.place, pipes, config.stop_signal()).map_err(
+                |error| {
+                    // As a shell has them.
+                    let status = if error.kind() == ErrorKind::NotFound { 127 } else { 126 };
+                    Error::failed(error).with_status(config.is_main.then_some(status))
+                },
+            )?;
+            if let Some(gateway) = &node.gateway {
+                gateway.program_started(child.pid());
+            }
+            self.child = Some(child);
         }
         self.begun = true;
         if let (Some(_), Some(child)) = (&config.start, &mut self.child) {
@@ -99,8 +111,11 @@ impl Instance {
         let ended = child.wait().await;
         node.gateway.iter().for_each(|gateway| gateway.program_ended());
         match ended {
-            Ok(status) => Exit { clean: status.success(), text: status.to_string() },
-            Err(error) => Exit { clean: false, text: error.to_string() },
+            Ok(status) => {
+                let code = status.code().or(status.signal().map(|signal| 128 + signal));
+                Exit { status: code.map(|code| code as u8), text: status.to_string() }
+            }
+            Err(error) => Exit { status: None, text: error.to_string() },
         }
     }
 
@@ -147,23 +162,16 @@ impl Instance {
             (&node.gateway, &config.command, &config.stop.command, &asked)
         {
             // It is no child of mqrun's, and may send through the gateway until it has gone.
-            gateway_link::until(|| gateway.has_disconnected()).await;
+            while !gateway.has_disconnected() {
+                tokio::time::sleep(Duration::from_millis(20)).await;
+            }
         }
         asked.map_err(|error| error.within("its stop command failed"))
     }
 }
 
-async fn until_ready(node: &Node, last_probe: &mut Option<Error>) {
-    if let Some(ready) = &node.config.ready {
-        probe::until_ready(&node.name, ready, &node.place, last_probe).await;
-        *last_probe = None;
-    }
-    if let Some(gateway) = &node.gateway {
-        gateway_link::until(|| gateway.absence().is_none()).await;
-    }
-}
-
 pub(super) struct Exit {
-    pub clean: bool,
+    /// As a shell gives it. None unless its process has ended by itself.
+    pub status: Option<u8>,
     pub text: String,
 }

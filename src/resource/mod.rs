@@ -90,8 +90,12 @@ pub(crate) struct ResourceStatus {
     pub restarts: u32,
     #[serde(rename = "troubles")]
     pub problems: Vec<String>,
-    /// The groups that consume through its gateway, and that the file does not name.
+    /// The groups that pass through its gateway.
     pub not_supervised: Vec<String>,
+    /// For each of those, the reason.
+    pub not_supervised_because: BTreeMap<String, String>,
+    /// Why its listeners are not yet known.
+    pub awaited: Option<String>,
 }
 
 impl Node {
@@ -111,13 +115,12 @@ impl Resources {
     ) -> Result<Arc<Self>> {
         let mut nodes = IndexMap::new();
         for (name, config) in &plan.file.resources {
-            let mut place = place.with(&config.cwd, &config.env);
+            let mut config = config.clone();
             let gateway = gateways.get(name).cloned();
             if let Some(gateway) = &gateway {
-                place
-                    .env
-                    .extend(gateway_link::VARIABLES.map(|variable| (variable.into(), gateway.address())));
+                gateway_link::introduce(&mut config, &gateway.address());
             }
+            let mut place = place.with(&config.cwd, &config.env);
             let own_file = config.drain.as_ref().map(|_| plan.file.state_dir.join(format!("run.{name}")));
             let run_file = own_file.map(|path| RunFile::create(&path, &mut place.env)).transpose()?;
             let view = View {
@@ -130,7 +133,7 @@ impl Resources {
             };
             let node = Arc::new(Node {
                 name: name.clone(),
-                config: config.clone(),
+                config,
                 place,
                 value: values.remove(name),
                 gateway,
@@ -141,7 +144,7 @@ impl Resources {
                 recoveries: Mutex::default(),
                 run_file,
             });
-            if config.drain.is_some() {
+            if node.config.drain.is_some() {
                 lifecycle.apply(Event::Enrol(Unit::Program(name.clone()), node.needs.clone()));
             }
             nodes.insert(name.clone(), node);
@@ -217,15 +220,22 @@ impl Resources {
             let view = node.view.borrow();
             let (pid, restarts) = (view.pid.map(Pid::as_raw), view.starts.saturating_sub(1));
             let mut problems = node.problems.list();
-            problems.extend(node.gateway.iter().flat_map(|gateway| gateway.problems()));
-            let not_supervised = node.gateway.iter().flat_map(|gateway| gateway.unsupervised()).collect();
+            let gateway = node.gateway.as_ref();
+            problems.extend(
+                gateway
+                    .into_iter()
+                    .flat_map(|gateway| gateway.bypass().into_iter().chain(gateway.problems())),
+            );
+            let passing = gateway.map(|gateway| gateway.passing()).unwrap_or_default();
             ResourceStatus {
                 name: node.name.clone(),
                 state: view.state,
                 pid,
                 restarts,
                 problems,
-                not_supervised,
+                not_supervised: passing.keys().cloned().collect(),
+                not_supervised_because: passing,
+                awaited: gateway.and_then(|gateway| gateway.absence()).map(Into::into),
             }
         };
         self.nodes.values().map(status).collect()

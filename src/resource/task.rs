@@ -65,7 +65,7 @@ impl ResourceTask {
             let exit = tokio::select! {
                 biased;
                 exit = instance.exit(&self.node) => Exit { text: format!("it ended ({})", exit.text), ..exit },
-                text = self.watch() => Exit { clean: false, text },
+                text = self.watch() => Exit { status: None, text },
             };
             self.node.view.send_modify(|view| (view.incarnation, view.pid) = (None, None));
             self.down(&exit.text);
@@ -143,7 +143,11 @@ impl ResourceTask {
     async fn restart(&self, instance: &mut Instance, mut exit: Exit, restarts: &mut u32) -> bool {
         let policy = &self.node.config.restart;
         loop {
-            if exit.clean && policy.when == When::OnFailure {
+            if let (true, Some(status @ 1..)) = (self.node.config.is_main, exit.status) {
+                self.fail(Error::failed(&exit.text).with_status(Some(status)));
+                return false;
+            }
+            if exit.status == Some(0) && (policy.when == When::OnFailure || self.node.config.is_main) {
                 info!("it ended cleanly and is not to be restarted, so mqrun stops");
                 self.all.lifecycle.apply(Event::Stop);
                 return false;
@@ -175,7 +179,7 @@ impl ResourceTask {
             sleep(wait).await;
             let Err(error) = self.start(instance).await else { return true };
             error!("{error}");
-            exit = Exit { clean: false, text: error.to_string() };
+            exit = Exit { status: None, text: error.to_string() };
             self.down(&exit.text);
         }
     }

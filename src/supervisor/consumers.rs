@@ -2,10 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
 
 use tracing::Instrument;
 
-use super::gateways;
+use super::learnt;
 use super::reconcile::Settled;
 use super::setup::Factory;
 use crate::config::{LATE_LEAVE_WAIT, Plan};
@@ -20,6 +21,9 @@ use crate::tasks::Tasks;
 
 pub(super) struct Consumers {
     pub plan: Mutex<Arc<Plan>>,
+    /// Held while the plan is being changed.
+    pub changing: tokio::sync::Mutex<()>,
+    pub learnt: learnt::Writer,
     pub consumers: Mutex<BTreeMap<String, Consumer>>,
     /// Consumers as they were before a change, each with what it needed then, while a handler of theirs may still run.
     pub earlier: Mutex<Vec<(Consumer, BTreeSet<String>)>>,
@@ -39,7 +43,9 @@ impl Consumers {
     pub fn new(plan: Plan, factory: Factory, problems: Arc<Problems>, drains: &Tasks) -> Self {
         enrol(&plan, &factory.lifecycle);
         Self {
+            learnt: learnt::Writer::new(&plan),
             plan: Arc::new(plan).into(),
+            changing: Default::default(),
             consumers: Mutex::default(),
             earlier: Mutex::default(),
             memberships: Mutex::default(),
@@ -77,7 +83,7 @@ impl Consumers {
             backends.open_outboxes(&plan.file).await?;
             backends.outboxes.clone()
         };
-        drop(self.reconcile((*plan).clone(), |_| false).await?);
+        drop(self.reconcile(Some((*plan).clone())).await?);
         self.outboxes.get_or_init(|| outboxes.values().cloned().collect());
         for (name, outbox) in outboxes {
             let file = &plan.file;
@@ -88,18 +94,24 @@ impl Consumers {
         Ok(())
     }
 
-    /// Also renews the handlers that mqrun runs or connects to, as their code or their address may have changed.
     pub async fn reload(&self, plan: Plan) -> Result<Settled> {
-        let old = self.plan();
-        if let Some(key) = plan.fixed_difference(&old) {
-            return Err(Error::failed(format!("a change to `{key}` needs a restart")));
+        match plan.fixed_difference(&self.plan()) {
+            Some(key) => Err(Error::failed(format!("a change to `{key}` needs a restart"))),
+            None => self.reconcile(Some(plan)).await,
         }
-        if gateways::supervised(&plan) != gateways::supervised(&old) {
-            return Err(Error::failed(
-                "a change to the programs, groups or topics of listeners needs a restart",
-            ));
+    }
+
+    /// Never ends.
+    pub async fn follow_listeners(&self) {
+        const SUBJECT: &str = "making consumers for the listeners";
+        loop {
+            self.factory.gateways.discoveries.notified().await;
+            while let Err(error) = self.reconcile(None).await {
+                self.problems.report(SUBJECT, error);
+                tokio::time::sleep(Duration::from_secs(1)).await;
+            }
+            self.problems.clear(SUBJECT);
         }
-        self.reconcile(plan, |config| config.listener().is_none()).await
     }
 
     /// Every consumer that may have a running handler, with what that handler needs.

@@ -58,6 +58,7 @@ pub(crate) enum Request {
         id: String,
     },
     Status,
+    Ready,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -213,6 +214,7 @@ async fn carry_out(
             Ok(())
         }
         Request::Status => Ok(()),
+        Request::Ready => operator.pass_gate().await,
     };
     done.map(|()| false)
 }

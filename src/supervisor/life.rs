@@ -22,7 +22,7 @@ use crate::handler::Function;
 use crate::hold::{RunFlag, Scope};
 use crate::lifecycle::{Event, Lifecycle, Machine, Phase};
 use crate::resource::{Resources, Values};
-use crate::state_dir::{Lock, RunFile};
+use crate::state_dir::{Lock, Makeshift, RunFile};
 use crate::tasks::Tasks;
 
 pub(super) struct Parts {
@@ -44,7 +44,7 @@ pub(super) struct Ended {
     pub handler_still_runs: bool,
 }
 
-pub(super) async fn live(plan: Plan, mut parts: Parts) -> Result<Ended> {
+pub(super) async fn live(mut plan: Plan, mut parts: Parts) -> Result<Ended> {
     let flag = if parts.owns_process { RunFlag::global() } else { RunFlag::default() };
     let lifecycle = Lifecycle::new(flag, plan.file.grace.0);
     crate::tasks::watch_for(&lifecycle);
@@ -55,7 +55,7 @@ pub(super) async fn live(plan: Plan, mut parts: Parts) -> Result<Ended> {
     {
         tracing::warn!("cannot raise the limit on open files: {error}");
     }
-    let lock = Lock::take(&plan.file.state_dir).await?;
+    let (lock, makeshift) = take_state_folder(&mut plan, &mut parts.loader).await?;
     let announcement = crate::whereabouts::announce(&plan.file);
     let socket = control::Server::bind(&plan.file.state_dir)?;
     let mut place = Place { cwd: plan.file.folder.clone(), env: BTreeMap::new() };
@@ -103,6 +103,7 @@ pub(super) async fn live(plan: Plan, mut parts: Parts) -> Result<Ended> {
         biased;
         () = lifecycle.until(Machine::is_stopping) => {}
         error = lock.lost() => lifecycle.fail(error),
+        () = consumers.follow_listeners() => {}
         () = serve_reloads(reloads, &parts, &consumers, &operator, &systemd) => {}
     }
 
@@ -124,11 +125,30 @@ pub(super) async fn live(plan: Plan, mut parts: Parts) -> Result<Ended> {
     );
     // The folder is free before `mqrun stop` returns, so that a start can follow at once.
     let replies = socket.close();
+    consumers.learnt.remove();
     drop(announcement);
     drop(lock);
+    drop(makeshift);
     result.send_replace(Some(ended.clone()));
     replies.await;
     Ok(Ended { result: ended, handler_still_runs })
+}
+
+/// With no file, an instance needs nothing that outlives it, and so makes do with any folder.
+async fn take_state_folder(plan: &mut Plan, loader: &mut Loader) -> Result<(Lock, Option<Makeshift>)> {
+    let error = match Lock::take(&plan.file.state_dir).await {
+        Err(error) if loader.does_without_file() && !plan.file.is_state_dir_given => error,
+        taken => return Ok((taken?, None)),
+    };
+    let makeshift = Makeshift::create().map_err(|second| second.within(&error))?;
+    info!(
+        "its state folder is {}, since it cannot have {}",
+        makeshift.0.display(),
+        plan.file.state_dir.display()
+    );
+    plan.file.state_dir.clone_from(&makeshift.0);
+    loader.state_dir = Some(makeshift.0.clone());
+    Ok((Lock::take(&makeshift.0).await?, Some(makeshift)))
 }
 
 async fn serve_reloads(

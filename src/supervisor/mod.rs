@@ -2,8 +2,10 @@
 
 mod consumers;
 pub(crate) mod control;
+mod gate;
 mod gateways;
 mod handle;
+pub(crate) mod learnt;
 mod life;
 mod observers;
 mod operator;

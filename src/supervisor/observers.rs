@@ -33,6 +33,7 @@ impl Observers {
                 Alerter::new(alert, &operator.consumers.problems)?.watch(operator.clone(), ended.clone()),
             );
         }
+        crate::tasks::spawn(operator.clone().watch_gate());
         let consumers = operator.consumers.clone();
         crate::tasks::spawn(async move {
             loop {

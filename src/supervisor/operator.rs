@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant};
 
 use tokio::sync::{mpsc, oneshot};
@@ -23,6 +24,7 @@ pub(super) struct Operator {
     pub lifecycle: Lifecycle,
     pub consumers: Arc<Consumers>,
     pub resources: Arc<Resources>,
+    pub has_passed_gate: AtomicBool,
 
     reload: mpsc::UnboundedSender<Reload>,
     pauses_file: PathBuf,
@@ -41,6 +43,7 @@ impl Operator {
             lifecycle: lifecycle.clone(),
             consumers: consumers.clone(),
             resources: resources.clone(),
+            has_passed_gate: AtomicBool::new(false),
 
             reload,
             pauses_file,
@@ -48,7 +51,10 @@ impl Operator {
         for pause in pauses::load(&operator.pauses_file)
             .map_err(|error| error.within(operator.pauses_file.display()))?
         {
-            match operator.scope(pause.name.as_deref()) {
+            // A listener's consumer comes later.
+            let later = pause.name.clone().filter(|_| consumers.plan().file.has_gateway());
+            let later = later.map(|name| Scope::One(Unit::Consumer(name)));
+            match operator.scope(pause.name.as_deref()).or_else(|error| later.ok_or(error)) {
                 Ok(scope) => {
                     warn!("{scope} is still paused from before the restart; `mqrun resume` lifts that");
                     lifecycle.hold(Hold { lasting: true, ..Hold::new(scope, Cause::Operator, pause.reason) });
@@ -77,8 +83,12 @@ impl Operator {
 
     pub fn scope(&self, name: Option<&str>) -> Result<Scope> {
         let Some(name) = name else { return Ok(Scope::Everything) };
+        let later = Scope::One(Unit::Consumer(name.into()));
+        let is_entry = self.consumers.plan().entries.contains_key(name);
         self.lifecycle.read(|machine| match machine.units().find(|unit| unit.name() == name) {
             Some(unit) => Ok(Scope::One(unit.clone())),
+            // A listener that the program does not have now.
+            None if is_entry || machine.has_hold(&later, Cause::Operator) => Ok(later),
             None => Err(Error::invalid(format!(
                 "there is no consumer {name:?}; {}",
                 suggest(name, machine.units().map(Unit::name))
@@ -149,8 +159,9 @@ impl Operator {
 
     fn program_problems(&self, scope: &Scope) -> Result<()> {
         for resource in self.resources.status() {
+            let unit = Unit::Program(resource.name.clone());
             let covered =
-                self.lifecycle.read(|machine| machine.covers(scope, &Unit::Program(resource.name.clone())));
+                self.lifecycle.read(|machine| machine.has_unit(&unit) && machine.covers(scope, &unit));
             if covered && let Some(problem) = resource.problems.first() {
                 return Err(Error::failed(format!("resource {}: {problem}", resource.name)));
             }

@@ -1,4 +1,5 @@
-//! Makes the running consumers those of a plan. A start and a reload are this one step.
+//! Makes the running consumers those that the file and the programs want. A start, a reload and the discovery of a
+//! listener are all this one step.
 
 use std::sync::Arc;
 
@@ -27,11 +28,18 @@ fn url(config: &config::Consumer) -> Option<&config::Url> {
 }
 
 impl Consumers {
-    /// It touches only the consumers that differ, and those that `renews` asks for. Nothing changes unless every new
-    /// handler is ready.
-    pub async fn reconcile(&self, plan: Plan, renews: fn(&config::Consumer) -> bool) -> Result<Settled> {
-        let plan = Arc::new(plan);
+    /// `new` is the plan of a file that has just been read. Its handlers are then renewed, as their code or their address
+    /// may have changed. Otherwise only what differs is touched, and nothing changes unless every new handler is ready.
+    pub async fn reconcile(&self, new: Option<Plan>) -> Result<Settled> {
+        let _alone = self.changing.lock().await;
         let old = self.plan();
+        if let Some(new) = &new {
+            self.factory.try_entries(new).await?;
+        }
+        let is_read = new.is_some();
+        let renews = |config: &config::Consumer| is_read && config.listener().is_none();
+        let gateways = &self.factory.gateways;
+        let plan = Arc::new(new.unwrap_or_else(|| (*old).clone()).with_listeners(gateways.listeners())?);
         let is_due = |name: &&String| {
             self.consumer(name).is_none()
                 || renews(&plan.consumers[*name])
@@ -45,7 +53,12 @@ impl Consumers {
         self.lifecycle.set_grace(plan.file.grace.0);
         enrol(&plan, &self.lifecycle);
         *lock(&self.plan) = plan.clone();
-        let mut replaced = self.retire_others(&plan);
+        gateways.guide(&plan);
+        for note in plan.notes.difference(&old.notes) {
+            tracing::warn!("{note}");
+        }
+        self.learnt.write(&plan);
+        let mut replaced = self.retire_others(&old, &plan);
         replaced.extend(prepared.iter().filter_map(|new| self.consumer(&new.name)));
         let closed: Vec<_> = replaced.iter().map(|consumer| consumer.closed().cancelled_owned()).collect();
         for new in prepared {
@@ -94,13 +107,21 @@ impl Consumers {
     }
 
     /// Gives those that the plan lacks.
-    fn retire_others(&self, plan: &Plan) -> Vec<Consumer> {
+    fn retire_others(&self, old: &Plan, plan: &Plan) -> Vec<Consumer> {
         let is_gone = |name: &String, _: &mut Consumer| !plan.consumers.contains_key(name);
         let gone: Vec<Consumer> =
             lock(&self.consumers).extract_if(.., is_gone).map(|(_, gone)| gone).collect();
         for consumer in &gone {
             consumer.retire();
-            self.lifecycle.apply(Event::Retire(Unit::Consumer(consumer.name().into())));
+            let unit = Unit::Consumer(consumer.name().into());
+            let is_pause =
+                |hold: &&Hold| hold.cause == Cause::Operator && hold.scope == Scope::One(unit.clone());
+            let pause = self.lifecycle.read(|machine| machine.holds().find(is_pause).cloned());
+            self.lifecycle.apply(Event::Retire(unit));
+            // A listener can come back at any time.
+            if let Some(pause) = pause.filter(|_| old.consumers[consumer.name()].listener().is_some()) {
+                self.lifecycle.apply(Event::Hold(pause));
+            }
         }
         gone
     }

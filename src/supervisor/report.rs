@@ -1,5 +1,7 @@
 //! Gathers an instance's status.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, join_all};
 
@@ -11,6 +13,10 @@ use crate::observe::status::{ConsumerState, ConsumerStatus, HoldStatus, Status};
 use crate::observe::{Depth, Observed};
 
 impl Observed for Operator {
+    fn gate(&self) -> BoxFuture<'_, crate::error::Result<()>> {
+        self.pass_gate().boxed()
+    }
+
     fn status(&self, depth: Depth) -> BoxFuture<'_, Status> {
         async move {
             let (plan, machine) = (self.consumers.plan(), self.lifecycle.read(Machine::clone));
@@ -28,6 +34,8 @@ impl Observed for Operator {
                 holds: machine.holds().map(hold).collect(),
                 problems: self.consumers.problems.list(),
                 resources: self.resources.status(),
+                unused_entries: plan.unused_entries().map(|(name, _)| name.clone()).collect(),
+                awaits_listeners: plan.file.has_gateway() && !self.has_passed_gate.load(Relaxed),
                 is_forced: machine.is_forced(),
                 cut_off: self.lifecycle.cut_off(),
                 consumers,

@@ -39,13 +39,7 @@ impl Factory {
         let config = plan.consumers[name].clone();
         let backends = &mut *self.backends.lock().await;
         let broker = backends.broker(file, &config.broker).await?;
-        let mut stores = Stores::default();
-        if let Some(store) = config.dedup_store() {
-            stores.dedup = Some(backends.store(file, store).await?);
-        }
-        if let Some(store) = config.serial_store() {
-            stores.serial = Some(backends.store(file, store).await?);
-        }
+        let stores = open_stores(file, &config, backends).await?;
         let follow_ups =
             self.follow_up_sender(plan, &config, backends.lasting_sink(file, &config.broker).await?);
         let handler = self.handler(plan, name, backends).await?;
@@ -72,6 +66,16 @@ impl Factory {
         Ok(Setup { config, broker, admin, stores, handler, follow_ups, tracer, checkup, closed, _in_use })
     }
 
+    /// So that a wrong store fails a start or a reload, and not the listener that comes later.
+    pub async fn try_entries(&self, plan: &Plan) -> Result<()> {
+        let backends = &mut *self.backends.lock().await;
+        for (name, entry) in &plan.entries {
+            let opened = open_stores(&plan.file, entry, backends).await;
+            opened.map_err(|error| error.within(format_args!("consumer {name}")))?;
+        }
+        Ok(())
+    }
+
     async fn handler(&self, plan: &Plan, name: &str, backends: &mut Backends) -> Result<Arc<dyn Handler>> {
         let config = &plan.consumers[name];
         let is_batched = config.batch.is_some();
@@ -83,7 +87,7 @@ impl Factory {
             }
             config::Handler::Exec(command) => Arc::new(Exec::new(name, command, &self.place, is_batched)?),
             config::Handler::Http(http) => Arc::new(Http::new(http, is_batched)?),
-            config::Handler::Listener(_) => self.gateways.listener(name, config)?,
+            config::Handler::Listener(listener) => self.gateways.links[&listener.resource].handler(config),
             config::Handler::Forward(forward) => {
                 let sink = backends.lasting_sink(&plan.file, &forward.broker).await?;
                 Arc::new(Forward::new(sink, Destination::Fixed(forward.clone())))
@@ -123,4 +127,19 @@ impl Factory {
             tracing::warn!("the last spans were not exported: {error}");
         }
     }
+}
+
+async fn open_stores(
+    file: &config::File,
+    config: &config::Consumer,
+    backends: &mut Backends,
+) -> Result<Stores> {
+    let mut stores = Stores::default();
+    if let Some(store) = config.dedup_store() {
+        stores.dedup = Some(backends.store(file, store).await?);
+    }
+    if let Some(store) = config.serial_store() {
+        stores.serial = Some(backends.store(file, store).await?);
+    }
+    Ok(stores)
 }

@@ -49,7 +49,7 @@ fn every_command_in_the_docs_parses() {
     // The parser reaches `--help` only if it takes all that stands before it.
     let parse = |line: &str| {
         let words = word.find_iter(line).map(|word| word.as_str().trim_matches(['\'', '"']));
-        let words = words.take_while(|word| !["#", "|", ">", "<", "&"].contains(word));
+        let words = words.take_while(|word| !["#", "|", ">", "<", "&", "--"].contains(word));
         site.mqrun(&words.chain(["--help"]).collect::<Vec<_>>())
     };
     parse("dead list stock --no-such-flag").exits(2, "unexpected");

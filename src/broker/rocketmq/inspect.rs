@@ -1,6 +1,6 @@
-//! Learns from the brokers what a group consumes and how, for `mqrun import`.
+//! Learns from the brokers what a group consumes, for a command that has only its name.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::member::call::{Master, Share};
-use super::wire::heartbeat::{ConsumerData, Selector, Settings, SubscriptionData};
+use super::wire::heartbeat::{Selector, Settings, SubscriptionData};
 use super::wire::{Command, Lane, NameServers, code, status};
 use super::{full_name, group::WireQueue, member::call::QueueId};
 use crate::config;
@@ -21,17 +21,11 @@ const MOST_MEMBERS_ASKED: usize = 16;
 /// Its names are without the namespace.
 #[derive(Default)]
 pub(crate) struct Inspection {
-    /// None where it is not known what the group takes from the topic.
+    /// None where it is not known what the group takes from the topic, or its members differ.
     pub topics: BTreeMap<String, Option<Selector>>,
-    /// Topics from which its members take different messages.
-    pub disputed: BTreeSet<String>,
-    /// What it is, if it is not a listener that can be supervised.
-    pub other_kind: Option<&'static str>,
-    /// By topic, those of a member that reads it.
-    pub settings: BTreeMap<String, Arc<Settings>>,
-    pub starts_at_time: bool,
+    pub is_orderly: bool,
     /// Why some of this is not known.
-    pub gaps: Vec<String>,
+    gaps: Vec<String>,
 }
 
 #[derive(Deserialize)]
@@ -39,8 +33,6 @@ pub(crate) struct Inspection {
 struct Connections {
     connection_set: Vec<Connection>,
     subscription_table: BTreeMap<String, SubscriptionData>,
-    #[serde(flatten)]
-    data: ConsumerData,
 }
 
 #[derive(Deserialize)]
@@ -64,7 +56,7 @@ pub(crate) async fn inspect(broker: &config::RocketMq, group: &str) -> Result<In
     let masters: Vec<Master> = shares.iter().filter_map(Share::master).collect();
     if masters.is_empty() {
         return Err(Error::failed(
-            "no broker knows it; check its name and `--namespace`. A broadcast group is not known either, and needs no entry",
+            "no broker knows it; check its name, which in a namespace is `NAMESPACE%GROUP`. A broadcast group is not known either",
         ));
     }
     let mut inspector =
@@ -105,8 +97,9 @@ impl Inspector {
     fn add(&mut self, subscription: &SubscriptionData) {
         let Some(topic) = self.bare(&subscription.topic) else { return };
         let selector = Some(subscription.selector());
-        if *self.found.topics.entry(topic.clone()).or_insert_with(|| selector.clone()) != selector {
-            self.found.disputed.insert(topic);
+        let known = self.found.topics.entry(topic).or_insert_with(|| selector.clone());
+        if *known != selector {
+            *known = None;
         }
     }
 
@@ -120,22 +113,18 @@ impl Inspector {
             self.note_gap(gap);
             return Ok(());
         }
-        let Connections { connection_set, subscription_table, data } = response.json()?;
-        self.found.other_kind = data.other_kind();
-        self.found.starts_at_time = data.consume_from_where == "CONSUME_FROM_TIMESTAMP";
+        let Connections { connection_set, subscription_table } = response.json()?;
         subscription_table.values().for_each(|subscription| self.add(subscription));
 
         // The broker's table has only one member's subscriptions, and each Spring listener is a member.
         for Connection { client_id } in connection_set.iter().take(MOST_MEMBERS_ASKED) {
             let question =
                 self.command(code::RUNNING_INFO).with("clientId", client_id).with("jstackEnable", false);
-            match Settings::read(self.lane.ask(to, question).await?).map(Arc::new) {
+            match Settings::read(self.lane.ask(to, question).await?) {
                 Ok(settings) => {
+                    self.found.is_orderly |= settings.is_orderly == Some(true);
                     for subscription in &settings.subscriptions {
                         self.add(subscription);
-                        self.found
-                            .settings
-                            .extend(self.bare(&subscription.topic).map(|topic| (topic, settings.clone())));
                     }
                 }
                 Err(fault) => self.note_gap(format!("a member did not tell its settings: {}", fault.text)),

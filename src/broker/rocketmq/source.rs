@@ -1,6 +1,6 @@
 //! Drives a member: makes its calls, brings back the answers, and reports what goes wrong.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
@@ -49,8 +49,8 @@ struct MemberTask {
     stir: Notify,
     problems: Problems,
     warnings: Warnings,
-    /// Those that the name servers know.
-    existing_topics: Mutex<BTreeSet<String>>,
+    /// For each topic that the name servers have answered for, whether they know it.
+    existing_topics: Mutex<BTreeMap<String, bool>>,
     /// How many retries it has sent back unrun, by their topic.
     foreign_retries: Mutex<BTreeMap<String, u64>>,
     listing: watch::Sender<Listing>,
@@ -219,10 +219,7 @@ impl MemberTask {
             return;
         }
         if let Ok(Reply::Route(shares)) = answer {
-            match shares {
-                Some(_) => lock(&self.existing_topics).insert(topic.into()),
-                None => lock(&self.existing_topics).remove(topic),
-            };
+            lock(&self.existing_topics).insert(topic.into(), shares.is_some());
             for share in shares.iter().flatten().filter(|share| (1..share.writable).contains(&share.readable))
             {
                 self.warnings.report(format_args!(
@@ -338,7 +335,15 @@ impl Source for RocketSource {
         let (subscriptions, existing) = (&self.task.group.subscriptions, lock(&self.task.existing_topics));
         let mut own =
             subscriptions.names().filter(|topic| subscriptions.consumer_of(topic) == Some(self.consumer));
-        own.all(|topic| existing.contains(&**topic))
+        own.all(|topic| existing.get(&**topic) == Some(&true))
+    }
+
+    /// A topic that does not exist yet has no broker to join on.
+    fn has_joined(&self) -> bool {
+        let is_listed = lock(&self.task.member).is_listed();
+        let existing = lock(&self.task.existing_topics);
+        let mut topics = self.task.group.subscriptions.topics.iter();
+        is_listed || topics.all(|topic| existing.get(&*topic.name) == Some(&false))
     }
 
     fn news(&self) -> &Notify {

@@ -65,6 +65,7 @@ struct State {
     leaving: bool,
     closing: bool,
     is_group_paused: bool,
+    has_been_answered: bool,
     /// Another group has the topic.
     has_rival: bool,
     /// Why it cannot take part in the group's pause and status.
@@ -194,6 +195,7 @@ impl SqlSource {
     async fn lease_topic(&self, attendance: &mut Attendance<'_>) -> Result<()> {
         const LEASING: &str = "taking the topic";
         attendance.lease_topic().await?;
+        lock(&self.state).has_been_answered = true;
         lock(&self.state).has_rival = attendance.rival.is_some();
         match &attendance.rival {
             Some(rival) => self.problems.report(LEASING, rival),
@@ -367,6 +369,11 @@ impl Source for SqlSource {
             }
         }
         events.append(&mut state.events);
+    }
+
+    fn has_joined(&self) -> bool {
+        let state = lock(&self.state);
+        state.has_been_answered && !state.has_rival
     }
 
     fn news(&self) -> &Notify {

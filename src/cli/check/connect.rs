@@ -25,10 +25,12 @@ enum Trial<'a> {
 
 pub(super) async fn try_all(plan: &Plan, is_quiet: bool) -> Result<()> {
     let mut trials = Vec::new();
-    for (name, consumer) in &plan.consumers {
-        let what =
-            format!("consumer {name}: reading {} from {}", consumer.topics.join(", "), consumer.broker);
-        trials.push((what, Trial::Consume(consumer)));
+    for (name, consumer) in plan.consumers.iter().chain(&plan.entries) {
+        if !consumer.topics.is_empty() {
+            let what =
+                format!("consumer {name}: reading {} from {}", consumer.topics.join(", "), consumer.broker);
+            trials.push((what, Trial::Consume(consumer)));
+        }
         for (key, store) in [("dedup", consumer.dedup_store()), ("serial_by", consumer.serial_store())] {
             trials.extend(
                 store.map(|store| (format!("consumer {name}: the store of `{key}`"), Trial::Store(store))),

@@ -25,7 +25,7 @@ fn garbage_closes_its_connection_and_harms_nothing() {
             r#"{{"code":{code},"language":"JAVA","version":1,"opaque":1,"flag":0,"extFields":{{{fields}}}}}"#
         )
     };
-    let pull = format!(r#""consumerGroup":"{0}","topic":"{0}","queueId":"x""#, site.topic);
+    let pull = format!(r#""consumerGroup":"{0}","topic":"%RETRY%{0}","queueId":"x""#, site.topic);
     for garbage in [
         b"GET / HTTP/1.1\r\n\r\n".to_vec(),
         ((16 << 20) + 1_u32).to_be_bytes().to_vec(),
@@ -77,7 +77,7 @@ fn with_acl_a_listener_and_its_producer_work_and_another_user_must_sign() {
         for wrong in ["", "not-the-secret"] {
             assert!(ask_as_another_user(&gateway, &site.topic, wrong).contains("it comes from another user"));
         }
-        assert!(ask_as_another_user(&gateway, &site.topic, SECRET).contains("mqrun-gateway"));
+        assert!(ask_as_another_user(&gateway, &site.topic, SECRET).contains("brokerDatas"));
         instance.stop();
         assert!(!instance.log().contains(SECRET));
     }
@@ -86,12 +86,10 @@ fn with_acl_a_listener_and_its_producer_work_and_another_user_must_sign() {
 #[test]
 fn a_namespace_works_and_a_missing_one_is_named() {
     let cluster = Cluster::shared(Version::V5);
-    let lacking = Site::on(&cluster, 1);
+    let lacking = Site::on(&cluster, 1).with_broker("namespace: shop").listener(Client::Go, "", "");
+    let mut passing = lacking.start();
 
     let app = |site: &Site| App::new(site, Client::Java4, "namespace=shop");
-    lacking.configure(&app(&lacking).resource("start_timeout: 40s"), Site::LISTENER);
-    let mut failing = lacking.spawn(&[]);
-
     let site = Site::before_topic(&cluster).with_broker("namespace: shop");
     cluster.set_topic(&format!("shop%{}", site.topic), 1);
     site.supervise(&app(&site), "retry: {backoff: 1s}");
@@ -100,7 +98,9 @@ fn a_namespace_works_and_a_missing_one_is_named() {
     site.done(2);
     instance.stop();
     assert!(site.seen().iter().all(|seen| seen["topic"] == json!(site.topic)));
-    assert_ne!(failing.logs("the same `namespace`").wait(), 0);
+    passing.logs("does not put it in the `namespace`");
+    lacking.mqrun(&["ready"]).exits(1, "lacks the `namespace`");
+    passing.stop();
 }
 
 #[test]
@@ -110,7 +110,7 @@ fn a_client_with_tls_is_told_which_setting_to_change() {
 }
 
 #[test]
-fn a_producer_keeps_its_route_and_is_told_at_once_while_a_broker_is_down() {
+fn a_producer_is_told_at_once_while_a_broker_is_down() {
     let mut cluster = Cluster::own(Version::V4, &[]);
     let (site, gateway) = Site::on(&cluster, 1).with_gateway();
     let site = site.listener(Client::Go, "", "");
@@ -118,7 +118,7 @@ fn a_producer_keeps_its_route_and_is_told_at_once_while_a_broker_is_down() {
     let before = route(&gateway, &site.topic);
     cluster.servers[1].end(SIGKILL);
     until("the name server to forget the topic", || route(&cluster.name_server, &site.topic).is_empty());
-    assert_eq!(route(&gateway, &site.topic), before);
+    assert_eq!(route(&gateway, &site.topic), "");
     let route: serde_json::Value = serde_json::from_str(&before).unwrap();
     let stand_in = route["brokerDatas"][0]["brokerAddrs"]["0"].as_str().unwrap();
     assert_eq!(ask(stand_in, 310, json!({"b": site.topic}), b"a").header["code"], 1);

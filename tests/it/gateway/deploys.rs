@@ -14,6 +14,8 @@ macro_rules! rolls {
 
 rolls! {
     spring: Spring, false;
+    spring_cloud_stream: Stream, false;
+    spring_cloud_stream_partitioned: Stream, true;
     java_5: Java5, false;
     java_5_orderly: Java5, true;
     java_4: Java4, false;
@@ -101,20 +103,6 @@ fn a_slow_program_joins_no_group_until_it_pulls() {
 }
 
 #[test]
-fn a_program_that_never_connects_fails_the_start_with_advice() {
-    let cluster = Cluster::shared(Version::V5);
-    let site = Site::on(&cluster, 1);
-    let app = App::new(&site, Client::Go, "").env("NAMESRV_ADDR", &cluster.name_server);
-    site.configure(&app.resource("start_timeout: 3s"), Site::LISTENER);
-    let mut instance = site.spawn(&[]);
-    assert_ne!(instance.wait(), 0);
-    assert_in_order(
-        &instance.log(),
-        &["no listener of group", "has connected to the gateway", "$MQRUN_GATEWAY"],
-    );
-}
-
-#[test]
 fn a_listener_past_its_timeout_is_named_and_keeps_its_message() {
     let site = site(Client::Go, "", "timeout: 1s");
     site.send("gate:1", &[]);
@@ -147,7 +135,7 @@ fn a_stop_ends_a_listener_that_outlasts_the_grace_period_and_its_message_stays()
 #[test]
 fn a_program_that_outlives_mqrun_is_supervised_by_the_next() {
     let (site, gateway) = Site::on(&Cluster::shared(Version::V5), 2).with_gateway();
-    site.configure("resources: {app: {start: 'true', start_timeout: 2m}}", Site::LISTENER);
+    site.configure("resources: {app: {start: 'true'}}", Site::LISTENER);
     let mut instance = site.spawn(&[]);
     instance.logs("the gateway listens on");
     let _program = App::new(&site, Client::Java5, "").start(&site, &gateway);

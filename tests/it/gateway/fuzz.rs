@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use crate::support::*;
 
 /// Those that the gateway answers by itself. Any other goes on to the name server.
-const CODES: [i32; 12] = [11, 11, 11, 14, 15, 34, 35, 36, 38, 41, 42, 310];
+const CODES: [i32; 13] = [105, 11, 11, 11, 14, 15, 34, 35, 36, 38, 41, 42, 310];
 const NUMBERS: [i64; 8] = [0, 0, 1, 3, -1, 1 << 31, i64::MAX, i64::MIN];
 
 fn frame(group: &str, random: &mut fastrand::Rng, offsets: &[i64]) -> Vec<u8> {
@@ -25,8 +25,7 @@ fn frame(group: &str, random: &mut fastrand::Rng, offsets: &[i64]) -> Vec<u8> {
         json!({"clientID": "fuzz", "consumerGroup": group, "mqSet": [], "consumerDataSet": [consumer]});
     let body = body.to_string().into_bytes();
     let body = if random.bool() { harness::damaged(&[body], random) } else { body };
-    let mut fields =
-        json!({"consumerGroup": group, "group": group, "topic": group, "b": format!("%RETRY%{group}")});
+    let mut fields = json!({"consumerGroup": group, "group": group, "topic": format!("%RETRY%{group}"), "b": format!("%RETRY%{group}")});
     for name in ["queueId", "sysFlag", "suspendTimeoutMillis", "delayLevel", "maxReconsumeTimes"] {
         fields[name] = random.choice(NUMBERS).unwrap().to_string().into();
     }
@@ -44,8 +43,8 @@ fn frame(group: &str, random: &mut fastrand::Rng, offsets: &[i64]) -> Vec<u8> {
 fn fuzz_the_gateways_port() {
     let (site, gateway) = Site::on(&Cluster::shared(Version::V5), 1).with_gateway();
     let site = site.listener(Client::Go, "", "");
-    let mut instance = site.start();
-    let first = json!({"consumerGroup": site.topic, "topic": site.topic, "queueId": 0});
+    let mut instance = site.start_listening();
+    let first = json!({"consumerGroup": site.topic, "topic": format!("%RETRY%{}", site.topic), "queueId": 0});
     let fresh = Broker(gateway.clone()).offset(14, first) as i64;
     for seed in harness::seeds() {
         let mut random = fastrand::Rng::with_seed(seed);

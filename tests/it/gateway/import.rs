@@ -23,12 +23,15 @@ fn a_running_group_is_imported_supervised_and_given_back() {
     let file = import(&site, &cluster.name_server, &[&site.topic, "--command", &command]).ok();
     assert_in_order(
         &file,
-        &["tags: \"paid || sent\"", "concurrency: 7", "ordered: true", "handler: {listener: app}"],
+        &["gateway: main", &format!("group: \"{}\"", site.topic), "handler: {listener: app}"],
     );
-    assert!(!file.contains("UNKNOWN"), "{file}");
+    assert!(
+        !["UNKNOWN", "tags:", "concurrency:", "ordered:"].iter().any(|copy| file.contains(copy)),
+        "{file}"
+    );
     site.write("mqrun.yaml", file);
     site.mqrun(&["check"]).ok();
-    let mut instance = site.start();
+    let mut instance = site.start_listening();
     old.end(SIGTERM);
     send(20);
     site.done(40);
@@ -48,7 +51,7 @@ fn a_running_group_is_imported_supervised_and_given_back() {
 }
 
 #[test]
-fn what_cannot_be_learned_is_marked() {
+fn a_group_is_found_while_it_runs_and_after_it_has_stopped() {
     for cluster in [Version::V5, Version::V4].map(Cluster::shared) {
         let site = Site::on(&cluster, 1);
         let mut program = App::new(&site, Client::Go, "").start(&site, &cluster.name_server);
@@ -59,9 +62,8 @@ fn what_cannot_be_learned_is_marked() {
         program.end(SIGTERM);
         until("the member to leave", || cluster.brokers[0].members(&site.topic) == 0);
         let stopped = import(&site, &cluster.name_server, &[&site.topic]).ok();
-        assert!(stopped.contains("# UNKNOWN: whether the listener is orderly"), "{stopped}");
         for file in [running, stopped] {
-            assert_in_order(&file, &["# UNKNOWN: the command", &site.topic, "# UNKNOWN: how many messages"]);
+            assert_in_order(&file, &["# UNKNOWN: the command", &site.topic]);
             site.write("imported.yaml", file);
             site.mqrun(&["check", "-c", "imported.yaml"]).ok();
         }

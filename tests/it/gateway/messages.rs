@@ -117,7 +117,8 @@ fn other_groups_and_transactions_pass_through_and_leave_no_phantom_member() {
     let (site, next) = (Site::on(&cluster, 4), Cluster::name());
     cluster.set_topic(&next, 1);
     let app = App::new(&site, Client::Java4, &format!("forward={next},vip"));
-    site.supervise(&app.and(&format!("{next},{next}")), "");
+    let resource = app.and(&format!("{next},{next}")).resource(&format!("pass_through: [{next}]"));
+    site.configure(&resource, Site::LISTENER);
     site.send("a in-doubt", &[]);
     let mut instance = site.start();
     site.done(4);

@@ -2,11 +2,12 @@
 
 mod access;
 mod acks;
-mod agreement;
 mod deploys;
 mod fuzz;
 mod import;
+mod learning;
 mod messages;
+mod no_file;
 
 use crate::support::*;
 
@@ -17,6 +18,14 @@ fn site(client: Client, options: &str, settings: &str) -> Site {
 /// The group's offset on the site's one queue.
 fn committed(site: &Site) -> u64 {
     Cluster::shared(Version::V5).brokers[0].committed(&site.topic, 0)
+}
+
+/// What this group's listeners in Listener.java have been given, in order of name.
+fn seen_by(site: &Site, group: &str) -> Vec<String> {
+    let own = site.seen().into_iter().filter(|seen| seen["group"] == group);
+    let mut names: Vec<String> = own.map(|seen| seen["name"].as_str().unwrap().into()).collect();
+    names.sort();
+    names
 }
 
 fn times_begun(site: &Site, name: &str) -> usize {

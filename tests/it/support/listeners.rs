@@ -7,6 +7,8 @@ use super::*;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Client {
     Spring,
+    /// Spring Cloud Stream.
+    Stream,
     Java5,
     Java4,
     Ons,
@@ -30,6 +32,7 @@ impl Client {
         };
         let arguments = match self {
             Self::Spring => vec!["-jar".into(), format!("{folder}/spring.jar")],
+            Self::Stream => vec!["-jar".into(), format!("{folder}/stream.jar")],
             Self::Java5 => class("java-5.3.3", "Listener"),
             Self::Java4 => class("java-4.7.1", "Listener"),
             Self::Ons => class("ons", "OnsListener"),
@@ -49,7 +52,10 @@ impl App {
     pub fn new(site: &Site, client: Client, options: &str) -> Self {
         let (topic, app) = (&site.topic, Self([vec!["env".into()], client.words()].concat()));
         match client {
-            Client::Spring => app.env("TOPIC", topic).env("GROUP", topic),
+            Client::Spring | Client::Stream => app
+                .env("TOPIC", topic)
+                .env("GROUP", topic)
+                .env("PARTITIONED", &options.contains("orderly").to_string()),
             _ => app.and(format!("{topic},{topic},{options}").trim_end_matches(',')),
         }
     }
@@ -76,6 +82,22 @@ impl App {
         command
     }
 
+    /// Under mqrun with no file, in a folder of this name within the site's.
+    pub fn spawn_in(&self, site: &Site, folder: &str, name_server: &str, env: &[(&str, &str)]) -> Process {
+        let mut command = site.command_in(folder);
+        command.args(["run", "--rocketmq", name_server, "--"]).args(&self.0);
+        command.env("LEDGER", site.path("ledger")).env("SEEN", site.path("seen")).envs(env.iter().copied());
+        Process::spawn(&mut command)
+    }
+
+    /// Ends once it has passed the deploy gate.
+    #[track_caller]
+    pub fn deploy(&self, site: &Site, folder: &str, name_server: &str, env: &[(&str, &str)]) -> Process {
+        let instance = self.spawn_in(site, folder, name_server, env);
+        site.mqrun_in(folder, &["ready", "--wait", "90s"]).ok();
+        instance
+    }
+
     #[track_caller]
     pub fn start(&self, site: &Site, name_server: &str) -> Process {
         let mut process = Process::spawn(&mut self.command(site, name_server));
@@ -86,6 +108,25 @@ impl App {
 
 impl Site {
     pub const LISTENER: &str = "handler: {listener: app}";
+
+    pub fn command_in(&self, folder: &str) -> Command {
+        std::fs::create_dir_all(self.path(folder)).unwrap();
+        let mut command = self.command(program());
+        command.current_dir(self.path(folder));
+        command
+    }
+
+    pub fn mqrun_in(&self, folder: &str, arguments: &[&str]) -> Output {
+        Output::of(self.command_in(folder).args(arguments))
+    }
+
+    /// Ends once the instance has passed the deploy gate.
+    #[track_caller]
+    pub fn start_listening(&self) -> Process {
+        let instance = self.start();
+        self.mqrun(&["ready", "--wait", "90s"]).ok();
+        instance
+    }
 
     pub fn supervise(&self, app: &App, settings: &str) {
         let resource = app.resource("start_timeout: 2m, restart: {backoff: 100ms}");
@@ -109,17 +150,40 @@ impl Site {
     }
 }
 
-/// Rolls a listener under load, and checks that nothing is missing, twice or cut off. Gives how many were sent.
+/// Rolls a listener with no file under load, and checks that nothing is missing, twice or cut off. Gives how many were sent.
 pub fn roll_listener(client: Client, is_orderly: bool, members: usize, rolls: usize) -> usize {
-    let (options, settings) = if is_orderly { ("orderly", "ordered: true") } else { ("", "") };
-    let site = Site::on(&Cluster::shared(Version::V5), 8).listener(client, options, settings);
-    let mut group = Group::new(&site, Member::Worker, members);
-    let load = Load::start(&site, 50);
-    site.done(20);
-    group.roll(rolls);
-    let sent = group.finish(load);
-    site.assert_exactly_once(sent);
+    let cluster = Cluster::shared(Version::V5);
+    let site = Site::on(&cluster, 8);
+    let app = App::new(&site, client, if is_orderly { "orderly" } else { "" });
+    let sent = roll_program(
+        &site,
+        |folder| app.deploy(&site, folder, &cluster.name_server, &[("WORK_MS", "20")]),
+        members,
+        rolls,
+    );
     assert!(!is_orderly || site.ledger().out_of_order() == 0);
+    sent
+}
+
+/// `deploy` starts an instance in the folder that it is given.
+pub fn roll_program(site: &Site, deploy: impl Fn(&str) -> Process, members: usize, rolls: usize) -> usize {
+    let mut instances = (0..).map(|number| deploy(&format!("pod{number}")));
+    let mut running: std::collections::VecDeque<Process> = instances.by_ref().take(members).collect();
+    let before = site.ledger().counts.len();
+    let load = Load::start(site, 50);
+    site.done(before + 20);
+    for new in instances.take(rolls) {
+        running.push_back(new);
+        running.pop_front().unwrap().stop();
+    }
+    let so_far = site.ledger().counts.len();
+    site.done(so_far + 20);
+    let sent = before + load.finish();
+    site.done(sent);
+    for instance in &mut running {
+        instance.stop();
+    }
+    site.assert_exactly_once(sent);
     sent
 }
 

@@ -190,6 +190,8 @@ impl Site {
             "MQRUN_STATE_DIR",
             "MQRUN_LOG",
             "STATE_DIRECTORY",
+            "NAMESRV_ADDR",
+            "ROCKETMQ_NAMESERVER",
             "NOTIFY_SOCKET",
             "OTEL_EXPORTER_OTLP_ENDPOINT",
             "http_proxy",

@@ -159,6 +159,11 @@ impl Member {
         true
     }
 
+    /// Whether a broker has named it among the group's members.
+    pub fn is_listed(&self) -> bool {
+        !self.members.is_empty()
+    }
+
     pub fn has_events(&self) -> bool {
         !self.events.is_empty()
     }

@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::Command;
 use crate::broker::rocketmq::member::call::Answer;
-use crate::config::{Tags, quote};
+use crate::config::Tags;
 
 #[derive(Clone, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -47,22 +47,9 @@ pub(crate) struct Settings {
 }
 
 impl ConsumerData {
-    /// What it is, unless it is a listener that shares the group's messages with others.
-    pub fn other_kind(&self) -> Option<&'static str> {
-        match (self.consume_type.as_str(), self.message_model.as_str()) {
-            (_, "BROADCASTING") => Some("a broadcast listener"),
-            ("CONSUME_ACTIVELY", _) => Some("a pull consumer"),
-            _ => None,
-        }
-    }
-
     /// Without the retry topic.
     pub fn subscriptions(&self) -> impl Iterator<Item = &SubscriptionData> {
         self.subscription_data_set.iter().filter(|one| !one.topic.starts_with("%RETRY%"))
-    }
-
-    pub fn subscription(&self, topic: &str) -> Option<&SubscriptionData> {
-        self.subscriptions().find(|one| one.topic == topic)
     }
 }
 
@@ -91,19 +78,6 @@ impl Selector {
             Self::Sql(filter) => filter.clone(),
         }
     }
-
-    /// The line of a file that says the same.
-    pub fn yaml(&self) -> String {
-        match self {
-            Self::Sql(filter) => format!("filter: {}", quote(filter)),
-            Self::Tags(_) if self.expression().parse::<Tags>().is_ok() => {
-                format!("tags: {}", quote(&self.expression()))
-            }
-            Self::Tags(tags) => {
-                format!("tags: [{}]", tags.iter().map(|tag| quote(tag)).collect::<Vec<_>>().join(", "))
-            }
-        }
-    }
 }
 
 impl Settings {
@@ -123,7 +97,9 @@ impl Settings {
             is_orderly: parse(&info, "PROP_CONSUMEORDERLY"),
             // The Go client says -1.
             threads: parse(&info, "PROP_THREADPOOL_CORE_SIZE").filter(|threads| *threads > 0),
-            batch_size: parse(&info, "consumeMessageBatchMaxSize"),
+            // No list is longer than what one pull brings.
+            batch_size: parse(&info, "consumeMessageBatchMaxSize")
+                .map(|most: usize| most.min(parse(&info, "pullBatchSize").unwrap_or(most)).max(1)),
             max_retries: parse(&info, "maxReconsumeTimes"),
             timeout_minutes: parse(&info, "consumeTimeout"),
             subscriptions: info.subscription_set,

@@ -71,6 +71,10 @@ impl Command {
         self.0.is_response_type()
     }
 
+    pub fn is_from_go(&self) -> bool {
+        self.0.language() == LanguageCode::GO
+    }
+
     pub fn is_oneway(&self) -> bool {
         self.0.is_oneway_rpc()
     }

@@ -1,20 +1,37 @@
 //! The gateway's ports: its own, and one for each real broker that a program has been told of.
 
+use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use tokio::net::TcpListener;
+use tokio::sync::Semaphore;
 use tracing::Instrument;
 
-use super::{Gateway, MAX_CONNECTIONS, connection};
+use super::connection;
 use crate::error::{Context, Error, Result};
+use crate::gateway::Gateway;
 use crate::sync::lock;
 
 const MAX_BROKERS: usize = 512;
+/// Each Spring listener has a connection of its own to each broker.
+const MAX_CONNECTIONS: usize = 8192;
+
+pub(in crate::gateway) struct Ports {
+    /// For each real broker's address, the port that stands for it.
+    stand_ins: Mutex<BTreeMap<String, u16>>,
+    connections: Arc<Semaphore>,
+}
+
+impl Default for Ports {
+    fn default() -> Self {
+        Self { stand_ins: Mutex::default(), connections: Arc::new(Semaphore::new(MAX_CONNECTIONS)) }
+    }
+}
 
 /// A port, and the one that is 2 below it. A client with `vipChannelEnabled` sends some requests there.
-pub(super) struct Sockets {
+pub(in crate::gateway) struct Sockets {
     pub port: u16,
     listeners: Vec<TcpListener>,
 }
@@ -55,7 +72,7 @@ impl Sockets {
 
 async fn accept(gateway: Arc<Gateway>, listener: TcpListener, broker: Option<Arc<str>>) {
     loop {
-        match (listener.accept().await, gateway.connections.clone().try_acquire_owned()) {
+        match (listener.accept().await, gateway.ports.connections.clone().try_acquire_owned()) {
             (Ok((stream, _)), Ok(permit)) => {
                 let serving = connection::serve(gateway.clone(), stream, broker.clone(), permit);
                 crate::tasks::spawn(serving.in_current_span());
@@ -72,9 +89,13 @@ async fn accept(gateway: Arc<Gateway>, listener: TcpListener, broker: Option<Arc
 }
 
 impl Gateway {
+    pub(in crate::gateway) fn is_own_port(&self, port: u16) -> bool {
+        port == self.address.port() || lock(&self.ports.stand_ins).values().any(|own| *own == port)
+    }
+
     /// The address that a program is given in place of this broker's.
     pub(super) fn stand_in(self: &Arc<Self>, broker: &str) -> Result<String> {
-        let mut ports = lock(&self.ports);
+        let mut ports = lock(&self.ports.stand_ins);
         if !ports.contains_key(broker) {
             if ports.len() == MAX_BROKERS {
                 return Err(Error::failed(format!("the gateway is at its limit of {MAX_BROKERS} brokers")));

@@ -12,10 +12,10 @@
 
 use std::time::{Duration, Instant};
 
-use tokio::sync::oneshot;
-
+use super::pace::FirstLook;
 use crate::config::DELAY_LEVELS;
-use crate::gateway::pace::FirstLook;
+use crate::gateway::JobId;
+use crate::gateway::listener::{Job, RetryLimit};
 use crate::message::{Message, Outcome};
 
 /// A client forgets a message a moment before it commits it. This is how long, and for how many looks, N must last.
@@ -25,34 +25,25 @@ const DEFAULT_MAX_RETRIES: i64 = 16;
 const DROPPED: &str =
     "the listener's client dropped it, as a filter hook or a body that it cannot decompress would cause";
 
-pub(crate) struct Delivery {
+pub(super) struct Delivery {
+    pub job: JobId,
     pub messages: Vec<Message>,
     pub began: Instant,
     /// The offset of the pull that it answered.
     pub pulled_from: i64,
     start: i64,
     is_orderly: bool,
-
+    retries: RetryLimit,
     sent_back: Vec<Option<Outcome>>,
     /// When the commit was first N, and the count of looks then.
     empty_since: Option<(Instant, u32)>,
     first_look: FirstLook,
     looks: u32,
     last_busy: Option<Duration>,
-    done: oneshot::Sender<Ending>,
-}
-
-#[derive(Debug, PartialEq)]
-pub(crate) enum Ending {
-    Outcomes(Vec<Outcome>),
-    /// The client never got it.
-    Missed,
-    /// Nobody will say what became of it.
-    Lost(&'static str),
 }
 
 #[derive(Clone, Copy)]
-pub(crate) enum SendBack {
+pub(super) enum SendBack {
     Asked {
         level: i64,
         max_retries: Option<i64>,
@@ -67,23 +58,21 @@ pub(super) fn span(messages: usize) -> i64 {
 }
 
 impl Delivery {
-    pub fn new(messages: Vec<Message>, is_orderly: bool, now: Instant) -> (Self, oneshot::Receiver<Ending>) {
-        let (done, ending) = oneshot::channel();
-        let delivery = Self {
-            sent_back: vec![None; messages.len()],
-            messages,
+    pub fn new(id: JobId, job: &Job, is_orderly: bool, now: Instant) -> Self {
+        Self {
+            job: id,
+            messages: job.messages.iter().map(|(message, _)| (*message).clone()).collect(),
             began: now,
             pulled_from: 0,
             start: 0,
             is_orderly,
-
+            retries: job.retries,
+            sent_back: vec![None; job.messages.len()],
             empty_since: None,
             first_look: FirstLook::default(),
             looks: 0,
             last_busy: None,
-            done,
-        };
-        (delivery, ending)
+        }
     }
 
     /// Gives the offset of each message.
@@ -137,6 +126,11 @@ impl Delivery {
             return false;
         };
         let retries = i64::from(message.attempt()) - 1;
+        let applies = |most: i64| match self.retries {
+            RetryLimit::Ignored => false,
+            RetryLimit::Applies => true,
+            RetryLimit::AppliesIfChosen => most != DEFAULT_MAX_RETRIES,
+        };
         let failed = "the listener failed it; its program's log says why";
         self.sent_back[index] = Some(match how {
             SendBack::Resent | SendBack::Asked { level: ..=-1, .. } if self.is_orderly => {
@@ -145,9 +139,7 @@ impl Delivery {
             SendBack::Asked { level: ..=-1, .. } => {
                 Outcome::dead("the listener failed it, and asked for no retry")
             }
-            SendBack::Asked { max_retries: Some(most @ 0..), .. }
-                if most != DEFAULT_MAX_RETRIES && retries >= most =>
-            {
+            SendBack::Asked { max_retries: Some(most @ 0..), .. } if applies(most) && retries >= most => {
                 Outcome::dead("the listener failed it, and has spent its `maxReconsumeTimes`")
             }
             SendBack::Asked { level: level @ 1.., .. } => {
@@ -157,10 +149,5 @@ impl Delivery {
             SendBack::Asked { .. } | SendBack::Resent => Outcome::retry(failed),
         });
         true
-    }
-
-    pub(super) fn end(self, ending: Ending) {
-        // Nobody waits for it once mqrun is exiting.
-        drop(self.done.send(ending));
     }
 }

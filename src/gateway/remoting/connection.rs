@@ -1,6 +1,7 @@
 //! One connection from a program. On a port that stands for a real broker, it has one to that broker behind it.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
@@ -12,12 +13,13 @@ use tokio::net::TcpStream;
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
 use tokio_util::codec::{FramedRead, LengthDelimitedCodec};
 
-use super::peer::Peer;
 use super::requests::Next;
 use super::upstream::{self, Stream};
-use super::{Gateway, access};
+use super::{Outgoing, Reply, access};
 use crate::broker::rocketmq::wire::{Command, status};
 use crate::error::{Context, Error, Result};
+use crate::gateway::Gateway;
+use crate::gateway::clients::ConnectionId;
 use crate::sync::lock;
 
 /// As a broker has it.
@@ -40,9 +42,9 @@ fn frames<S: AsyncRead>(stream: S) -> Frames<S> {
 
 struct Connection {
     gateway: Arc<Gateway>,
-    peer: Peer,
+    id: ConnectionId,
     program: Frames<TcpStream>,
-    outgoing: mpsc::UnboundedReceiver<Command>,
+    outgoing: mpsc::UnboundedReceiver<Outgoing>,
     /// The real broker's address. None on the gateway's own port.
     broker: Option<Arc<str>>,
     /// Opened for the first request that needs it, so that a listener works while that broker is down.
@@ -56,16 +58,26 @@ pub(super) async fn serve(
     broker: Option<Arc<str>>,
     _: OwnedSemaphorePermit,
 ) {
-    let (peer, outgoing) = Peer::new();
-    let (id, program) = (peer.id, frames(stream));
-    let lookups = FuturesUnordered::new();
-    let connection =
-        Connection { gateway: gateway.clone(), peer, program, outgoing, broker, upstream: None, lookups };
+    static COUNT: AtomicU64 = AtomicU64::new(0);
+    let id = COUNT.fetch_add(1, Relaxed);
+    let (sender, outgoing) = mpsc::unbounded_channel();
+    lock(&gateway.state).connections.insert(id, sender);
+    let connection = Connection {
+        gateway: gateway.clone(),
+        id,
+        program: frames(stream),
+        outgoing,
+        broker,
+        upstream: None,
+        lookups: FuturesUnordered::new(),
+    };
     if let Err(error) = connection.run().await {
         gateway.problems.report("the gateway closed a connection", error);
     }
-    lock(&gateway.state).clients.disconnect(id);
-    gateway.note_change();
+    gateway.act(|state, now| {
+        state.connections.remove(&id);
+        state.remoting.disconnect(&mut state.program, id, now);
+    });
 }
 
 /// None once the program has closed the connection.
@@ -101,7 +113,12 @@ impl Connection {
                 biased;
                 1.. = self.outgoing.recv_many(&mut commands, 64) => {
                     let mut bytes = BytesMut::new();
-                    commands.drain(..).try_for_each(|command| command.encode(&mut bytes))?;
+                    for command in commands.drain(..) {
+                        match command {
+                            Outgoing::ToProgram(command) => command.encode(&mut bytes)?,
+                            Outgoing::ToBroker(command) => self.send_own(command).await?,
+                        }
+                    }
                     bytes
                 }
                 Some(()) = self.lookups.next() => continue,
@@ -141,32 +158,40 @@ impl Connection {
             self.program.get_mut().write_all(&bytes).await.context(why)?;
             return Err(Error::failed(why));
         }
-        lock(&self.gateway.state).clients.connect(self.peer.id);
+        self.gateway.act(|state, now| state.remoting.connect(&mut state.program, self.id, now));
         self.handle(frame).await.map(|()| true)
     }
 
     async fn handle(&mut self, frame: Bytes) -> Result<()> {
-        let Some(broker) = self.broker.clone() else {
-            let request = Command::decode(&frame)?;
-            if let Next::Lookup = self.gateway.answer_at_home(&request, &self.peer)? {
-                let (gateway, reply) = (self.gateway.clone(), self.peer.reply_to(&request));
-                self.lookups.push(Box::pin(async move { reply.send(gateway.look_up(request).await) }));
-            }
-            return Ok(());
-        };
         let request = Command::decode(&frame)?;
-        match self.gateway.answer_for_broker(&request, &self.peer)? {
-            Next::Done | Next::Lookup => Ok(()),
-            Next::PassOn => self.pass_on(&broker, &request, &frame).await,
-            Next::Replace(replacement) => {
-                let mut bytes = BytesMut::new();
-                access::signed(replacement, &self.gateway.broker).encode(&mut bytes)?;
-                self.pass_on(&broker, &request, &bytes).await
+        let next = self.gateway.act(|state, now| match self.broker {
+            None => state.remoting.answer_at_home(&mut state.program, &request, self.id, now),
+            Some(_) => state.remoting.answer_for_broker(&mut state.program, &request, self.id, now),
+        });
+        match next? {
+            Next::Done => Ok(()),
+            Next::Lookup => {
+                let (gateway, reply) = (self.gateway.clone(), Reply::to(&request, self.id));
+                self.lookups.push(Box::pin(async move {
+                    let response = gateway.look_up(request).await;
+                    gateway.act(|state, _| state.remoting.effects.answer(reply, response));
+                }));
+                Ok(())
             }
+            Next::PassOn => self.pass_on(&request, &frame).await,
+            Next::Replace(replacement) => self.send_own(replacement).await,
         }
     }
 
-    async fn pass_on(&mut self, broker: &str, request: &Command, frame: &[u8]) -> Result<()> {
+    /// A request that the gateway has made or changed goes with mqrun's signature.
+    async fn send_own(&mut self, request: Command) -> Result<()> {
+        let mut bytes = BytesMut::new();
+        access::signed(request.clone(), &self.gateway.broker).encode(&mut bytes)?;
+        self.pass_on(&request, &bytes).await
+    }
+
+    async fn pass_on(&mut self, request: &Command, frame: &[u8]) -> Result<()> {
+        let Some(broker) = &self.broker else { return Ok(()) };
         let upstream = match &mut self.upstream {
             Some(upstream) => upstream,
             none => match upstream::connect(broker, self.gateway.broker.tls.as_ref()).await {
@@ -176,7 +201,8 @@ impl Connection {
                 Err(error) => {
                     let refusal = Command::new(status::SYSTEM_ERROR)
                         .with_remark(format_args!("mqrun's gateway: {error}"));
-                    self.peer.reply_to(request).send(refusal);
+                    let reply = Reply::to(request, self.id);
+                    self.gateway.act(|state, _| state.remoting.effects.answer(reply, refusal));
                     self.gateway.problems.report("the gateway cannot reach a broker", error);
                     return Ok(());
                 }

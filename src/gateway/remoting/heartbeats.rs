@@ -1,0 +1,256 @@
+//! Learns a client from its heartbeats and by asking it, and keeps supervised groups from the real brokers.
+
+use std::time::{Duration, Instant};
+
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::requests::{Next, success};
+use super::{Outgoing, Remoting, Reply};
+use crate::broker::rocketmq::wire::heartbeat::{ConsumerData, Settings};
+use crate::broker::rocketmq::wire::{Command, code};
+use crate::config::{MAX_LISTENER_CONCURRENCY, StartFrom, USUAL_LISTENER_CONCURRENCY};
+use crate::error::{Error, Result};
+use crate::gateway::clients::{ClientId, ConnectionId, Role, Subscription};
+use crate::gateway::program::Program;
+
+const OWN_BROKER: &str = "mqrun-gateway";
+const READ_AND_WRITE: u8 = 6;
+/// A client waits 3 s for a route.
+const ROUTE_WAIT: Duration = Duration::from_millis(1500);
+/// For a client that was too slow to tell its threads. The Spring starter has no more by default.
+const QUEUES_FOR_THE_SLOW: usize = 64;
+const ANSWER_WAIT: Duration = Duration::from_secs(60);
+const MAX_QUESTIONS: usize = 4096;
+
+pub(super) struct Question {
+    pub connection: ConnectionId,
+    group: String,
+    purpose: Purpose,
+    ends_at: Instant,
+}
+
+enum Purpose {
+    /// It has asked for its virtual queues, and needs one for each thread.
+    Route(Reply),
+    Settings(ClientId),
+}
+
+fn subscription(data: &ConsumerData) -> Subscription {
+    let role = match (data.consume_type.as_str(), data.message_model.as_str()) {
+        (_, "BROADCASTING") => Role::Broadcast,
+        ("CONSUME_ACTIVELY", _) => Role::Pull,
+        _ => Role::Listener,
+    };
+    let start = match data.consume_from_where.as_str() {
+        "CONSUME_FROM_FIRST_OFFSET" => Some(StartFrom::First),
+        "CONSUME_FROM_TIMESTAMP" => None,
+        _ => Some(StartFrom::LastUnlessRecent),
+    };
+    Subscription {
+        role,
+        start,
+        topics: data.subscriptions().map(|one| (one.topic.clone(), one.selector())).collect(),
+    }
+}
+
+pub(super) fn members_changed(group: &str) -> Command {
+    Command::new(code::MEMBERS_CHANGED).with("consumerGroup", group).oneway()
+}
+
+impl Remoting {
+    pub(super) fn hear(
+        &mut self,
+        program: &mut Program,
+        heartbeat: &Value,
+        on: ConnectionId,
+        now: Instant,
+    ) -> Result<ClientId> {
+        let consumers = Option::<Vec<ConsumerData>>::deserialize(&heartbeat["consumerDataSet"]);
+        let (Some(id), Ok(consumers)) = (heartbeat["clientID"].as_str(), consumers) else {
+            return Err(Error::failed("its heartbeat cannot be read"));
+        };
+        let id = ClientId::from(id);
+        let consumers = consumers.unwrap_or_default();
+        program.clients.identify(on, &id);
+        for queues in self.queues.values_mut() {
+            queues.identify(on, &id);
+        }
+        // One that leaves the subscriptions out says that they have not changed.
+        if heartbeat["withoutSub"] != true {
+            // Nothing else tells that a Go consumer has shut down.
+            for group in program.clients.groups_of(&id) {
+                if consumers.iter().all(|data| data.group_name != group) {
+                    self.note_shutdown(program, &id, &group, now);
+                }
+            }
+            for data in &consumers {
+                if program.clients.register(&id, &data.group_name, subscription(data), now) {
+                    program.note_arrival(&data.group_name, now);
+                }
+            }
+        }
+        self.review(program, now);
+        Ok(id)
+    }
+
+    pub(super) fn note_shutdown(&mut self, program: &mut Program, id: &str, group: &str, now: Instant) {
+        program.clients.unregister(id, group, now);
+        if let Some(queues) = self.queues.get_mut(group) {
+            queues.note_shutdown(id, now);
+        }
+        self.effects.has_news = true;
+    }
+
+    /// Also takes out of a group a client that joined it before the program's listener came, as a pull consumer can.
+    pub fn review(&mut self, program: &mut Program, now: Instant) {
+        program.review(now);
+        for ((connection, group), id) in
+            self.announced.extract_if(.., |(_, group), _| program.supervises(group))
+        {
+            let leave = Command::new(code::UNREGISTER).with("clientID", id).with("consumerGroup", &group);
+            self.effects.sends.push((connection, Outgoing::ToBroker(leave.oneway())));
+            self.effects.send(connection, members_changed(&group));
+        }
+    }
+
+    /// A client tells every broker of all its groups. A real broker would give queues to a member that never reads them.
+    pub(super) fn strip_supervised_groups(
+        &mut self,
+        program: &Program,
+        request: &Command,
+        mut heartbeat: Value,
+        from: (ConnectionId, &ClientId),
+    ) -> Next {
+        let Some(consumers) = heartbeat["consumerDataSet"].as_array_mut() else { return Next::PassOn };
+        let count = consumers.len();
+        consumers.retain(|consumer| {
+            !consumer["groupName"].as_str().is_some_and(|group| program.supervises(group))
+        });
+        let (connection, id) = from;
+        for group in consumers.iter().filter_map(|consumer| consumer["groupName"].as_str()) {
+            if program.clients.get(id, group).is_some() {
+                self.announced.insert((connection, group.into()), id.clone());
+            }
+        }
+        if consumers.len() == count {
+            Next::PassOn
+        } else {
+            Next::Replace(request.clone().with_body(heartbeat.to_string()))
+        }
+    }
+
+    /// Asks its listeners for their settings, and has a new one take its queues now and not at its next rebalance.
+    pub(super) fn greet(
+        &mut self,
+        program: &mut Program,
+        id: &ClientId,
+        connection: ConnectionId,
+        now: Instant,
+    ) {
+        for group in program.clients.groups_of(id) {
+            let Some(client) = program.clients.get_mut(id, &group).filter(|one| one.is_listener()) else {
+                continue;
+            };
+            let is_new = client.settings.is_none();
+            client.asked_at.get_or_insert(now);
+            let purpose = Purpose::Settings(id.clone());
+            self.ask(Question { connection, group: group.clone(), purpose, ends_at: now + ANSWER_WAIT }, id);
+            if is_new {
+                self.effects.send(connection, members_changed(&group));
+            }
+        }
+    }
+
+    fn ask(&mut self, question: Question, id: &str) {
+        if self.questions.len() < MAX_QUESTIONS {
+            let request = Command::new(code::RUNNING_INFO).with("consumerGroup", &question.group);
+            let request = request.with("clientId", id).with("jstackEnable", false);
+            self.effects.wake_by(question.ends_at);
+            self.effects.send(question.connection, request.clone());
+            self.questions.insert(request.opaque(), question);
+        }
+    }
+
+    pub(super) fn take_answer(&mut self, program: &mut Program, response: &Command, now: Instant) {
+        let Some(Question { group, purpose, .. }) = self.questions.remove(&response.opaque()) else { return };
+        let settings = Settings::read(response.clone()).ok();
+        match purpose {
+            Purpose::Route(reply) => {
+                self.show_queues(program, &group, settings.and_then(|told| told.threads), reply)
+            }
+            Purpose::Settings(id) => {
+                let Some(client) = program.clients.get_mut(&id, &group) else { return };
+                let is_first = client.settings.is_none();
+                client.settings = settings.or(client.settings.take()).or(Some(Settings::default()));
+                if is_first {
+                    program.note_arrival(&group, now);
+                }
+                self.review(program, now);
+            }
+        }
+    }
+
+    /// Gives the time at which the next one is given up.
+    pub(super) fn give_up_questions(&mut self, program: &Program, now: Instant) -> Option<Instant> {
+        let overdue: Vec<_> = self.questions.extract_if(.., |_, question| question.ends_at <= now).collect();
+        for (_, Question { group, purpose, .. }) in overdue {
+            if let Purpose::Route(reply) = purpose {
+                self.show_queues(program, &group, Some(QUEUES_FOR_THE_SLOW), reply);
+            }
+        }
+        self.questions.values().map(|question| question.ends_at).min()
+    }
+
+    /// Answers a request for the route of a group's retry topic, unless that group is to get the real one.
+    pub(super) fn route(
+        &mut self,
+        program: &mut Program,
+        request: &Command,
+        group: &str,
+        reply: Reply,
+        now: Instant,
+    ) -> Next {
+        // Of pull consumers, only Go's read the retry topic. That client also answers no question on this connection.
+        let is_go = request.is_from_go();
+        let is_pull_consumer =
+            is_go && program.clients.members(group).next().is_some() && !program.supervises(group);
+        if is_pull_consumer || !program.expects(group, now) {
+            return Next::Lookup;
+        }
+        let asker = program.clients.on(reply.connection).and_then(|id| program.clients.get(id, group));
+        if is_go || asker.is_some_and(|client| client.settings.is_some()) {
+            self.show_queues(program, group, None, reply);
+        } else {
+            // Its id is not known yet. It does not read the one that it is given, and logs an error if that is empty.
+            let purpose = Purpose::Route(reply);
+            self.ask(
+                Question {
+                    connection: reply.connection,
+                    group: group.into(),
+                    purpose,
+                    ends_at: now + ROUTE_WAIT,
+                },
+                "unknown",
+            );
+        }
+        Next::Done
+    }
+
+    fn show_queues(&mut self, program: &Program, group: &str, threads: Option<usize>, reply: Reply) {
+        let told = program.listeners_of(group).filter_map(|client| client.threads()).chain(threads).max();
+        let wanted = told.or(program.concurrency(group)).unwrap_or(USUAL_LISTENER_CONCURRENCY);
+        let count = self.queue_counts.entry(group.into()).or_default();
+        *count = wanted.min(MAX_LISTENER_CONCURRENCY).max(*count);
+        // An orderly listener sends there what it has given up on, so one queue can be written.
+        let route = json!({
+            "brokerDatas": [{"cluster": OWN_BROKER, "brokerName": OWN_BROKER, "brokerAddrs": {"0": self.address}}],
+            "queueDatas": [{
+                "brokerName": OWN_BROKER, "perm": READ_AND_WRITE, "readQueueNums": *count, "writeQueueNums": 1,
+                "topicSysFlag": 0,
+            }],
+            "filterServerTable": {},
+        });
+        self.effects.answer(reply, success().with_body(route.to_string()));
+    }
+}
