@@ -179,8 +179,12 @@ fn a_database_that_refuses_the_groups_rows_is_still_consumed() {
 }
 
 #[test]
-fn a_group_needs_a_consumers_name() {
-    Site::local().worker("").mqrun(&["pause", "--group"]).exits(2, "CONSUMER");
+fn with_no_name_every_group_is_meant_and_a_wrong_name_is_refused() {
+    let site = Site::local().worker("");
+    site.add_consumer("mails", "mails", Site::WORKER);
+    site.mqrun(&["pause", "--group"]).exits(0, "paused 2 groups");
+    assert_eq!(site.mqrun(&["status", "--group"]).ok().matches("and is paused").count(), 2);
+    site.mqrun(&["resume", "--group"]).exits(0, "resumed 2 groups");
     Site::local().worker("").mqrun(&["resume", "order", "--group"]).exits(2, "there is no consumer");
 }
 
