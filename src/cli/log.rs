@@ -1,12 +1,11 @@
 //! Where the log of `mqrun run` goes.
 
-use std::io::{IsTerminal, Write};
+use std::io::{ErrorKind, IsTerminal, Write};
 use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
-use std::sync::{Mutex, mpsc};
-use std::time::Duration;
-
-use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{OnceLock, mpsc};
+use std::time::{Duration, Instant};
 use tracing_subscriber::field::RecordFields;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::fmt::FormatFields;
@@ -14,13 +13,57 @@ use tracing_subscriber::fmt::format::{JsonFields, Writer};
 use tracing_subscriber::prelude::*;
 
 use crate::error::{Context, Error, Result};
-use crate::sync::lock;
+use crate::process::LOG_BACKLOG;
 
-/// How long the exit waits for whoever reads stderr.
-const FLUSH_WAIT: Duration = Duration::from_millis(500);
+/// How long the exit waits for a reader of stderr that takes nothing.
+const FLUSH_WAIT: Duration = Duration::from_secs(1);
+/// Children wait long before this. mqrun itself must not, so its own events past it are counted and dropped.
+const MAX_BACKLOG: usize = 64 << 20;
 
-/// Flushes the log when it is dropped.
-static UNFLUSHED: Mutex<Option<WorkerGuard>> = Mutex::new(None);
+static EVENTS: OnceLock<mpsc::Sender<Vec<u8>>> = OnceLock::new();
+static DROPPED: AtomicUsize = AtomicUsize::new(0);
+
+/// Hands each event to the thread that writes stderr.
+struct Queue;
+
+impl Write for Queue {
+    fn write(&mut self, event: &[u8]) -> std::io::Result<usize> {
+        if LOG_BACKLOG.load(Relaxed) > MAX_BACKLOG {
+            DROPPED.fetch_add(1, Relaxed);
+        } else if let Some(events) = EVENTS.get() {
+            LOG_BACKLOG.fetch_add(event.len(), Relaxed);
+            events.send(event.into()).map_err(std::io::Error::other)?;
+        }
+        Ok(event.len())
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        Ok(())
+    }
+}
+
+fn write_events(events: mpsc::Receiver<Vec<u8>>) {
+    for event in events {
+        let mut rest = &event[..];
+        while !rest.is_empty() {
+            let written = match std::io::stderr().write(&rest[..rest.len().min(64 << 10)]) {
+                Ok(count @ 1..) => count,
+                // A program that shares the stream may have made it non-blocking.
+                Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {
+                    std::thread::sleep(Duration::from_millis(2));
+                    0
+                }
+                // Nobody is left to tell.
+                _ => rest.len(),
+            };
+            rest = &rest[written..];
+            LOG_BACKLOG.fetch_sub(written, Relaxed);
+        }
+        if let dropped @ 1.. = DROPPED.swap(0, Relaxed) {
+            tracing::warn!("dropped {dropped} events of its own, as 64 MiB of the log were unread");
+        }
+    }
+}
 
 #[derive(clap::Args)]
 pub(super) struct Options {
@@ -41,7 +84,7 @@ enum Format {
 
 /// For a command other than `run`, which may ask for it more than once.
 pub(super) fn warnings() -> Result<()> {
-    if lock(&UNFLUSHED).is_some() {
+    if EVENTS.get().is_some() {
         return Ok(());
     }
     start(&Options { log_format: Some(Format::Text), log: "warn".into() })
@@ -49,16 +92,21 @@ pub(super) fn warnings() -> Result<()> {
 
 /// Writes what is left of the log, and then the error. A reader that stalls does not hold up the exit.
 pub(super) fn finish(error: Option<Error>) {
+    let last = error.map(|error| format!("mqrun: {error}\n")).unwrap_or_default();
     // With stderr gone too, the status is all that can tell.
-    let tell = move || error.iter().for_each(|error| drop(writeln!(std::io::stderr(), "mqrun: {error}")));
-    let Some(guard) = lock(&UNFLUSHED).take() else { return tell() };
-    let (done, ended) = mpsc::channel::<()>();
-    std::thread::spawn(move || {
-        drop(guard);
-        tell();
-        drop(done);
-    });
-    _ = ended.recv_timeout(FLUSH_WAIT);
+    if EVENTS.get().is_none() {
+        return drop(std::io::stderr().write_all(last.as_bytes()));
+    }
+    drop(Queue.write(last.as_bytes()));
+    let (mut least, mut moved_at) = (usize::MAX, Instant::now());
+    while let left @ 1.. = LOG_BACKLOG.load(Relaxed)
+        && moved_at.elapsed() < FLUSH_WAIT
+    {
+        if left < least {
+            (least, moved_at) = (left, Instant::now());
+        }
+        std::thread::sleep(Duration::from_micros(200));
+    }
 }
 
 /// The JSON log gives a span its own `name`, so there the name of the consumer or resource is `subject`.
@@ -81,10 +129,7 @@ pub(super) fn start(options: &Options) -> Result<()> {
         }
         Err(error) => return Err(Error::invalid(error).within("--log")),
     };
-    // A reader of stderr that stalls must not stall the supervisor, so lines past this many are dropped.
-    let (writer, guard) =
-        NonBlockingBuilder::default().buffered_lines_limit(16_384).finish(std::io::stderr());
-    let lines = tracing_subscriber::fmt::layer().with_writer(writer).with_target(false);
+    let lines = tracing_subscriber::fmt::layer().with_writer(|| Queue).with_target(false);
     let layer = match options.log_format {
         Some(Format::Json) => {
             lines.json().flatten_event(true).with_span_list(false).fmt_fields(SpanFields).boxed()
@@ -100,7 +145,12 @@ pub(super) fn start(options: &Options) -> Result<()> {
         }
     };
     tracing_subscriber::registry().with(layer).with(filter).try_init().context("cannot start the log")?;
-    *lock(&UNFLUSHED) = Some(guard);
+    let (sender, events) = mpsc::channel();
+    std::thread::Builder::new()
+        .name("log".into())
+        .spawn(|| write_events(events))
+        .context("cannot start the log")?;
+    EVENTS.get_or_init(|| sender);
     Ok(())
 }
 

@@ -124,7 +124,7 @@ impl Plan {
             }
         }
         Ok(Self {
-            signals: file.signals.actions()?,
+            signals: file.signals.actions(file.has_gateway())?,
             members: members(&consumers)?,
             file,
             consumers,

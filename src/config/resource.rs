@@ -43,7 +43,10 @@ pub(crate) struct Resource {
     pub gateway: Option<String>,
     /// Groups of the program to leave alone.
     pub pass_through: Vec<String>,
-    /// It is the command after `--`, so it has mqrun's streams, and its end is mqrun's.
+    /// `log` puts its output into mqrun's log, and `inherit` gives it mqrun's stdin, stdout and stderr. Default: `inherit`
+    /// with a `gateway`, or else `log`.
+    pub output: Option<Output>,
+    /// It is the command after `--`, so its end is mqrun's.
     #[serde(skip)]
     pub is_main: bool,
 }
@@ -56,7 +59,7 @@ pub(crate) struct Stop {
     pub signal: Option<SignalName>,
     /// Run in place of the signal.
     pub command: Option<CommandLine>,
-    /// How long it may take before it is killed. Default: `10s`, or `65s` for the command after `--`.
+    /// How long it may take before it is killed. Default: `10s`, or `65s` with a `gateway`.
     pub timeout: Option<HumanDuration>,
 }
 
@@ -100,6 +103,14 @@ pub(crate) enum When {
     Never,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[cfg_attr(feature = "cli", derive(schemars::JsonSchema))]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum Output {
+    Log,
+    Inherit,
+}
+
 /// Those that are given run in this order.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[cfg_attr(feature = "cli", derive(schemars::JsonSchema))]
@@ -124,7 +135,11 @@ impl Resource {
 
     pub fn stop_timeout(&self) -> HumanDuration {
         // Spring gives each phase of its shutdown 30 s.
-        self.stop.timeout.unwrap_or(HumanDuration::secs(if self.is_main { 65 } else { 10 }))
+        self.stop.timeout.unwrap_or(HumanDuration::secs(if self.gateway.is_some() { 65 } else { 10 }))
+    }
+
+    pub fn inherits_streams(&self) -> bool {
+        self.output.map_or(self.gateway.is_some(), |output| output == Output::Inherit)
     }
 
     pub fn stop_signal(&self) -> Signal {

@@ -13,7 +13,7 @@ use crate::error::{Error, Result};
 pub(crate) struct Signals {
     /// Drain, tear down and exit. Default: SIGUSR2, SIGTERM, SIGINT.
     stop: Option<Vec<SignalName>>,
-    /// End the grace period now. Default: SIGQUIT.
+    /// End the grace period now. Default: SIGQUIT, unless a resource has a `gateway`; that signal then goes to its program.
     force: Option<Vec<SignalName>>,
     /// Drain and leave the groups. Default: SIGTTOU.
     pause: Option<Vec<SignalName>>,
@@ -30,10 +30,12 @@ pub(crate) enum Action {
     Pause,
     Resume,
     Reload,
+    /// To the programs that have a gateway.
+    PassOn,
 }
 
 impl Signals {
-    pub fn actions(&self) -> Result<Vec<(Signal, Action)>> {
+    pub fn actions(&self, has_gateway: bool) -> Result<Vec<(Signal, Action)>> {
         let table: [(_, _, _, &[Signal]); 5] = [
             ("stop", Action::Stop, &self.stop, &[SIGUSR2, SIGTERM, SIGINT]),
             ("force", Action::Force, &self.force, &[SIGQUIT]),
@@ -57,6 +59,10 @@ impl Signals {
                     (_, None) => actions.push((signal, action)),
                 }
             }
+        }
+        // A JVM answers it with a thread dump.
+        if has_gateway && actions.iter().all(|(taken, _)| *taken != SIGQUIT) {
+            actions.push((SIGQUIT, Action::PassOn));
         }
         for (_, action, _, defaults) in table.into_iter().filter(|(_, _, given, _)| given.is_none()) {
             for &signal in defaults {

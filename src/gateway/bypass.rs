@@ -31,6 +31,10 @@ impl Watch {
         *lock(&self.finding) = None;
     }
 
+    pub fn process_group(&self) -> Option<Pid> {
+        lock(&self.program).map(|(group, _)| group)
+    }
+
     pub fn finding(&self) -> Option<String> {
         lock(&self.finding).clone()
     }
@@ -50,7 +54,7 @@ impl Gateway {
     }
 
     pub(super) async fn look_for_bypass(&self) -> Result<()> {
-        let Some((program, _)) = *lock(&self.bypass.program) else { return Ok(()) };
+        let Some(program) = self.bypass.process_group() else { return Ok(()) };
         let mut remotes =
             tokio::task::spawn_blocking(move || connections_of(program)).await.context("/proc")??;
         remotes.retain(|remote| !(remote.ip().is_loopback() && self.is_own_port(remote.port())));

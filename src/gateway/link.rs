@@ -57,6 +57,10 @@ impl GatewayLink for Link {
         !lock(&self.gateway.state).program.clients.has_connections()
     }
 
+    fn has_come_and_gone(&self) -> bool {
+        lock(&self.gateway.state).program.has_come_and_gone()
+    }
+
     fn program_started(&self, process_group: Pid) {
         self.gateway.bypass.follow(Some(process_group));
     }

@@ -128,6 +128,10 @@ impl Program {
         self.reached_at.get_or_insert(now);
     }
 
+    pub fn has_come_and_gone(&self) -> bool {
+        self.reached_at.is_some() && !self.clients.has_connections()
+    }
+
     /// A listener of this group has appeared, or has told more of itself.
     pub fn note_arrival(&mut self, group: &str, now: Instant) {
         let took = self.admitted.get(group).map_or(Duration::ZERO, |since| now - *since);

@@ -33,6 +33,12 @@ pub(crate) fn release_memory() {
     };
 }
 
+/// A child in a session of its own leads a process group too, and is not suspended when it reads from the terminal.
+pub(super) fn start_session(command: &mut tokio::process::Command) {
+    // SAFETY: the call is async-signal-safe.
+    unsafe { command.pre_exec(|| Ok(nix::unistd::setsid().map(drop)?)) };
+}
+
 /// Gives the child default signal handling and only its three standard descriptors.
 pub(super) fn start_clean(command: &mut tokio::process::Command, on_orphaned: Signal) {
     let (parent, file_limit) = (getpid(), FILE_LIMIT.get().copied());

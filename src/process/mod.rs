@@ -16,7 +16,6 @@ use nix::errno::Errno;
 use nix::sys::signal::{Signal, kill, killpg};
 use nix::unistd::Pid;
 use tokio::process::{ChildStdin, ChildStdout, Command};
-use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 
 use crate::config::{CommandLine, KILL_WAIT, Place};
@@ -24,11 +23,13 @@ use crate::error::{Context, Error, Result};
 use crate::pace::backoff;
 use crate::sync::lock;
 pub(crate) use linux::{raise_file_limit, release_memory, unread_bytes};
+#[cfg(feature = "cli")]
+pub(crate) use output::LOG_BACKLOG;
 pub(crate) use output::{Lines, Log};
 pub(crate) use program::{find_likely_program, find_program, strict};
 #[cfg(feature = "rocketmq")]
-pub(crate) use sockets::{Socket, connections_of, sockets};
-pub(crate) use table::{reap_orphans, resident_bytes};
+pub(crate) use sockets::{Peer, connections_of, peer};
+pub(crate) use table::{is_alive, main_process, reap_orphans, resident_bytes};
 
 /// systemd means these for mqrun alone.
 const PRIVATE_VARIABLES: [&str; 7] = [
@@ -57,7 +58,7 @@ pub(crate) struct Child {
     process: tokio::process::Child,
     pid: Pid,
     exited: bool,
-    output: Option<JoinHandle<Option<String>>>,
+    output: Option<output::Reader>,
     last_line: Option<String>,
     _tether: linux::Tether,
 }
@@ -73,7 +74,7 @@ impl Child {
     ) -> io::Result<Self> {
         let (reader, writer) = io::pipe()?;
         let mut command = Command::new(&words.0[0]);
-        command.args(&words.0[1..]).current_dir(&place.cwd).process_group(0);
+        command.args(&words.0[1..]).current_dir(&place.cwd);
         for variable in PRIVATE_VARIABLES {
             command.env_remove(variable);
         }
@@ -86,11 +87,10 @@ impl Child {
         command.stdout(if pipes == Pipes::Both { Stdio::piped() } else { writer.try_clone()?.into() });
         command.stderr(writer);
         if pipes == Pipes::Inherited {
-            command.stdout(Stdio::inherit()).stderr(Stdio::inherit());
-            // Outside the terminal's process group, a read would suspend it.
-            if !io::IsTerminal::is_terminal(&io::stdin()) {
-                command.stdin(Stdio::inherit());
-            }
+            command.stdin(Stdio::inherit()).stdout(Stdio::inherit()).stderr(Stdio::inherit());
+            linux::start_session(&mut command);
+        } else {
+            command.process_group(0);
         }
         linux::start_clean(&mut command, on_orphaned);
         let output = tokio::net::unix::pipe::Receiver::from_owned_fd(reader.into())?;
@@ -103,7 +103,7 @@ impl Child {
         let _tether = linux::Tether::tie(pid, on_orphaned)
             .or_else(|error| killpg(pid, Signal::SIGKILL).map_err(Into::into).and(Err(error)))?;
         lock(&table::WATCHED).insert(pid);
-        let output = Some(crate::tasks::spawn(output::log_all(name.into(), pipes == Pipes::Quiet, output)));
+        let output = Some(output::Reader::start(name, pipes == Pipes::Quiet, output));
         Ok(Self { process, pid, exited: false, output, last_line: None, _tether })
     }
 
@@ -145,11 +145,8 @@ impl Child {
             sleep(backoff(looks, Duration::from_millis(1), Duration::from_millis(20))).await;
             looks += 1;
         }
-        // A daemon that left the group may keep the pipe open.
-        if let Some(output) = self.output.take()
-            && let Ok(Ok(last_line)) = timeout(Duration::from_millis(20), output).await
-        {
-            self.last_line = last_line;
+        if let Some(output) = self.output.take() {
+            self.last_line = output.finish().await;
         }
         Ok(())
     }
@@ -185,8 +182,13 @@ impl Child {
         self.until_gone().await
     }
 
-    pub fn has_exited(&self) -> bool {
-        self.exited
+    /// The processes of its group that are still running.
+    pub fn members(&self) -> Result<Vec<Pid>> {
+        if !self.has_live_members() {
+            return Ok(Vec::new());
+        }
+        let members = table::live_members(self.pid).context("cannot list the processes")?;
+        Ok(members.iter().map(|member| member.pid).collect())
     }
 
     /// Kills the whole group and waits until it is gone.

@@ -1,16 +1,23 @@
-//! Reads children's output as bounded lines, and logs it at a bounded rate.
+//! Reads children's output as lines, and logs all of it. A log that is read slowly slows the child.
 
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
 
-use tokio::io::{AsyncBufReadExt, AsyncRead, BufReader};
+use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader};
+use tokio::task::JoinHandle;
 use tracing::{Level, debug, error, info, warn};
 
 use crate::text::printable;
 
-const LOGGED_LINE_BYTES: usize = 8 << 10;
-/// Room for a Java stack trace with its causes.
-const LOGGED_EVENT_BYTES: usize = 32 << 10;
-const LOGGED_LINES_A_SECOND: u32 = 1000;
+/// The bytes of the log that have yet to be written. Only the `mqrun` command counts them.
+pub(crate) static LOG_BACKLOG: AtomicUsize = AtomicUsize::new(0);
+/// A child's next line waits while the backlog is larger. What one that has ended left in its pipe gets more room.
+const ROOM: usize = 256 << 10;
+const ROOM_AT_THE_END: usize = 8 << 20;
+/// A longer line is logged in pieces.
+const PIECE_BYTES: u64 = 1 << 20;
+const QUIET: Duration = Duration::from_millis(20);
 
 pub(crate) struct Line<'a> {
     /// Without the line's ending.
@@ -79,39 +86,41 @@ impl<R: AsyncRead + Unpin> Lines<R> {
 /// Logs lines under a child's name.
 pub(crate) struct Log {
     name: String,
-    second: Instant,
-    lines: u32,
+    /// Since it last waited for room.
+    has_logged: bool,
 }
 
 impl Log {
     pub fn new(name: &str) -> Self {
-        Self { name: name.into(), second: Instant::now(), lines: 0 }
+        Self { name: name.into(), has_logged: false }
     }
 
-    /// `note` goes before the line. Returns the line, unless it was blank or over the rate.
-    pub fn line(&mut self, note: &str, bytes: &[u8]) -> Option<String> {
-        if !self.is_within_rate() || bytes.trim_ascii().is_empty() {
-            return None;
+    /// To be awaited before each read. Safe to cancel.
+    pub async fn room(&mut self, has_ended: impl Fn() -> bool) {
+        while self.has_logged && LOG_BACKLOG.load(Relaxed) > if has_ended() { ROOM_AT_THE_END } else { ROOM }
+        {
+            tokio::time::sleep(QUIET / 4).await;
         }
-        let text =
-            printable(&String::from_utf8_lossy(&bytes[..bytes.len().min(LOGGED_LINE_BYTES)])).into_owned();
-        info!(target: "mqrun::child", child = self.name, "{note}{text}");
-        Some(text)
+        self.has_logged = false;
+    }
+
+    /// `note` goes before the line. A blank one is left out.
+    pub fn line(&mut self, note: &str, bytes: &[u8]) {
+        if !bytes.trim_ascii().is_empty() {
+            self.has_logged = true;
+            info!(target: "mqrun::child", child = self.name, "{note}{}", printable(&String::from_utf8_lossy(bytes)));
+        }
     }
 
     /// One event about a message. Its later lines are indented, so that none can pass for an event of its own.
     pub fn event(&mut self, level: Level, message: Option<&crate::message::Message>, text: &str) {
-        if !self.is_within_rate() {
-            return;
-        }
-        let lines = text[..text.floor_char_boundary(LOGGED_EVENT_BYTES)].trim_end().lines();
-        let cut = if text.len() > LOGGED_EVENT_BYTES { " (cut)" } else { "" };
-        let text = lines.map(printable).collect::<Vec<_>>().join("\n    ");
+        self.has_logged = true;
+        let text = text.trim_end().lines().map(printable).collect::<Vec<_>>().join("\n    ");
         let id = message.map(|message| tracing::field::display(printable(message.id())));
         let attempt = message.map(|message| message.attempt());
         macro_rules! log {
         ($level:ident) => {
-            $level!(target: "mqrun::child", child = self.name, id, attempt, "{text}{cut}")
+            $level!(target: "mqrun::child", child = self.name, id, attempt, "{text}")
         };
     }
         match level {
@@ -121,46 +130,82 @@ impl Log {
             _ => log!(debug),
         }
     }
+}
 
-    fn is_within_rate(&mut self) -> bool {
-        if self.second.elapsed() >= Duration::from_secs(1) {
-            self.report_dropped();
-            (self.second, self.lines) = (Instant::now(), 0);
+/// The task that reads a child's stream to its end.
+pub(super) struct Reader {
+    task: JoinHandle<Option<String>>,
+    progress: Arc<Progress>,
+}
+
+#[derive(Default)]
+struct Progress {
+    lines: AtomicU64,
+    has_ended: AtomicBool,
+}
+
+impl Reader {
+    pub fn start(name: &str, is_quiet: bool, stream: impl AsyncRead + Unpin + Send + 'static) -> Self {
+        let progress = Arc::<Progress>::default();
+        Self {
+            task: crate::tasks::spawn(log_all(Log::new(name), is_quiet, stream, progress.clone())),
+            progress,
         }
-        self.lines = self.lines.saturating_add(1);
-        self.lines <= LOGGED_LINES_A_SECOND
     }
 
-    fn report_dropped(&self) {
-        if let Some(dropped @ 1..) = self.lines.checked_sub(LOGGED_LINES_A_SECOND) {
-            warn!(
-                child = self.name,
-                "dropped {dropped} lines of output, past {LOGGED_LINES_A_SECOND} a second"
-            );
+    /// For a child that has ended. Gives its last line, unless a daemon that has left its group keeps the pipe open.
+    pub async fn finish(mut self) -> Option<String> {
+        self.progress.has_ended.store(true, Relaxed);
+        for _ in 0..50 {
+            let before = self.progress.lines.load(Relaxed);
+            match tokio::time::timeout(QUIET, &mut self.task).await {
+                Ok(last_line) => return last_line.ok().flatten(),
+                Err(_) if self.progress.lines.load(Relaxed) == before => break,
+                Err(_) => {}
+            }
         }
+        None
     }
 }
 
-impl Drop for Log {
-    fn drop(&mut self) {
-        self.report_dropped();
-    }
-}
-
-/// Reads a stream to its end, logs it unless `quiet`, and returns its last line.
-pub(super) async fn log_all(name: String, quiet: bool, stream: impl AsyncRead + Unpin) -> Option<String> {
-    let (mut log, mut lines, mut last) = (Log::new(&name), Lines::new(stream, LOGGED_LINE_BYTES), None);
+async fn log_all(
+    mut log: Log,
+    is_quiet: bool,
+    stream: impl AsyncRead + Unpin,
+    progress: Arc<Progress>,
+) -> Option<String> {
+    let (mut reader, mut last) = (BufReader::new(stream), None);
     loop {
-        match lines.next().await {
-            Ok(Some(line)) if quiet => {
-                last = Some(printable(&String::from_utf8_lossy(line.bytes)).into_owned())
-            }
-            Ok(Some(line)) => last = log.line(if line.cut { "(cut) " } else { "" }, line.bytes).or(last),
-            Ok(None) => return last,
-            Err(error) => {
-                warn!(child = name, "cannot read its output: {error}");
-                return last;
-            }
+        log.room(|| progress.has_ended.load(Relaxed)).await;
+        // Buffered lines need no I/O, so a flood would otherwise never yield.
+        tokio::task::consume_budget().await;
+        let line = read_piece(&mut reader).await.unwrap_or_else(|error| {
+            warn!(child = log.name, "cannot read its output: {error}");
+            Vec::new()
+        });
+        if line.is_empty() {
+            return last
+                .map(|line: Vec<u8>| printable(&String::from_utf8_lossy(line.trim_ascii_end())).into());
+        }
+        progress.lines.fetch_add(1, Relaxed);
+        if !is_quiet {
+            let text = line.strip_suffix(b"\n").unwrap_or(&line);
+            log.line("", text.strip_suffix(b"\r").unwrap_or(text));
+        }
+        if !line.trim_ascii().is_empty() {
+            last = Some(line);
         }
     }
+}
+
+/// A line, or the next piece of a long one. It ends with a whole character.
+async fn read_piece(reader: &mut BufReader<impl AsyncRead + Unpin>) -> std::io::Result<Vec<u8>> {
+    let mut piece = Vec::new();
+    reader.take(PIECE_BYTES).read_until(b'\n', &mut piece).await?;
+    while (PIECE_BYTES..PIECE_BYTES + 3).contains(&(piece.len() as u64))
+        && let [0x80..0xC0, ..] = reader.fill_buf().await?
+    {
+        piece.push(reader.read_u8().await?);
+    }
+    Ok(piece)
 }

@@ -40,13 +40,49 @@ pub(super) fn next_to_signal(members: &[Entry], signalled: &BTreeSet<Pid>) -> Ve
     let mut next: Vec<Pid> = waiting().filter(is_topmost).map(|member| member.pid).collect();
     let mut index = 0;
     while let Some(&pid) = next.get(index) {
-        let program = Process::new(pid.as_raw()).and_then(|process| process.exe());
-        if program.is_ok_and(|program| crate::text::is_shell(&program.to_string_lossy())) {
+        if is_shell(pid) {
             next.extend(waiting().filter(|member| member.parent == pid).map(|member| member.pid));
         }
         index += 1;
     }
     next
+}
+
+fn is_shell(pid: Pid) -> bool {
+    let program = Process::new(pid.as_raw()).and_then(|process| process.exe());
+    program.is_ok_and(|program| crate::text::is_shell(&program.to_string_lossy()))
+}
+
+pub(crate) fn is_alive(pid: Pid) -> bool {
+    let stat = Process::new(pid.as_raw()).and_then(|process| process.stat());
+    stat.is_ok_and(|stat| stat.state != 'Z' || stat.num_threads > 1)
+}
+
+/// The program that a process group is for: its leader, or the largest process that a shell has started in it.
+pub(crate) fn main_process(group: Pid) -> Option<Pid> {
+    if is_alive(group) && !is_shell(group) {
+        return Some(group);
+    }
+    let mut programs = live_members(group).ok()?;
+    programs.retain(|member| !is_shell(member.pid));
+    let topmost = programs.iter().filter(|member| programs.iter().all(|other| other.pid != member.parent));
+    let largest = topmost.map(|member| member.pid).max_by_key(|pid| resident_bytes(*pid));
+    largest.or(is_alive(group).then_some(group))
+}
+
+/// mqrun's children and theirs, with what is left in this process group.
+#[cfg(feature = "rocketmq")]
+pub(super) fn descendants(group: Option<Pid>) -> io::Result<Vec<Pid>> {
+    let mut others: Vec<Entry> = processes()?.collect();
+    let mut found = vec![Pid::this()];
+    loop {
+        let is_own = |one: &mut Entry| Some(one.group) == group || found.contains(&one.parent);
+        let more: Vec<Pid> = others.extract_if(.., is_own).map(|one| one.pid).collect();
+        if more.is_empty() {
+            return Ok(found);
+        }
+        found.extend(more);
+    }
 }
 
 /// The resident bytes of a process and of all that its main thread has started, such as the program behind a shell.

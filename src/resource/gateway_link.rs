@@ -31,6 +31,9 @@ pub(crate) trait GatewayLink: Send + Sync {
 
     fn has_disconnected(&self) -> bool;
 
+    /// Whether this run of the program has connected, and has no connection now.
+    fn has_come_and_gone(&self) -> bool;
+
     fn program_started(&self, process_group: Pid);
 
     /// Ends what its listeners had.

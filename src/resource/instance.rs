@@ -9,7 +9,7 @@ use futures_util::future::BoxFuture;
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
 
-use super::{Node, probe};
+use super::{Node, leftovers, probe};
 use crate::config::KILL_WAIT;
 use crate::error::{Context, Error, Result};
 use crate::process::{Child, Pipes};
@@ -28,6 +28,9 @@ pub(super) struct Instance {
     begun: bool,
     /// The `command`, or the `start` command with what it left running.
     child: Option<Child>,
+    /// The processes that a script has left running, once that is known. Only a program with a gateway is followed so.
+    leftovers: Option<Vec<nix::unistd::Pid>>,
+    has_exited: bool,
     opening: Option<JoinHandle<Result<()>>>,
 }
 
@@ -36,13 +39,17 @@ impl Instance {
         self.begun
     }
 
-    /// Whether its `command` has ended by itself.
+    /// Whether its program has ended by itself.
     pub fn has_ended(&self, node: &Node) -> bool {
-        node.config.command.is_some() && self.child.as_ref().is_none_or(Child::has_exited)
+        self.has_exited || (node.config.command.is_some() && self.child.is_none())
     }
 
+    /// The leader of its program's process group.
     pub fn pid(&self, node: &Node) -> Option<nix::unistd::Pid> {
-        self.child.as_ref().filter(|_| node.config.command.is_some()).map(Child::pid)
+        self.child
+            .as_ref()
+            .filter(|_| node.config.command.is_some() || node.gateway.is_some())
+            .map(Child::pid)
     }
 
     /// Ends when the resource is ready.
@@ -69,7 +76,7 @@ impl Instance {
     async fn launch(&mut self, node: &Node) -> Result<()> {
         let config = &node.config;
         if let Some(words) = config.command.as_ref().or(config.start.as_ref()) {
-            let pipes = if config.is_main { Pipes::Inherited } else { Pipes::None };
+            let pipes = if config.inherits_streams() { Pipes::Inherited } else { Pipes::None };
             let child = Child::spawn(&node.name, words, &node.place, pipes, config.stop_signal()).map_err(
                 |error| {
                     // As a shell has them.
@@ -103,20 +110,35 @@ impl Instance {
         Ok(())
     }
 
-    /// Ends when its `command` does, and never for the other kinds.
+    /// Ends when its program does, and never if mqrun runs none.
     pub async fn exit(&mut self, node: &Node) -> Exit {
-        let Some(child) = self.child.as_mut().filter(|_| node.config.command.is_some()) else {
-            return std::future::pending().await;
-        };
-        let ended = child.wait().await;
+        let ended = self.until_ended(node).await;
+        self.has_exited = true;
         node.gateway.iter().for_each(|gateway| gateway.program_ended());
-        match ended {
-            Ok(status) => {
-                let code = status.code().or(status.signal().map(|signal| 128 + signal));
-                Exit { status: code.map(|code| code as u8), text: status.to_string() }
+        ended.unwrap_or_else(|error| Exit { status: None, text: error.to_string() })
+    }
+
+    async fn until_ended(&mut self, node: &Node) -> Result<Exit> {
+        let Some(child) = &mut self.child else { return std::future::pending().await };
+        let status = child.wait().await?;
+        if let Some(gateway) = node.gateway.as_deref().filter(|_| status.success()) {
+            if self.leftovers.is_none() {
+                self.leftovers = Some(leftovers::find(child, gateway).await?);
             }
-            Err(error) => Exit { status: None, text: error.to_string() },
+            if let Some(processes @ [_, ..]) = self.leftovers.as_deref() {
+                leftovers::until_ended(processes, gateway).await;
+                // Only its parent could learn its status.
+                return Ok(Exit {
+                    status: Some(1),
+                    text: "the process that its script left behind is gone".into(),
+                });
+            }
         }
+        if node.config.command.is_none() {
+            return std::future::pending().await;
+        }
+        let code = status.code().or(status.signal().map(|signal| 128 + signal));
+        Ok(Exit { status: code.map(|code| code as u8), text: status.to_string() })
     }
 
     /// Asks it to stop, and kills it when its time is up. Afterwards its process group is gone.

@@ -2,6 +2,7 @@
 
 mod gateway_link;
 mod instance;
+mod leftovers;
 mod probe;
 mod program;
 mod task;
@@ -20,7 +21,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
 use crate::config::{self, Place, Plan};
-use crate::error::Result;
+use crate::error::{Context, Result};
 use crate::hold::Unit;
 use crate::lifecycle::{Event, Lifecycle};
 use crate::problems::Problems;
@@ -59,6 +60,7 @@ struct Node {
     run_file: Option<RunFile>,
 }
 
+#[derive(Clone, Copy)]
 struct View {
     state: State,
     pid: Option<Pid>,
@@ -99,6 +101,11 @@ pub(crate) struct ResourceStatus {
 }
 
 impl Node {
+    /// With a gateway, that is the program itself and no shell around it.
+    fn pid(&self) -> Option<Pid> {
+        let leader = self.view.borrow().pid?;
+        if self.gateway.is_some() { crate::process::main_process(leader) } else { Some(leader) }
+    }
     async fn until(&self, condition: impl FnMut(&View) -> bool) {
         // This value holds the sender, so the channel cannot close.
         drop(self.view.subscribe().wait_for(condition).await);
@@ -215,10 +222,17 @@ impl Resources {
         self.spared.get().is_some_and(|spared| spared.contains(name))
     }
 
+    /// Of the resources that have a gateway.
+    pub fn signal_programs(&self, signal: nix::sys::signal::Signal) -> Result<()> {
+        let mut pids =
+            self.nodes.values().filter(|node| node.gateway.is_some()).filter_map(|node| node.pid());
+        pids.try_for_each(|pid| nix::sys::signal::kill(pid, signal).context(format_args!("process {pid}")))
+    }
+
     pub fn status(&self) -> Vec<ResourceStatus> {
         let status = |node: &Arc<Node>| {
-            let view = node.view.borrow();
-            let (pid, restarts) = (view.pid.map(Pid::as_raw), view.starts.saturating_sub(1));
+            let view = *node.view.borrow();
+            let (pid, restarts) = (node.pid().map(Pid::as_raw), view.starts.saturating_sub(1));
             let mut problems = node.problems.list();
             let gateway = node.gateway.as_ref();
             problems.extend(

@@ -1,4 +1,4 @@
-//! Catches signals and turns them into what they stand for. None is passed on to a child.
+//! Catches signals and turns them into what they stand for.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -80,6 +80,7 @@ fn act(operator: &Operator, signal: Signal, action: Action) {
             lifecycle.lift(Scope::Everything, Cause::Operator);
             operator.save_pauses().unwrap_or_else(report);
         }
+        Action::PassOn => operator.resources.signal_programs(signal).unwrap_or_else(report),
         Action::Reload => operator.ask_for_reload().unwrap_or_else(report),
     }
 }

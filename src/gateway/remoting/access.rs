@@ -9,29 +9,17 @@ use tokio::net::TcpStream;
 use crate::broker::rocketmq::wire::Command;
 use crate::config::RocketMq;
 use crate::error::{Context, Result};
-use crate::process::{Socket, sockets};
+use crate::process::Peer;
 
 const ACCESS_KEY: &str = "AccessKey";
 const SIGNATURE: &str = "Signature";
 /// What goes with a program's own credentials.
 pub(super) const CREDENTIALS: [&str; 3] = [ACCESS_KEY, SIGNATURE, "SecurityToken"];
 
-/// Whether the other end belongs to mqrun's own user or to root.
-pub(super) async fn is_own_user(stream: &TcpStream) -> Result<bool> {
-    // It has gone already.
-    let (Ok(theirs), Ok(ours)) = (stream.peer_addr(), stream.local_addr()) else { return Ok(false) };
-    let look = move || {
-        // The kernel can leave a socket out while its table changes.
-        for _ in 0..3 {
-            // One that no process holds any more has no inode, and shows as root's.
-            let is_it =
-                |socket: &Socket| socket.inode != 0 && (socket.local, socket.remote) == (theirs, ours);
-            if let Some(socket) = sockets()?.into_iter().find(is_it) {
-                return Ok(socket.user == 0 || socket.user == nix::unistd::geteuid().as_raw());
-            }
-        }
-        Ok(false)
-    };
+/// `program` is the process group of the gateway's program.
+pub(super) async fn peer(stream: &TcpStream, program: Option<nix::unistd::Pid>) -> Result<Peer> {
+    let (Ok(theirs), Ok(ours)) = (stream.peer_addr(), stream.local_addr()) else { return Ok(Peer::Gone) };
+    let look = move || crate::process::peer(theirs, ours, program);
     tokio::task::spawn_blocking(look).await.context("looking for its user")?
 }
 

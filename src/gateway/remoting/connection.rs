@@ -20,6 +20,7 @@ use crate::broker::rocketmq::wire::{Command, status};
 use crate::error::{Context, Error, Result};
 use crate::gateway::Gateway;
 use crate::gateway::clients::ConnectionId;
+use crate::process::Peer;
 use crate::sync::lock;
 
 /// As a broker has it.
@@ -142,7 +143,8 @@ impl Connection {
 
     /// Handles the first request, if it comes from one who may use the gateway. False if none comes.
     async fn admit(&mut self) -> Result<bool> {
-        let is_trusted = access::is_own_user(self.program.get_ref()).await?;
+        let peer = access::peer(self.program.get_ref(), self.gateway.bypass.process_group()).await?;
+        let is_trusted = peer == Peer::Own;
         let read = match is_trusted {
             true => self.program.next().await,
             false => tokio::time::timeout(STRANGER_WAIT, self.program.next()).await.unwrap_or(None),
@@ -150,6 +152,12 @@ impl Connection {
         let Some(frame) = received(&self.program, read)? else { return Ok(false) };
         let request = Command::decode(&frame)?;
         if !is_trusted && !access::is_signed(&request, &self.gateway.broker) {
+            if peer == Peer::Gone {
+                tracing::info!(
+                    "a client closed its connection before its user could be told, so its request is not served"
+                );
+                return Ok(false);
+            }
             let why = "it comes from another user, and is not signed with the broker's `access_key` and `secret_key`";
             let refusal =
                 Command::new(status::NO_PERMISSION).with_remark(format_args!("mqrun refuses it: {why}"));

@@ -72,6 +72,8 @@ struct Output {
     /// Some once it is ready.
     accepts: Option<Accepts>,
     answered: bool,
+    /// What is left is to be read even if the log is slow.
+    is_ending: bool,
 }
 
 impl Session {
@@ -89,6 +91,7 @@ impl Session {
                 waiting: HashMap::new(),
                 accepts: None,
                 answered: false,
+                is_ending: false,
             },
         })
     }
@@ -270,6 +273,7 @@ impl Input {
 impl Output {
     /// Acts on one line. False at the end of the output. Safe to cancel.
     async fn read(&mut self) -> Result<bool> {
+        self.log.room(|| self.is_ending).await;
         let Some(line) = self.lines.next().await.context("cannot read from it")? else { return Ok(false) };
         let said = if line.cut { protocol::read_cut(line.bytes) } else { protocol::read(line.bytes) };
         let note = match said {
@@ -307,6 +311,7 @@ impl Output {
     }
 
     async fn read_to_end(&mut self) -> Result<()> {
+        self.is_ending = true;
         while self.read().await? {}
         Ok(())
     }
