@@ -143,7 +143,9 @@ impl Session {
     }
 
     async fn leave(self) {
-        let is_free = self.close().await;
+        let handlers: Vec<_> = self.parts.iter().map(|part| part.setups.borrow().handler.clone()).collect();
+        let (is_free, _) =
+            tokio::join!(self.close(), join_all(handlers.iter().map(|handler| handler.confirm())));
         for Part { shared, source, identity, .. } in self.parts {
             shared.driver.stats(|stats| stats.counts.handovers += source.takeovers());
             lock(&shared.staying).retain(|id| *id != identity.member);

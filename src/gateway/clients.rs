@@ -1,6 +1,6 @@
 //! A program's clients, and what each says of itself in each of its groups. No I/O happens here.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -31,9 +31,19 @@ pub(super) enum Role {
     Pull,
 }
 
+/// Which library a client is. Each has habits that the gateway must allow for.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Make {
+    Java4,
+    Java5,
+    Go,
+    Other,
+}
+
 /// What a client says each time that it announces itself. The names are the broker's.
 #[derive(PartialEq)]
 pub(super) struct Subscription {
+    pub make: Make,
     pub role: Role,
     pub topics: BTreeMap<String, Selector>,
     /// None for a time that it has yet to tell.
@@ -62,6 +72,8 @@ pub(super) struct Registration {
     /// When it was first asked for its settings.
     pub asked_at: Option<Instant>,
     presence: Presence,
+    /// Those on which it has shown itself. Two clients may have one id, so that alone does not tell.
+    connections: BTreeSet<ConnectionId>,
 }
 
 impl Registration {
@@ -91,6 +103,15 @@ impl Registration {
         self.has_locked || self.settings.as_ref().is_some_and(|settings| settings.is_orderly == Some(true))
     }
 
+    pub fn is_java(&self) -> bool {
+        matches!(self.subscription.make, Make::Java4 | Make::Java5)
+    }
+
+    /// How long it is silent after it has been given something.
+    pub fn pull_interval(&self) -> Duration {
+        self.settings.as_ref().map_or(Duration::ZERO, |settings| settings.pull_interval)
+    }
+
     pub fn threads(&self) -> Option<usize> {
         self.settings.as_ref()?.threads
     }
@@ -107,8 +128,9 @@ impl Clients {
 
     pub fn disconnect(&mut self, connection: ConnectionId, now: Instant) {
         let Some(Some(id)) = self.connections.remove(&connection) else { return };
-        if !self.connections.values().flatten().any(|other| *other == id) {
-            for registration in self.of_client(&id).filter(|one| one.is_connected()) {
+        for registration in self.of_client(&id) {
+            registration.connections.remove(&connection);
+            if registration.is_connected() && registration.connections.is_empty() {
                 registration.presence = Presence::Disconnected(now);
             }
         }
@@ -123,9 +145,16 @@ impl Clients {
     }
 
     pub fn identify(&mut self, connection: ConnectionId, id: &ClientId) {
-        let Some(client @ None) = self.connections.get_mut(&connection) else { return };
-        *client = Some(id.clone());
-        for registration in self.of_client(id).filter(|one| !one.has_left()) {
+        if let Some(client @ None) = self.connections.get_mut(&connection) {
+            *client = Some(id.clone());
+        }
+    }
+
+    /// The client has shown itself on this connection as a member of this group.
+    pub fn attach(&mut self, connection: ConnectionId, id: &ClientId, group: &str) {
+        self.identify(connection, id);
+        if let Some(registration) = self.get_mut(id, group).filter(|one| !one.has_left()) {
+            registration.connections.insert(connection);
             registration.presence = Presence::Connected;
         }
     }
@@ -139,7 +168,6 @@ impl Clients {
         if let Some(known) = self.get_mut(id, group).filter(|known| !known.has_left()) {
             let is_news = known.subscription != subscription;
             known.subscription = subscription;
-            known.presence = Presence::Connected;
             return is_news;
         }
         if self.groups.values().map(BTreeMap::len).sum::<usize>() >= MAX_REGISTRATIONS {
@@ -154,6 +182,7 @@ impl Clients {
             since: now,
             asked_at: None,
             presence: Presence::Connected,
+            connections: BTreeSet::new(),
         };
         self.groups.entry(group.into()).or_default().insert(id.clone(), registration);
         true
@@ -183,9 +212,10 @@ impl Clients {
         self.groups.keys()
     }
 
-    /// The groups that this client has not left.
-    pub fn groups_of(&self, id: &str) -> Vec<String> {
-        let is_in = |group: &&String| self.get(id, group).is_some_and(|one| !one.has_left());
+    /// The groups that this client has not left, but for those that are another's of the same id.
+    pub fn groups_of(&self, id: &str, on: ConnectionId) -> Vec<String> {
+        let is_own = |one: &Registration| one.connections.contains(&on) || one.connections.is_empty();
+        let is_in = |group: &&String| self.get(id, group).is_some_and(|one| !one.has_left() && is_own(one));
         self.groups().filter(is_in).cloned().collect()
     }
 

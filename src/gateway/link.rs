@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
@@ -11,10 +11,12 @@ use nix::unistd::Pid;
 use super::Gateway;
 use super::listener::Listener;
 use crate::config::{self, Guidance, Listeners};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::handler::Handler;
 use crate::resource::GatewayLink;
 use crate::sync::lock;
+
+const FLUSH_WAIT: Duration = Duration::from_secs(15);
 
 pub(super) struct Link {
     pub gateway: Arc<Gateway>,
@@ -68,6 +70,20 @@ impl GatewayLink for Link {
     fn program_ended(&self) {
         self.gateway.bypass.follow(None);
         self.gateway.act(|state, now| state.remoting.end_program(&mut state.program, now));
+    }
+
+    fn frozen(&self) -> BoxFuture<'_, ()> {
+        self.gateway.frozen.notified().boxed()
+    }
+
+    fn flush(&self) -> BoxFuture<'_, Result<()>> {
+        let unsent = |_| {
+            Error::failed(
+                "the broker did not take back the messages that the log names as acked just before their client ended",
+            )
+        };
+        async move { tokio::time::timeout(FLUSH_WAIT, self.gateway.send_backs.wait()).await.map_err(unsent) }
+            .boxed()
     }
 
     fn passing(&self) -> BTreeMap<String, String> {

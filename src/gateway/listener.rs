@@ -24,6 +24,8 @@ use crate::text::printable;
 /// A client reads frames of up to 16 MiB, so a larger batch goes in parts.
 const PART_BYTES: usize = 12 << 20;
 const ROOM_WAIT: Duration = Duration::from_millis(100);
+/// Once no listener runs, a client that is shutting down says so within this time.
+const SHUTDOWN_SHOWS: Duration = Duration::from_millis(300);
 
 pub(super) struct Listener {
     gateway: Arc<Gateway>,
@@ -40,6 +42,11 @@ pub(super) struct Job<'a> {
     pub topic: &'a str,
     pub messages: Vec<(&'a Message, Stored<'a>)>,
     pub retries: RetryLimit,
+    pub keeps_order: bool,
+    /// Its messages are no list, and the client gives each to its listener by itself.
+    pub is_run: bool,
+    /// A client that answers nothing for this long is frozen.
+    pub patience: Duration,
 }
 
 /// Whether a message is dead once the listener's own limit on retries is spent.
@@ -121,7 +128,15 @@ impl Listener {
                 }
                 None => {
                     let messages = vec![(message, stored)];
-                    let job = Job { group: &self.group, topic, messages, retries: self.retry_limit() };
+                    let job = Job {
+                        group: &self.group,
+                        topic,
+                        messages,
+                        retries: self.retry_limit(),
+                        keeps_order: self.config.keeps_order(),
+                        is_run: self.config.batch.is_none(),
+                        patience: self.config.session_timeout * 4 / 5,
+                    };
                     parts.push(Part { job, places: vec![place], bytes });
                 }
             }
@@ -171,20 +186,23 @@ impl Listener {
         }
     }
 
-    async fn run(&self, messages: &[Message]) -> Attempt {
-        let unrun = Outcome::retry("an earlier message of its batch failed, so it did not run");
+    async fn run(&self, messages: &[Message], interrupt: &CancellationToken) -> Attempt {
+        let unrun = Outcome::retry("an earlier message of its batch failed or overran, so it did not run");
         let mut outcomes = vec![unrun; messages.len()];
         for (count, part) in self.split(messages, &mut outcomes).iter().enumerate() {
             let results = loop {
+                if count > 0 && interrupt.is_cancelled() {
+                    return Attempt::Each(outcomes);
+                }
                 match self.run_part(&part.job).await {
-                    Ending::Outcomes(results) => break results,
+                    Ending::Outcomes(results) | Ending::Unanswered(results) => break results,
                     // The dispatcher decides anew whether it may start.
                     Ending::Missed if count == 0 => return Attempt::Missed,
                     Ending::Missed if let Err(error) = self.capacity() => {
                         return Attempt::Done(Outcome::unreachable(error));
                     }
                     Ending::Missed => {}
-                    Ending::Lost(why) => return self.lost(why),
+                    Ending::Lost(why) => return Attempt::Crashed { error: why.into(), is_down: true },
                 }
             };
             let has_failure = results.iter().any(|outcome| matches!(outcome, Outcome::Retry { .. }));
@@ -196,14 +214,6 @@ impl Listener {
             }
         }
         Attempt::Each(outcomes)
-    }
-
-    fn lost(&self, why: &str) -> Attempt {
-        match self.config.keeps_order() {
-            // A suspect runs alone, and an orderly listener could retry it for ever with all else waiting.
-            true => Attempt::Done(Outcome::unreachable(why)),
-            false => Attempt::Crashed { error: why.into(), is_down: true },
-        }
     }
 
     /// The clients that ask for messages now, each with how many jobs it can have at once.
@@ -234,7 +244,7 @@ impl Handler for Listener {
         interrupt: &'a CancellationToken,
     ) -> BoxFuture<'a, Attempt> {
         async {
-            let mut delivery = pin!(self.run(messages));
+            let mut delivery = pin!(self.run(messages, interrupt));
             tokio::select! {
                 biased;
                 attempt = &mut delivery => return attempt,
@@ -274,6 +284,18 @@ impl Handler for Listener {
         async { drop(self.changes.lock().await.changed().await) }.boxed()
     }
 
+    fn confirm(&self) -> BoxFuture<'_, ()> {
+        let believe =
+            || self.gateway.act(|state, now| state.remoting.believe(&self.group, SHUTDOWN_SHOWS, now));
+        async move {
+            if let Some(time) = believe() {
+                tokio::time::sleep_until(time.into()).await;
+                believe();
+            }
+        }
+        .boxed()
+    }
+
     fn warning(&self) -> Option<String> {
         let state = lock(&self.gateway.state);
         let timeout = self.config.timeout;
@@ -285,7 +307,7 @@ impl Handler for Listener {
             own.min_by_key(|(began, _)| *began).filter(|(began, _)| began.elapsed() > timeout.0)?;
         Some(format!(
             "the listener has had {:.100} for longer than the `timeout` of {timeout}, and cannot be cut off; an orderly \
-             one may also have returned without a commit",
+             one in Go may also have returned without a commit",
             printable(oldest.id())
         ))
     }

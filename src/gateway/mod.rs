@@ -18,13 +18,14 @@ use std::time::{Duration, Instant};
 use tokio::sync::{Notify, mpsc, oneshot, watch};
 use tracing::{Instrument, info, warn};
 
-use crate::broker::rocketmq::wire::NameServers;
+use crate::broker::rocketmq::wire::{Lane, NameServers};
 use crate::config;
 use crate::error::Result;
 use crate::message::Outcome;
 use crate::problems::Problems;
 use crate::resource::GatewayLink;
 use crate::sync::lock;
+use crate::tasks::Tasks;
 use crate::text::printable;
 use clients::ConnectionId;
 use program::Program;
@@ -40,6 +41,11 @@ pub(crate) struct Gateway {
     /// Of both its name server and its own broker.
     address: SocketAddrV4,
     name_servers: NameServers,
+    brokers: Lane,
+    /// Those that send back what was acked in doubt.
+    send_backs: Tasks,
+    /// Notified while the program is frozen, and has a message that nothing may overtake.
+    frozen: Notify,
     state: Mutex<State>,
     ports: Ports,
     bypass: bypass::Watch,
@@ -68,6 +74,8 @@ type JobId = u64;
 #[derive(Debug, PartialEq)]
 enum Ending {
     Outcomes(Vec<Outcome>),
+    /// The same, but the client has let one go that its listener did not answer for.
+    Unanswered(Vec<Outcome>),
     /// The client never got it.
     Missed,
     /// Nobody will say what became of it.
@@ -94,6 +102,9 @@ impl Gateway {
         let gateway = Arc::new(Self {
             address,
             name_servers: NameServers::new(&broker),
+            brokers: Lane::new(&broker, Duration::from_secs(4)),
+            send_backs: Tasks::default(),
+            frozen: Notify::new(),
             state: state.into(),
             ports: Ports::default(),
             bypass: bypass::Watch::default(),
@@ -106,14 +117,14 @@ impl Gateway {
         });
         info!("the gateway listens on {address}");
         let _span = tracing::info_span!("gateway").entered();
-        sockets.serve(&gateway, None);
+        sockets.serve_at_home(&gateway)?;
         crate::tasks::spawn(gateway.clone().keep_time().in_current_span());
         crate::tasks::spawn(gateway.clone().watch_for_bypass().in_current_span());
         Ok(Arc::new(link::Link { gateway, has_probe: resource.ready.is_some() }))
     }
 
     /// Takes a step of the state machines, and carries out what follows from it.
-    fn act<T>(&self, step: impl FnOnce(&mut State, Instant) -> T) -> T {
+    fn act<T>(self: &Arc<Self>, step: impl FnOnce(&mut State, Instant) -> T) -> T {
         let state = &mut *lock(&self.state);
         let now = Instant::now();
         let result = step(state, now);
@@ -130,6 +141,12 @@ impl Gateway {
             if let Some(waiter) = state.jobs.remove(&job) {
                 drop(waiter.send(ending));
             }
+        }
+        for (group, messages) in effects.doubted.into_iter().filter(|(_, messages)| !messages.is_empty()) {
+            self.send_backs.spawn(self.clone().run_again(group, messages));
+        }
+        if effects.must_end_program {
+            self.frozen.notify_waiters();
         }
         let news = std::mem::take(&mut state.program.news);
         for (group, why) in news.passing {

@@ -138,6 +138,11 @@ pub(crate) trait Handler: Send + Sync {
         None
     }
 
+    /// Ends when the acks that it has given can be believed, whatever its program does next.
+    fn confirm(&self) -> BoxFuture<'_, ()> {
+        std::future::ready(()).boxed()
+    }
+
     fn set_draining(&self, _is_draining: bool) {}
 
     /// Where its attempts run.

@@ -63,6 +63,8 @@ pub(crate) struct Content {
     /// Where it was fetched from, if the topic does not say it all.
     pub queue: Option<Arc<str>>,
     pub offset: Option<i64>,
+    /// On RocketMQ, where its queue ended when it was fetched.
+    pub queue_end: Option<i64>,
     pub follow_ups: follow_up::FollowUps,
     /// Why the message could not be decoded. It is then dead-lettered without an attempt.
     pub defect: Option<String>,
@@ -94,6 +96,7 @@ impl Content {
             sent_at,
             queue: None,
             offset: None,
+            queue_end: None,
             follow_ups: Default::default(),
             defect: None,
             unique_id: None,

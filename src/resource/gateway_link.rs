@@ -39,6 +39,12 @@ pub(crate) trait GatewayLink: Send + Sync {
     /// Ends what its listeners had.
     fn program_ended(&self);
 
+    /// Ends when the program is frozen, and has a message that nothing may overtake.
+    fn frozen(&self) -> BoxFuture<'_, ()>;
+
+    /// Waits for what the gateway still has to tell the brokers of a program that has ended.
+    fn flush(&self) -> BoxFuture<'_, Result<()>>;
+
     /// The groups that pass through, each with the reason.
     fn passing(&self) -> BTreeMap<String, String>;
 

@@ -5,6 +5,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
@@ -112,10 +113,29 @@ impl Instance {
 
     /// Ends when its program does, and never if mqrun runs none.
     pub async fn exit(&mut self, node: &Node) -> Exit {
-        let ended = self.until_ended(node).await;
+        let ended = loop {
+            let frozen =
+                node.gateway.as_deref().map_or(std::future::pending().boxed(), |gateway| gateway.frozen());
+            tokio::select! {
+            ended = self.until_ended(node) => break ended,
+            () = frozen => if let Err(error) = self.kill_frozen().await { break Err(error) },
+            }
+        };
         self.has_exited = true;
         node.gateway.iter().for_each(|gateway| gateway.program_ended());
         ended.unwrap_or_else(|error| Exit { status: None, text: error.to_string() })
+    }
+
+    async fn kill_frozen(&mut self) -> Result<()> {
+        let Some(child) = &mut self.child else { return Ok(()) };
+        if !child.members()?.is_empty() {
+            tracing::error!(
+                "it is frozen with an ordered message, and is killed so that others can go on in order; a longer \
+                 `session_timeout` allows longer pauses"
+            );
+            child.kill().await?;
+        }
+        Ok(())
     }
 
     async fn until_ended(&mut self, node: &Node) -> Result<Exit> {
@@ -153,11 +173,16 @@ impl Instance {
         {
             node.gateway.iter().for_each(|gateway| gateway.program_ended());
         }
+        let flushed = match &node.gateway {
+            Some(gateway) => gateway.flush().await,
+            None => Ok(()),
+        };
         let fate = if self.child.is_some() { ", and was killed" } else { "" };
         *self = Self::default();
         asked
             .unwrap_or_else(|_| Err(Error::failed(format!("it did not stop within {limit}{fate}"))))
             .and(killed)
+            .and(flushed)
     }
 
     async fn ask_to_stop(&mut self, node: &Node) -> Result<()> {

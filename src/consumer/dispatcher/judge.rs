@@ -71,7 +71,10 @@ impl Dispatcher {
     pub fn finish(&mut self, slot: usize, Report { attempt, in_outage }: Report, now: Instant) {
         let Some(mut job) = self.jobs[slot].take() else { return };
         self.free_slots.push(slot);
-        let was_alone = self.workers.leave(&job.seat);
+        let was_alone = job.seat.as_ref().is_some_and(|seat| self.workers.leave(seat));
+        if job.seat.is_none() && matches!(attempt, Attempt::Crashed { .. }) {
+            self.alone_for = (2 * self.alone_for).min(self.config.timeout.0);
+        }
         if job.is_abandoned {
             return;
         }

@@ -15,7 +15,7 @@ mod view;
 mod workers;
 
 use std::collections::VecDeque;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use crate::broker::{Event, Fetched, History, Settlement, Update};
 use crate::config::{self, KILL_WAIT};
@@ -32,6 +32,10 @@ pub(crate) use view::Activity;
 use workers::{Seat, Workers};
 
 const GROUP_PAUSED: &str = "the whole group is paused, until `mqrun resume CONSUMER --group`";
+
+/// An orderly listener may retry a message for ever. So one that is suspected of a crash has the listener to itself only
+/// for this long at first, and for twice as long after each crash that came later.
+const ALONE_FOR: Duration = Duration::from_secs(5);
 
 /// It outlives each stay in the group, and so remembers across a hold what has failed.
 pub(crate) struct Dispatcher {
@@ -52,6 +56,9 @@ pub(crate) struct Dispatcher {
     workers: Workers,
     limiter: Limiter,
     memory: Memory,
+    alone_for: Duration,
+    /// When the jobs that keep a suspect waiting, or that are one, stop counting as company.
+    company_ends_at: Option<Instant>,
     /// Failed attempts since the last ack.
     failures: u32,
     updates: Vec<Update>,
@@ -81,7 +88,8 @@ struct Filling {
 
 struct Running {
     items: Vec<Item>,
-    seat: Seat,
+    /// None once it has run for too long to keep others waiting.
+    seat: Option<Seat>,
     /// None while its keys are being claimed.
     began: Option<Instant>,
     /// None once it has been interrupted.
@@ -121,6 +129,8 @@ impl Dispatcher {
             workers: Workers::new(&config, 0),
             limiter: Limiter::default(),
             memory: Memory::default(),
+            alone_for: ALONE_FOR,
+            company_ends_at: None,
             failures: 0,
             updates: Vec::new(),
             actions: VecDeque::new(),
@@ -296,6 +306,9 @@ impl Dispatcher {
             let size = if self.is_tripped() { 1 } else { self.config.batch_size() };
             let (mut items, is_complete) =
                 self.backlog.take(size, &self.config.order, self.workers.has_idle(), now);
+            if items.is_empty() && self.backlog.has_ready(now) {
+                self.limit_company(now);
+            }
             if let Some(defect) = &items.first()?.message.content.defect {
                 items[0].verdict = Some(Verdict::Dead(format!("it cannot be decoded: {defect}")));
                 self.conclude(items, now);
@@ -310,6 +323,12 @@ impl Dispatcher {
         None
     }
 
+    fn limit_company(&mut self, now: Instant) {
+        if self.config.listener().is_some() && self.config.keeps_order() {
+            self.company_ends_at.get_or_insert(now + self.alone_for);
+        }
+    }
+
     fn is_due(&mut self, items: &[Item], is_complete: bool, now: Instant) -> bool {
         let Some(batch) = self.config.batch.filter(|_| !is_complete) else { return true };
         let due = items.iter().map(|item| item.arrived).min().unwrap_or(now) + batch.wait.0;
@@ -322,14 +341,20 @@ impl Dispatcher {
             self.jobs.push(None);
             self.jobs.len() - 1
         });
-        let seat = self.workers.enter(items[0].isolation == Isolation::OwnWorker);
+        let is_suspect = items[0].isolation == Isolation::OwnWorker;
+        self.company_ends_at = None;
+        if is_suspect {
+            self.limit_company(now);
+        }
+        let seat = self.workers.enter(is_suspect);
         let job = Job {
             slot,
             worker: seat.worker,
             messages: items.iter().map(|item| item.message.clone()).collect(),
         };
         self.unfinished += 1;
-        self.jobs[slot] = Some(Running { items, seat, began: None, deadline: None, is_abandoned: false });
+        self.jobs[slot] =
+            Some(Running { items, seat: Some(seat), began: None, deadline: None, is_abandoned: false });
         if !self.config.uses_store() {
             self.begin(slot, now);
         }
@@ -358,6 +383,12 @@ impl Dispatcher {
         let is_retry_due = self.backlog.wake(now);
         let is_batch_due = self.filling.take_if(|filling| is_retry_due || filling.due <= now).is_some();
         let is_rate_due = self.limiter.advance(now);
+        let is_company_over = self.company_ends_at.take_if(|at| *at <= now).is_some();
+        for seat in
+            self.jobs.iter_mut().take_while(|_| is_company_over).flatten().filter_map(|job| job.seat.take())
+        {
+            self.workers.leave(&seat);
+        }
         if self.timeout_at.is_some_and(|at| at <= now) {
             self.interrupt(|job| job.deadline.is_some_and(|deadline| deadline <= now));
             self.timeout_at = self.jobs.iter().flatten().filter_map(|job| job.deadline).min();
@@ -371,7 +402,7 @@ impl Dispatcher {
             Phase::CutOff { until } if until <= now => self.phase = Phase::GivenUp,
             _ => {}
         }
-        is_retry_due || is_batch_due || is_rate_due
+        is_retry_due || is_batch_due || is_rate_due || is_company_over
     }
 
     /// When to call [`Self::advance`] next.
@@ -382,10 +413,17 @@ impl Dispatcher {
             _ => None,
         };
         let of_batch = self.filling.as_ref().map(|filling| filling.due);
-        [of_drain, of_batch, self.timeout_at, self.limiter.wake_at(), self.backlog.wake_at()]
-            .into_iter()
-            .flatten()
-            .min()
+        [
+            of_drain,
+            of_batch,
+            self.company_ends_at,
+            self.timeout_at,
+            self.limiter.wake_at(),
+            self.backlog.wake_at(),
+        ]
+        .into_iter()
+        .flatten()
+        .min()
     }
 
     /// What the source must be told. The caller empties it.

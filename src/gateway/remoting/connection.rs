@@ -5,18 +5,19 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
-use futures_util::StreamExt;
 use futures_util::future::BoxFuture;
 use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
 use tokio::io::{AsyncRead, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
 use tokio_util::codec::{FramedRead, LengthDelimitedCodec};
 
 use super::requests::Next;
-use super::upstream::{self, Stream};
+use super::stand_in::StandIn;
+use super::upstream::Stream;
 use super::{Outgoing, Reply, access};
-use crate::broker::rocketmq::wire::{Command, status};
+use crate::broker::rocketmq::wire::{Command, code, status};
 use crate::error::{Context, Error, Result};
 use crate::gateway::Gateway;
 use crate::gateway::clients::ConnectionId;
@@ -28,6 +29,9 @@ const MAX_FRAME: usize = 16 << 20;
 const MAX_LOOKUPS: usize = 64;
 /// How long another user gets to send a signed request.
 const STRANGER_WAIT: Duration = Duration::from_secs(10);
+const CHECK_WAIT: Duration = Duration::from_millis(100);
+/// Frames that are at hand are written together, up to about this much.
+const WRITE_BYTES: usize = 64 << 10;
 const TLS_HANDSHAKE: [u8; 2] = [0x16, 0x03];
 
 type Frames<S> = FramedRead<S, LengthDelimitedCodec>;
@@ -46,17 +50,19 @@ struct Connection {
     id: ConnectionId,
     program: Frames<TcpStream>,
     outgoing: mpsc::UnboundedReceiver<Outgoing>,
-    /// The real broker's address. None on the gateway's own port.
-    broker: Option<Arc<str>>,
-    /// Opened for the first request that needs it, so that a listener works while that broker is down.
+    /// These two are None on the gateway's own port.
+    stand_in: Option<Arc<StandIn>>,
     upstream: Option<Frames<Box<dyn Stream>>>,
+    to_broker: BytesMut,
+    /// Its client reads no binary header.
+    needs_json: bool,
     lookups: FuturesUnordered<BoxFuture<'static, ()>>,
 }
 
 pub(super) async fn serve(
     gateway: Arc<Gateway>,
     stream: TcpStream,
-    broker: Option<Arc<str>>,
+    stand_in: Option<Arc<StandIn>>,
     _: OwnedSemaphorePermit,
 ) {
     static COUNT: AtomicU64 = AtomicU64::new(0);
@@ -68,8 +74,10 @@ pub(super) async fn serve(
         id,
         program: frames(stream),
         outgoing,
-        broker,
+        stand_in,
         upstream: None,
+        to_broker: BytesMut::new(),
+        needs_json: false,
         lookups: FuturesUnordered::new(),
     };
     if let Err(error) = connection.run().await {
@@ -96,6 +104,13 @@ fn received(program: &Frames<TcpStream>, read: Option<std::io::Result<BytesMut>>
     }
 }
 
+fn has_frame<S>(frames: &Frames<S>) -> bool {
+    let buffer = frames.read_buffer();
+    buffer
+        .split_first_chunk()
+        .is_some_and(|(length, rest)| u32::from_be_bytes(*length) as usize <= rest.len())
+}
+
 impl Connection {
     async fn run(mut self) -> Result<()> {
         self.program.get_ref().set_nodelay(true).context("cannot set it up")?;
@@ -104,6 +119,9 @@ impl Connection {
         }
         let mut commands = Vec::new();
         loop {
+            if !self.write_to_broker().await {
+                return self.lose_broker().await;
+            }
             let from_broker = async {
                 match &mut self.upstream {
                     Some(upstream) => upstream.next().await,
@@ -116,21 +134,31 @@ impl Connection {
                     let mut bytes = BytesMut::new();
                     for command in commands.drain(..) {
                         match command {
-                            Outgoing::ToProgram(command) => command.encode(&mut bytes)?,
-                            Outgoing::ToBroker(command) => self.send_own(command).await?,
+                            Outgoing::ToProgram(command) => self.encode(command, &mut bytes)?,
+                            Outgoing::ToBroker(command) => self.send_own(command)?,
                         }
                     }
                     bytes
                 }
                 Some(()) = self.lookups.next() => continue,
                 frame = from_broker => match frame {
-                    Some(frame) => frame.context("reading from the broker")?,
-                    // The program must notice that, as it would without the gateway.
-                    None => return Ok(()),
+                    Some(Ok(first)) => self.with_more_from_broker(first)?,
+                    Some(Err(error)) if error.kind() == std::io::ErrorKind::InvalidData => {
+                        return Err(error).context("reading from the broker");
+                    }
+                    Some(Err(_)) | None => return self.lose_broker().await,
                 },
                 read = self.program.next(), if self.lookups.len() < MAX_LOOKUPS => {
                     let Some(frame) = received(&self.program, read)? else { return Ok(()) };
-                    self.handle(frame).await?;
+                    self.handle(frame)?;
+                    while self.to_broker.len() < WRITE_BYTES
+                        && self.lookups.len() < MAX_LOOKUPS
+                        && has_frame(&self.program)
+                        && let Some(read) = self.program.next().now_or_never()
+                        && let Some(frame) = received(&self.program, read)?
+                    {
+                        self.handle(frame)?;
+                    }
                     continue;
                 }
             };
@@ -151,6 +179,7 @@ impl Connection {
         };
         let Some(frame) = received(&self.program, read)? else { return Ok(false) };
         let request = Command::decode(&frame)?;
+        self.needs_json = !request.is_from_java() && !request.is_from_go();
         if !is_trusted && !access::is_signed(&request, &self.gateway.broker) {
             if peer == Peer::Gone {
                 tracing::info!(
@@ -162,65 +191,86 @@ impl Connection {
             let refusal =
                 Command::new(status::NO_PERMISSION).with_remark(format_args!("mqrun refuses it: {why}"));
             let mut bytes = BytesMut::new();
-            refusal.sent_by_server().responding_to(request.opaque()).encode(&mut bytes)?;
+            self.encode(refusal.sent_by_server().responding_to(request.opaque()), &mut bytes)?;
             self.program.get_mut().write_all(&bytes).await.context(why)?;
             return Err(Error::failed(why));
         }
+        if let Some(stand_in) = &self.stand_in {
+            let Some(stream) = stand_in.connect(&self.gateway).await? else { return Ok(false) };
+            self.upstream = Some(frames(stream));
+        }
         self.gateway.act(|state, now| state.remoting.connect(&mut state.program, self.id, now));
-        self.handle(frame).await.map(|()| true)
+        self.handle(frame).map(|()| true)
     }
 
-    async fn handle(&mut self, frame: Bytes) -> Result<()> {
+    fn encode(&self, command: Command, bytes: &mut BytesMut) -> Result<()> {
+        if self.needs_json { command.with_json_header().encode(bytes) } else { command.encode(bytes) }
+    }
+
+    fn handle(&mut self, frame: Bytes) -> Result<()> {
+        let is_send = |code| [code::SEND, code::SEND_BATCH, code::OLD_SEND].contains(&code);
+        if self.stand_in.is_some() && Command::code_of(&frame).is_some_and(is_send) {
+            self.to_broker.extend_from_slice(&frame);
+            return Ok(());
+        }
         let request = Command::decode(&frame)?;
-        let next = self.gateway.act(|state, now| match self.broker {
+        let next = self.gateway.act(|state, now| match self.stand_in {
             None => state.remoting.answer_at_home(&mut state.program, &request, self.id, now),
             Some(_) => state.remoting.answer_for_broker(&mut state.program, &request, self.id, now),
         });
         match next? {
-            Next::Done => Ok(()),
-            Next::Lookup => {
+            Next::Done => {}
+            next @ (Next::Lookup | Next::SendBack) => {
                 let (gateway, reply) = (self.gateway.clone(), Reply::to(&request, self.id));
                 self.lookups.push(Box::pin(async move {
-                    let response = gateway.look_up(request).await;
-                    gateway.act(|state, _| state.remoting.effects.answer(reply, response));
+                    let response = match next {
+                        Next::SendBack => gateway.pass_send_back_on(request).await,
+                        _ => Some(gateway.look_up(request).await),
+                    };
+                    gateway.act(|state, _| {
+                        response.map(|response| state.remoting.effects.answer(reply, response))
+                    });
                 }));
-                Ok(())
             }
-            Next::PassOn => self.pass_on(&request, &frame).await,
-            Next::Replace(replacement) => self.send_own(replacement).await,
+            Next::PassOn => self.to_broker.extend_from_slice(&frame),
+            Next::Replace(replacement) => self.send_own(replacement)?,
         }
+        Ok(())
     }
 
     /// A request that the gateway has made or changed goes with mqrun's signature.
-    async fn send_own(&mut self, request: Command) -> Result<()> {
+    fn send_own(&mut self, request: Command) -> Result<()> {
         let mut bytes = BytesMut::new();
-        access::signed(request.clone(), &self.gateway.broker).encode(&mut bytes)?;
-        self.pass_on(&request, &bytes).await
+        self.encode(access::signed(request, &self.gateway.broker), &mut bytes)?;
+        self.to_broker.extend_from_slice(&bytes);
+        Ok(())
     }
 
-    async fn pass_on(&mut self, request: &Command, frame: &[u8]) -> Result<()> {
-        let Some(broker) = &self.broker else { return Ok(()) };
-        let upstream = match &mut self.upstream {
-            Some(upstream) => upstream,
-            none => match upstream::connect(broker, self.gateway.broker.tls.as_ref()).await {
-                Ok(stream) => none.insert(frames(stream)),
-                Err(error) if request.is_response() => return Err(error),
-                // A producer tries another broker after this answer. Older ones do not notice a closed connection.
-                Err(error) => {
-                    let refusal = Command::new(status::SYSTEM_ERROR)
-                        .with_remark(format_args!("mqrun's gateway: {error}"));
-                    let reply = Reply::to(request, self.id);
-                    self.gateway.act(|state, _| state.remoting.effects.answer(reply, refusal));
-                    self.gateway.problems.report("the gateway cannot reach a broker", error);
-                    return Ok(());
-                }
-            },
+    fn with_more_from_broker(&mut self, mut bytes: BytesMut) -> Result<BytesMut> {
+        while bytes.len() < WRITE_BYTES
+            && let Some(upstream) = self.upstream.as_mut().filter(|upstream| has_frame(upstream))
+            && let Some(Some(frame)) = upstream.next().now_or_never()
+        {
+            bytes.unsplit(frame.context("reading from the broker")?);
+        }
+        Ok(bytes)
+    }
+
+    /// False if the broker has closed the connection.
+    async fn write_to_broker(&mut self) -> bool {
+        let Some(upstream) = self.upstream.as_mut().filter(|_| !self.to_broker.is_empty()) else {
+            return true;
         };
-        let stream = upstream.get_mut();
-        stream
-            .write_all(frame)
-            .await
-            .and(stream.flush().await)
-            .context(format_args!("writing to broker {broker}"))
+        let (stream, bytes) = (upstream.get_mut(), std::mem::take(&mut self.to_broker));
+        stream.write_all(&bytes).await.is_ok() && stream.flush().await.is_ok()
+    }
+
+    /// The program's connection closes too, as it would alone. By then the port refuses new ones if the broker does.
+    async fn lose_broker(self) -> Result<()> {
+        if let Some(stand_in) = self.stand_in {
+            let check = crate::tasks::spawn(stand_in.check(self.gateway));
+            drop(tokio::time::timeout(CHECK_WAIT, check).await);
+        }
+        Ok(())
     }
 }

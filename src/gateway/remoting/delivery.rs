@@ -9,13 +9,17 @@
 //! | N, for long | The client holds neither, and no listener has finished them. |
 //! | N+2 | The first is finished, and the client has dropped the second. |
 //! | N+4 | Both are finished. Those that were not sent back are acked. |
+//!
+//! In a run, an orderly client commits after each message, so there N+2 says that the second is still running.
 
 use std::time::{Duration, Instant};
 
 use super::pace::FirstLook;
+use super::send_back::handle;
 use crate::config::DELAY_LEVELS;
-use crate::gateway::JobId;
+use crate::gateway::clients::{Make, Registration};
 use crate::gateway::listener::{Job, RetryLimit};
+use crate::gateway::{Ending, JobId};
 use crate::message::{Message, Outcome};
 
 /// A client forgets a message a moment before it commits it. This is how long, and for how many looks, N must last.
@@ -25,14 +29,39 @@ const DEFAULT_MAX_RETRIES: i64 = 16;
 const DROPPED: &str =
     "the listener's client dropped it, as a filter hook or a body that it cannot decompress would cause";
 
+const ABANDONED: &str =
+    "the listener left it without an answer, as after a panic or with its interrupt flag set";
+/// Beyond what a client waits for its listeners, how long it may take from interrupting them to saying that it leaves.
+const SHUTDOWN_TAKES: Duration = Duration::from_secs(2);
+const USUAL_TIMEOUT_MINUTES: u64 = 15;
+/// The level with which a client sends back a message whose time is up. Go's adds the message's retries.
+const EXPIRED_LEVEL: i64 = 3;
+
 pub(super) struct Delivery {
     pub job: JobId,
     pub messages: Vec<Message>,
+    /// What the client calls each of them when it sends it back.
+    pub handles: Vec<i64>,
+    pub make: Make,
+    pub is_orderly: bool,
+    pub keeps_order: bool,
+    /// How long its client may be silent.
+    pub patience: Duration,
+    /// How long the client waits before its next pull.
+    pub rest: Duration,
+    /// If its client can ack falsely as it shuts down, how long after an ack that may show.
+    pub doubt: Option<Duration>,
+    /// A commit that came by itself, and when to believe it.
+    pub doubted_commit: Option<(Instant, i64)>,
     pub began: Instant,
     /// The offset of the pull that it answered.
     pub pulled_from: i64,
     start: i64,
-    is_orderly: bool,
+    is_run: bool,
+    /// From then on the client sends back what is still running.
+    expires_at: Option<Instant>,
+    /// How many messages at its front are known to be finished.
+    finished: usize,
     retries: RetryLimit,
     sent_back: Vec<Option<Outcome>>,
     /// When the commit was first N, and the count of looks then.
@@ -52,15 +81,38 @@ pub(super) enum SendBack {
     Resent,
 }
 
+#[derive(Clone, Copy, PartialEq, PartialOrd, Eq, Ord)]
+pub(super) enum Taken {
+    NotOut,
+    Yes,
+    /// The client has given up waiting for its listener. A retry would run beside that, and so would the next of its key.
+    StillRunning,
+}
+
 /// How many offsets a delivery of this many messages takes.
 pub(super) fn span(messages: usize) -> i64 {
     2 * messages as i64 + 2
 }
 
 impl Delivery {
-    pub fn new(id: JobId, job: &Job, is_orderly: bool, now: Instant) -> Self {
+    pub fn new(id: JobId, job: &Job, client: &Registration, now: Instant) -> Self {
+        let (make, is_orderly, settings) =
+            (client.subscription.make, client.is_orderly(), client.settings.as_ref());
+        let shutdown = settings.map_or(Duration::ZERO, |told| told.shutdown_wait) + SHUTDOWN_TAKES;
+        let minutes = settings.and_then(|told| told.timeout_minutes).unwrap_or(USUAL_TIMEOUT_MINUTES);
         Self {
             job: id,
+            handles: job.messages.iter().map(|(message, stored)| handle(message, stored)).collect(),
+            make,
+            keeps_order: job.keeps_order,
+            patience: job.patience,
+            rest: client.pull_interval(),
+            doubt: (make == Make::Java5 && !is_orderly).then_some(shutdown),
+            doubted_commit: None,
+            is_run: job.is_run,
+            expires_at: (job.keeps_order && !is_orderly)
+                .then(|| now + Duration::from_secs(60 * minutes.min(1 << 20))),
+            finished: 0,
             messages: job.messages.iter().map(|(message, _)| (*message).clone()).collect(),
             began: now,
             pulled_from: 0,
@@ -97,35 +149,52 @@ impl Delivery {
         self.first_look.adjusted(self.last_busy)
     }
 
-    /// The outcomes, if this commit ends it.
-    pub(super) fn read_commit(&mut self, commit: i64, now: Instant) -> Option<Vec<Outcome>> {
+    /// None unless this commit ends it.
+    pub(super) fn read_commit(&mut self, commit: i64, now: Instant) -> Option<Ending> {
         let (above, all) = (commit.saturating_sub(self.start), 2 * self.messages.len() as i64);
-        let finished = match above {
-            ..0 => return None,
+        match above {
+            ..0 => None,
             0 => {
                 let (since, looks) = *self.empty_since.get_or_insert((now, self.looks));
-                (since + DROPPED_AFTER.0 <= now && looks + DROPPED_AFTER.1 <= self.looks).then_some(0)?
+                let has_lasted = since + DROPPED_AFTER.0 <= now && looks + DROPPED_AFTER.1 <= self.looks;
+                has_lasted.then(|| Ending::Unanswered(self.outcomes(DROPPED)))
             }
             // Something else has moved the client's offset, so it says nothing.
-            _ if above > all => 0,
-            _ if above % 2 == 1 => return None,
-            _ => above as usize / 2,
-        };
-        let outcome = |(index, sent_back): (usize, Option<Outcome>)| match sent_back {
-            Some(outcome) => outcome,
-            None if index < finished => Outcome::Ack,
-            None => Outcome::retry(DROPPED),
-        };
-        Some(std::mem::take(&mut self.sent_back).into_iter().enumerate().map(outcome).collect())
+            _ if above > all => Some(Ending::Unanswered(self.outcomes(DROPPED))),
+            _ => {
+                self.finished = self.finished.max(above as usize / 2);
+                match above == all {
+                    true => Some(Ending::Outcomes(self.outcomes(DROPPED))),
+                    false if above % 2 == 1 || (self.is_run && self.is_orderly) => None,
+                    false => Some(Ending::Unanswered(self.outcomes(DROPPED))),
+                }
+            }
+        }
     }
 
-    /// False if none of its messages has this offset.
-    pub(super) fn send_back(&mut self, offset: i64, how: SendBack) -> bool {
-        let index = (offset - self.start) as usize / 2;
-        let Some(message) = self.messages.get(index).filter(|_| (offset - self.start) % 2 == 1) else {
-            return false;
+    pub(super) fn abandon(&mut self) -> Ending {
+        Ending::Unanswered(self.outcomes(ABANDONED))
+    }
+
+    /// `why` is the error of those that are neither finished nor sent back.
+    fn outcomes(&mut self, why: &str) -> Vec<Outcome> {
+        let outcome = |(index, sent_back): (usize, Option<Outcome>)| match sent_back {
+            Some(outcome) => outcome,
+            None if index < self.finished => Outcome::Ack,
+            None => Outcome::retry(why),
         };
-        let retries = i64::from(message.attempt()) - 1;
+        std::mem::take(&mut self.sent_back).into_iter().enumerate().map(outcome).collect()
+    }
+
+    pub(super) fn send_back(&mut self, handle: i64, how: SendBack, now: Instant) -> Taken {
+        let Some(index) = self.handles.iter().position(|own| *own == handle) else { return Taken::NotOut };
+        let retries = i64::from(self.messages[index].attempt()) - 1;
+        let expired_level = if self.make == Make::Go { EXPIRED_LEVEL + retries } else { EXPIRED_LEVEL };
+        if matches!(how, SendBack::Asked { level, .. } if level == expired_level)
+            && self.expires_at.is_some_and(|at| at <= now)
+        {
+            return Taken::StillRunning;
+        }
         let applies = |most: i64| match self.retries {
             RetryLimit::Ignored => false,
             RetryLimit::Applies => true,
@@ -148,6 +217,6 @@ impl Delivery {
             }
             SendBack::Asked { .. } | SendBack::Resent => Outcome::retry(failed),
         });
-        true
+        Taken::Yes
     }
 }

@@ -5,13 +5,13 @@ use std::time::{Duration, Instant};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::requests::{Next, success};
+use super::requests::{Next, members, success};
 use super::{Outgoing, Remoting, Reply};
 use crate::broker::rocketmq::wire::heartbeat::{ConsumerData, Settings};
-use crate::broker::rocketmq::wire::{Command, code};
+use crate::broker::rocketmq::wire::{Command, code, status};
 use crate::config::{MAX_LISTENER_CONCURRENCY, StartFrom, USUAL_LISTENER_CONCURRENCY};
 use crate::error::{Error, Result};
-use crate::gateway::clients::{ClientId, ConnectionId, Role, Subscription};
+use crate::gateway::clients::{ClientId, ConnectionId, Make, Role, Subscription};
 use crate::gateway::program::Program;
 
 const OWN_BROKER: &str = "mqrun-gateway";
@@ -22,21 +22,39 @@ const ROUTE_WAIT: Duration = Duration::from_millis(1500);
 const QUEUES_FOR_THE_SLOW: usize = 64;
 const ANSWER_WAIT: Duration = Duration::from_secs(60);
 const MAX_QUESTIONS: usize = 4096;
+/// For a client whose id is not known yet. It does not read the one that it is given, and logs an error if that is empty.
+const UNKNOWN: &str = "unknown";
+const NOBODY: &str = "!mqrun";
 
 pub(super) struct Question {
     pub connection: ConnectionId,
-    group: String,
-    purpose: Purpose,
-    ends_at: Instant,
+    pub group: String,
+    pub purpose: Purpose,
+    pub ends_at: Instant,
 }
 
-enum Purpose {
+pub(super) enum Purpose {
     /// It has asked for its virtual queues, and needs one for each thread.
     Route(Reply),
+    /// It has asked for its group's members, on a connection that does not tell which of them it is.
+    Members(Reply),
     Settings(ClientId),
+    /// Any answer shows that it is not frozen.
+    Ping,
+    /// What its threads are doing.
+    Stacks,
 }
 
-fn subscription(data: &ConsumerData) -> Subscription {
+fn make_of(request: &Command) -> Make {
+    match request.is_from_java() {
+        true if request.is_from_version_5() => Make::Java5,
+        true => Make::Java4,
+        false if request.is_from_go() => Make::Go,
+        false => Make::Other,
+    }
+}
+
+fn subscription(data: &ConsumerData, make: Make) -> Subscription {
     let role = match (data.consume_type.as_str(), data.message_model.as_str()) {
         (_, "BROADCASTING") => Role::Broadcast,
         ("CONSUME_ACTIVELY", _) => Role::Pull,
@@ -48,6 +66,7 @@ fn subscription(data: &ConsumerData) -> Subscription {
         _ => Some(StartFrom::LastUnlessRecent),
     };
     Subscription {
+        make,
         role,
         start,
         topics: data.subscriptions().map(|one| (one.topic.clone(), one.selector())).collect(),
@@ -62,6 +81,7 @@ impl Remoting {
     pub(super) fn hear(
         &mut self,
         program: &mut Program,
+        request: &Command,
         heartbeat: &Value,
         on: ConnectionId,
         now: Instant,
@@ -79,15 +99,17 @@ impl Remoting {
         // One that leaves the subscriptions out says that they have not changed.
         if heartbeat["withoutSub"] != true {
             // Nothing else tells that a Go consumer has shut down.
-            for group in program.clients.groups_of(&id) {
+            for group in program.clients.groups_of(&id, on) {
                 if consumers.iter().all(|data| data.group_name != group) {
                     self.note_shutdown(program, &id, &group, now);
                 }
             }
             for data in &consumers {
-                if program.clients.register(&id, &data.group_name, subscription(data), now) {
+                if program.clients.register(&id, &data.group_name, subscription(data, make_of(request)), now)
+                {
                     program.note_arrival(&data.group_name, now);
                 }
+                program.clients.attach(on, &id, &data.group_name);
             }
         }
         self.review(program, now);
@@ -97,7 +119,7 @@ impl Remoting {
     pub(super) fn note_shutdown(&mut self, program: &mut Program, id: &str, group: &str, now: Instant) {
         program.clients.unregister(id, group, now);
         if let Some(queues) = self.queues.get_mut(group) {
-            queues.note_shutdown(id, now);
+            queues.note_shutdown(id, now, &mut self.effects);
         }
         self.effects.has_news = true;
     }
@@ -148,7 +170,7 @@ impl Remoting {
         connection: ConnectionId,
         now: Instant,
     ) {
-        for group in program.clients.groups_of(id) {
+        for group in program.clients.groups_of(id, connection) {
             let Some(client) = program.clients.get_mut(id, &group).filter(|one| one.is_listener()) else {
                 continue;
             };
@@ -162,10 +184,34 @@ impl Remoting {
         }
     }
 
-    fn ask(&mut self, question: Question, id: &str) {
+    /// Each client is the only member that it knows of, and so takes every virtual queue.
+    pub(super) fn members_for_virtual_queues(
+        &mut self,
+        program: &Program,
+        group: String,
+        reply: Reply,
+        now: Instant,
+    ) {
+        let connection = reply.connection;
+        if self.dropping.remove(&(connection, group.clone())) {
+            self.effects.answer(reply, members([NOBODY]));
+            self.effects.send(connection, members_changed(&group));
+        } else if let Some(id) = program.clients.asker(connection, &group) {
+            self.effects.answer(reply, members([id]));
+        } else {
+            self.ask(
+                Question { connection, group, purpose: Purpose::Members(reply), ends_at: now + ROUTE_WAIT },
+                UNKNOWN,
+            );
+        }
+    }
+
+    pub(super) fn ask(&mut self, question: Question, id: &str) {
         if self.questions.len() < MAX_QUESTIONS {
             let request = Command::new(code::RUNNING_INFO).with("consumerGroup", &question.group);
-            let request = request.with("clientId", id).with("jstackEnable", false);
+            let request = request
+                .with("clientId", id)
+                .with("jstackEnable", matches!(question.purpose, Purpose::Stacks));
             self.effects.wake_by(question.ends_at);
             self.effects.send(question.connection, request.clone());
             self.questions.insert(request.opaque(), question);
@@ -173,9 +219,31 @@ impl Remoting {
     }
 
     pub(super) fn take_answer(&mut self, program: &mut Program, response: &Command, now: Instant) {
-        let Some(Question { group, purpose, .. }) = self.questions.remove(&response.opaque()) else { return };
+        let Some(Question { connection, group, purpose, .. }) = self.questions.remove(&response.opaque())
+        else {
+            return;
+        };
         let settings = Settings::read(response.clone()).ok();
         match purpose {
+            Purpose::Ping => {}
+            Purpose::Stacks => self.take_stacks(connection, response, now),
+            Purpose::Members(reply) => {
+                let Some(own) = settings.and_then(|told| told.fingerprint) else { return };
+                let mut told = program
+                    .clients
+                    .members(&group)
+                    .filter_map(|(id, one)| Some((id, one.settings.as_ref()?)));
+                match told.find(|(_, told)| told.fingerprint.as_ref() == Some(&own)).map(|(id, _)| id.clone())
+                {
+                    Some(id) => {
+                        drop(told);
+                        program.clients.identify(connection, &id);
+                        self.effects.answer(reply, members([id]));
+                    }
+                    // Any list could take away queues that it has. It asks again once it is known.
+                    None => self.effects.answer(reply, Command::new(status::SYSTEM_ERROR)),
+                }
+            }
             Purpose::Route(reply) => {
                 self.show_queues(program, &group, settings.and_then(|told| told.threads), reply)
             }
@@ -185,6 +253,7 @@ impl Remoting {
                 client.settings = settings.or(client.settings.take()).or(Some(Settings::default()));
                 if is_first {
                     program.note_arrival(&group, now);
+                    self.effects.send(connection, members_changed(&group));
                 }
                 self.review(program, now);
             }
@@ -222,7 +291,6 @@ impl Remoting {
         if is_go || asker.is_some_and(|client| client.settings.is_some()) {
             self.show_queues(program, group, None, reply);
         } else {
-            // Its id is not known yet. It does not read the one that it is given, and logs an error if that is empty.
             let purpose = Purpose::Route(reply);
             self.ask(
                 Question {
@@ -231,7 +299,7 @@ impl Remoting {
                     purpose,
                     ends_at: now + ROUTE_WAIT,
                 },
-                "unknown",
+                UNKNOWN,
             );
         }
         Next::Done

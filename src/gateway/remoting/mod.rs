@@ -5,24 +5,29 @@
 //! told that other members have their queues.
 //!
 //! [`Remoting`] is a state machine: requests and the time go in, and [`Effects`] come out. The I/O is in `connection`,
-//! `ports`, `route` and `upstream`.
+//! `ports`, `route`, `send_back`, `stand_in` and `upstream`.
 
+mod abandoned;
 mod access;
 mod connection;
 mod delivery;
+mod doubts;
+mod frozen;
 mod heartbeats;
 mod pace;
 mod ports;
 mod queues;
 mod requests;
 mod route;
+mod send_back;
 #[cfg(test)]
 mod simulation;
+mod stand_in;
 mod upstream;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::net::SocketAddrV4;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::clients::{ClientId, ConnectionId, Registration};
 use super::listener::Job;
@@ -34,7 +39,7 @@ use delivery::Delivery;
 pub(super) use ports::{Ports, Sockets};
 use queues::{Queues, Work};
 
-/// Holds a message's virtual offset, by which a copy that the client sends to the retry topic is recognised.
+/// Holds a message's handle, by which a copy that an orderly client sends to the retry topic is recognised.
 const DELIVERY_PROPERTY: &str = "__MQRUN_DELIVERY";
 const RETRY_PREFIX: &str = "%RETRY%";
 
@@ -54,6 +59,13 @@ pub(super) struct Remoting {
     announced: BTreeMap<(ConnectionId, String), ClientId>,
     /// Answers to pulls on real queues, in the order in which they are due.
     delayed: VecDeque<(Instant, Reply, Command)>,
+    /// When something last came on each connection to the gateway's own port.
+    heard_at: BTreeMap<ConnectionId, Instant>,
+    /// When frozen clients were last looked for.
+    looked_at: Option<Instant>,
+    inquiries: BTreeMap<ConnectionId, abandoned::Inquiry>,
+    /// Clients that are to drop a group's virtual queues at their next rebalance.
+    dropping: BTreeSet<(ConnectionId, String)>,
     last_job: JobId,
 }
 
@@ -61,6 +73,10 @@ pub(super) struct Remoting {
 pub(super) struct Effects {
     pub sends: Vec<(ConnectionId, Outgoing)>,
     pub endings: Vec<(JobId, Ending)>,
+    /// By group, acked messages that must run again, each with its handle.
+    pub doubted: Vec<(String, Vec<(i64, Message)>)>,
+    /// The program is frozen, and has a message that nothing may overtake.
+    pub must_end_program: bool,
     /// What a listener can take has changed.
     pub has_news: bool,
     /// A client has room for a job.
@@ -124,6 +140,10 @@ impl Remoting {
             questions: BTreeMap::new(),
             announced: BTreeMap::new(),
             delayed: VecDeque::new(),
+            heard_at: BTreeMap::new(),
+            looked_at: None,
+            inquiries: BTreeMap::new(),
+            dropping: BTreeSet::new(),
             last_job: 0,
         }
     }
@@ -142,10 +162,14 @@ impl Remoting {
 
     /// When each job that is out began, and its first message.
     pub fn running(&self, group: &str) -> impl Iterator<Item = (Instant, &Message)> + use<'_> {
-        self.queues.get(group).into_iter().flat_map(Queues::iter).filter_map(|queue| match &queue.work {
-            Work::Delivery(delivery) => Some((delivery.began, &delivery.messages[0])),
-            Work::Idle | Work::Foreign => None,
-        })
+        let deliveries =
+            self.queues.get(group).into_iter().flat_map(Queues::iter).filter_map(queues::Queue::delivery);
+        deliveries.map(|delivery| (delivery.began, &delivery.messages[0]))
+    }
+
+    /// Believes a group's acks that are at least this old. Gives the time at which the rest will be.
+    pub fn believe(&mut self, group: &str, age: Duration, now: Instant) -> Option<Instant> {
+        self.queues.get_mut(group)?.doubts.believe(age, now)
     }
 
     /// `may_take` gets a client that has a free place, and how many jobs it has. None if it accepts none.
@@ -158,15 +182,26 @@ impl Remoting {
     ) -> Option<JobId> {
         let queues = self.queues.get_mut(job.group)?;
         let client = |id: &ClientId| program.clients.get(id, job.group);
-        let (free, queue) =
-            queues.find_free(|id| client(id).is_some_and(|one| may_take(one, queues.running(id))))?;
-        let is_orderly = client(queue.client.as_ref()?)?.is_orderly();
-        let position =
-            Position { host: self.address, topic: job.topic, queue: queue.number as i32, offset: 0 };
+        let is_paused = |connection| self.inquiries.get(&connection).is_some_and(abandoned::Inquiry::pauses);
+        let (free, queue) = queues.find_free(|id, on| {
+            !is_paused(on) && client(id).is_some_and(|one| may_take(one, queues.running(id)))
+        })?;
+        let position = Position {
+            host: self.address,
+            topic: job.topic,
+            queue: queue.number as i32,
+            offset: 0,
+            in_log: 0,
+        };
 
         self.last_job += 1;
-        let delivery = Delivery::new(self.last_job, job, is_orderly, now);
-        queues.deliver(free, delivery, |offsets| encode(job, &position, offsets), &mut self.effects);
+        let delivery = Delivery::new(self.last_job, job, client(queue.client.as_ref()?)?, now);
+        queues.deliver(
+            free,
+            delivery,
+            |offsets, delivery| encode(job, &position, offsets, delivery),
+            &mut self.effects,
+        );
         Some(self.last_job)
     }
 
@@ -182,12 +217,15 @@ impl Remoting {
         }
         self.questions.retain(|_, question| question.connection != connection);
         self.announced.retain(|(on, _), _| *on != connection);
+        self.dropping.retain(|(on, _)| *on != connection);
+        self.heard_at.remove(&connection);
+        self.inquiries.remove(&connection);
         self.effects.has_news = true;
     }
 
     pub fn end_program(&mut self, program: &mut Program, now: Instant) {
         for queues in self.queues.values_mut() {
-            queues.end_program(&mut self.effects);
+            queues.end_program(now, &mut self.effects);
         }
         program.end(now);
         self.review(program, now);
@@ -197,6 +235,8 @@ impl Remoting {
         for queues in self.queues.values_mut() {
             queues.sweep(now, &mut self.effects);
         }
+        self.look_for_frozen(now);
+        self.look_for_abandoned(now);
         self.review(program, now);
         self.queues.retain(|group, queues| queues.iter().next().is_some() || program.is_admitted(group));
         self.queue_counts.retain(|group, _| program.is_admitted(group));
@@ -207,7 +247,8 @@ impl Remoting {
         while let Some((_, reply, response)) = self.delayed.pop_front_if(|(due, ..)| *due <= now) {
             self.effects.answer(reply, response);
         }
-        let of_questions = self.give_up_questions(program, now);
+        let of_inquiries = self.pursue_inquiries(now);
+        let of_questions = self.give_up_questions(program, now).into_iter().chain(of_inquiries);
         let of_pulls =
             self.queues.values_mut().filter_map(|queues| queues.answer_due(now, &mut self.effects));
         of_pulls.chain(of_questions).chain(self.delayed.front().map(|(due, ..)| *due)).min()
@@ -215,16 +256,17 @@ impl Remoting {
 }
 
 /// Each frame names the message's own topic, and that is the one that the listener sees.
-fn encode(job: &Job, position: &Position, offsets: &[i64]) -> Vec<u8> {
+fn encode(job: &Job, position: &Position, offsets: &[i64], delivery: &Delivery) -> Vec<u8> {
     let mut body = Vec::with_capacity(job.messages.iter().map(|(_, stored)| stored.frame.len() + 128).sum());
-    for ((message, stored), offset) in job.messages.iter().zip(offsets) {
-        let mark = offset.to_string();
+    for (((message, stored), &offset), &in_log) in job.messages.iter().zip(offsets).zip(&delivery.handles) {
+        let mark = delivery.is_orderly.then(|| in_log.to_string());
         // Without one, the client would make an id from the virtual position.
         let id =
             (!stored.properties().any(|(name, _)| name == "UNIQ_KEY")).then(|| ("UNIQ_KEY", message.id()));
-        let more: Vec<_> = id.into_iter().chain([(DELIVERY_PROPERTY, mark.as_str())]).collect();
+        let more: Vec<_> =
+            id.into_iter().chain(mark.as_deref().map(|mark| (DELIVERY_PROPERTY, mark))).collect();
         let retries = message.attempt().saturating_sub(1).min(i32::MAX as u32) as i32;
-        stored.write_at(&Position { offset: *offset, ..*position }, retries, &more, &mut body);
+        stored.write_at(&Position { offset, in_log, ..*position }, retries, &more, &mut body);
     }
     body
 }

@@ -5,22 +5,26 @@ use std::net::Ipv4Addr;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use tokio::net::TcpListener;
+use tokio::net::{TcpListener, TcpSocket};
 use tokio::sync::Semaphore;
+use tokio::task::JoinHandle;
+use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
 use super::connection;
-use crate::error::{Context, Error, Result};
+use super::stand_in::StandIn;
+use crate::error::{Context, Result};
 use crate::gateway::Gateway;
 use crate::sync::lock;
 
 const MAX_BROKERS: usize = 512;
 /// Each Spring listener has a connection of its own to each broker.
 const MAX_CONNECTIONS: usize = 8192;
+const BACKLOG: u32 = 1024;
 
 pub(in crate::gateway) struct Ports {
-    /// For each real broker's address, the port that stands for it.
-    stand_ins: Mutex<BTreeMap<String, u16>>,
+    /// By the real broker's address.
+    stand_ins: Mutex<BTreeMap<String, Arc<StandIn>>>,
     connections: Arc<Semaphore>,
 }
 
@@ -33,48 +37,74 @@ impl Default for Ports {
 /// A port, and the one that is 2 below it. A client with `vipChannelEnabled` sends some requests there.
 pub(in crate::gateway) struct Sockets {
     pub port: u16,
-    listeners: Vec<TcpListener>,
+    /// They keep the ports while nothing listens on them.
+    bound: Vec<(u16, TcpSocket)>,
 }
 
-fn listen(port: u16) -> std::io::Result<TcpListener> {
-    let listener = std::net::TcpListener::bind((Ipv4Addr::LOCALHOST, port))?;
-    listener.set_nonblocking(true)?;
-    TcpListener::from_std(listener)
+fn bind(port: u16) -> std::io::Result<(u16, TcpSocket)> {
+    let socket = TcpSocket::new_v4()?;
+    socket.set_reuseaddr(true)?;
+    socket.bind((Ipv4Addr::LOCALHOST, port).into())?;
+    Ok((socket.local_addr()?.port(), socket))
+}
+
+/// Two sockets that do not listen can share a port, as one of another stand-in whose broker is down would.
+fn bind_alone(port: u16) -> std::io::Result<(u16, TcpSocket)> {
+    let socket = TcpSocket::new_v4()?;
+    socket.bind((Ipv4Addr::LOCALHOST, port).into())?;
+    socket.set_reuseaddr(true)?;
+    Ok((socket.local_addr()?.port(), socket))
 }
 
 impl Sockets {
     /// With 0, any free pair.
     pub fn bind(wanted: u16) -> Result<Self> {
-        let mut tries_left = if wanted == 0 { 100 } else { 0 };
+        let (bind, mut tries_left): (fn(_) -> _, _) = if wanted == 0 { (bind_alone, 100) } else { (bind, 0) };
         loop {
-            let main = listen(wanted).context(format_args!("cannot listen on 127.0.0.1:{wanted}"))?;
-            let port = main.local_addr().context("cannot learn its port")?.port();
-            match listen(port.saturating_sub(2).max(1)) {
-                Ok(vip) => return Ok(Self { port, listeners: vec![main, vip] }),
+            let main = bind(wanted).context(format_args!("cannot listen on 127.0.0.1:{wanted}"))?;
+            let port = main.0;
+            match bind(port.saturating_sub(2).max(1)) {
+                Ok(vip) => return Ok(Self { port, bound: vec![main, vip] }),
                 Err(_) if tries_left > 0 => tries_left -= 1,
                 Err(error) => {
                     tracing::warn!(
                         "a client with `vipChannelEnabled` cannot work, as the port 2 below {port} is not free: {error}"
                     );
-                    return Ok(Self { port, listeners: vec![main] });
+                    return Ok(Self { port, bound: vec![main] });
                 }
             }
         }
     }
 
-    /// `broker` is the address of the real one that they stand for.
-    pub fn serve(self, gateway: &Arc<Gateway>, broker: Option<&str>) {
-        for listener in self.listeners {
-            crate::tasks::spawn(accept(gateway.clone(), listener, broker.map(Into::into)).in_current_span());
+    /// Listens until the token is cancelled.
+    pub(super) fn serve(
+        &self,
+        gateway: &Arc<Gateway>,
+        stand_in: Option<&Arc<StandIn>>,
+    ) -> Result<CancellationToken> {
+        let listen = |(port, _): &(u16, _)| {
+            bind(*port)
+                .and_then(|(_, socket)| socket.listen(BACKLOG))
+                .context(format_args!("cannot listen on 127.0.0.1:{port}"))
+        };
+        let closed = CancellationToken::new();
+        for listener in self.bound.iter().map(listen).collect::<Result<Vec<_>>>()? {
+            let accepting = accept(gateway.clone(), listener, stand_in.cloned());
+            crate::tasks::spawn(closed.clone().run_until_cancelled_owned(accepting).in_current_span());
         }
+        Ok(closed)
+    }
+
+    pub fn serve_at_home(&self, gateway: &Arc<Gateway>) -> Result<()> {
+        self.serve(gateway, None).map(drop)
     }
 }
 
-async fn accept(gateway: Arc<Gateway>, listener: TcpListener, broker: Option<Arc<str>>) {
+async fn accept(gateway: Arc<Gateway>, listener: TcpListener, stand_in: Option<Arc<StandIn>>) {
     loop {
         match (listener.accept().await, gateway.ports.connections.clone().try_acquire_owned()) {
             (Ok((stream, _)), Ok(permit)) => {
-                let serving = connection::serve(gateway.clone(), stream, broker.clone(), permit);
+                let serving = connection::serve(gateway.clone(), stream, stand_in.clone(), permit);
                 crate::tasks::spawn(serving.in_current_span());
             }
             (Ok(_), Err(_)) => gateway
@@ -90,20 +120,25 @@ async fn accept(gateway: Arc<Gateway>, listener: TcpListener, broker: Option<Arc
 
 impl Gateway {
     pub(in crate::gateway) fn is_own_port(&self, port: u16) -> bool {
-        port == self.address.port() || lock(&self.ports.stand_ins).values().any(|own| *own == port)
+        port == self.address.port()
+            || lock(&self.ports.stand_ins).values().any(|own| own.sockets.port == port)
     }
 
-    /// The address that a program is given in place of this broker's.
-    pub(super) fn stand_in(self: &Arc<Self>, broker: &str) -> Result<String> {
-        let mut ports = lock(&self.ports.stand_ins);
-        if !ports.contains_key(broker) {
-            if ports.len() == MAX_BROKERS {
-                return Err(Error::failed(format!("the gateway is at its limit of {MAX_BROKERS} brokers")));
+    /// The address that a program is given in place of this broker's. For a new one, also the first look at the broker.
+    pub(super) fn stand_in(self: &Arc<Self>, broker: &str) -> Result<(String, Option<JoinHandle<()>>)> {
+        let (mut all, mut first_look) = (lock(&self.ports.stand_ins), None);
+        if !all.contains_key(broker) {
+            // Brokers in containers come back at new addresses.
+            let stalest = all.values().min_by_key(|one| one.named_at()).cloned();
+            if let Some(stalest) = stalest.filter(|_| all.len() == MAX_BROKERS) {
+                stalest.close();
+                all.remove(&stalest.broker);
             }
-            let sockets = Sockets::bind(0)?;
-            ports.insert(broker.into(), sockets.port);
-            sockets.serve(self, Some(broker));
+            let new = StandIn::open(self, broker)?;
+            first_look = Some(crate::tasks::spawn(new.clone().check(self.clone()).in_current_span()));
+            all.insert(broker.into(), new);
         }
-        Ok(format!("{}:{}", Ipv4Addr::LOCALHOST, ports[broker]))
+        all[broker].note_named();
+        Ok((format!("{}:{}", Ipv4Addr::LOCALHOST, all[broker].sockets.port), first_look))
     }
 }

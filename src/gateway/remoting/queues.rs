@@ -6,7 +6,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant, SystemTime};
 
-use super::delivery::{Delivery, SendBack, span};
+use super::delivery::{Delivery, SendBack, Taken, span};
+use super::doubts::Doubts;
 use super::pace::FirstLook;
 use super::{Effects, Reply};
 use crate::broker::rocketmq::wire::{Command, status};
@@ -24,10 +25,15 @@ const IDLE_SILENCE: Duration = Duration::from_secs(5);
 pub(super) const RECONNECT_WAIT: Duration = Duration::from_secs(40);
 /// A client that shuts down does not wait for its listeners. Its program usually ends within this time.
 const SHUTDOWN_WAIT: Duration = Duration::from_secs(3);
-const MOST_SENT_BACK: usize = 1 << 14;
+/// How long a client may take to drop its queues and take new ones.
+const RENEWAL_WAIT: Duration = Duration::from_secs(10);
 const FOREIGN_HOLD: Duration = Duration::from_millis(100);
 
 pub(super) struct Queues {
+    group: String,
+    pub doubts: Doubts,
+    /// How long a job has lately taken.
+    pub usual_time: Duration,
     all: BTreeMap<i64, Queue>,
     /// When to answer each pull that is held.
     due: BTreeSet<(Instant, i64)>,
@@ -37,14 +43,14 @@ pub(super) struct Queues {
     first_look: FirstLook,
     /// How many deliveries each client has.
     running: BTreeMap<ClientId, usize>,
-    /// The latest offsets that were sent back. A client does so at its `consumeTimeout`, and again if the listener then fails.
-    sent_back: BTreeSet<i64>,
 }
 
 pub(super) struct Queue {
     pub number: usize,
     pub client: Option<ClientId>,
     pub work: Work,
+    /// Its `maxOffset`. That lies as far past its last message as the real queue's does.
+    pub end: i64,
     /// Of its last pull. None once that has closed.
     connection: Option<ConnectionId>,
     /// When a pull last came or was answered.
@@ -52,11 +58,14 @@ pub(super) struct Queue {
     held: Option<(Instant, Reply)>,
     /// Set once its client has shut down.
     ends_at: Option<Instant>,
+    /// Set once its client has been told to drop it.
+    replaced_by: Option<Instant>,
+    is_frozen: bool,
 }
 
 pub(super) enum Work {
     Idle,
-    Delivery(Delivery),
+    Delivery(Box<Delivery>),
     /// It may be running a message of which nothing is known, as after a restart of mqrun.
     Foreign,
 }
@@ -78,7 +87,11 @@ pub(super) fn pull_response(code: i32, next: i64) -> Command {
 
 impl Queue {
     fn is_open(&self) -> bool {
-        self.connection.is_some() && self.ends_at.is_none()
+        self.connection.is_some() && self.ends_at.is_none() && !self.is_frozen
+    }
+
+    pub fn delivery(&self) -> Option<&Delivery> {
+        if let Work::Delivery(delivery) = &self.work { Some(delivery) } else { None }
     }
 
     pub fn is_pulling(&self, now: Instant) -> bool {
@@ -89,8 +102,11 @@ impl Queue {
 }
 
 impl Queues {
-    pub fn new() -> Self {
+    pub fn new(group: &str) -> Self {
         Self {
+            group: group.into(),
+            doubts: Doubts::default(),
+            usual_time: Duration::ZERO,
             all: BTreeMap::new(),
             due: BTreeSet::new(),
             // A program can outlive mqrun, with the offsets that it was given.
@@ -98,12 +114,16 @@ impl Queues {
             free: BTreeSet::new(),
             first_look: FirstLook::default(),
             running: BTreeMap::new(),
-            sent_back: BTreeSet::new(),
         }
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Queue> {
         self.all.values()
+    }
+
+    /// Those that have a delivery out on a connection that is open.
+    pub fn busy(&self) -> impl Iterator<Item = (&Queue, ConnectionId, &Delivery)> {
+        self.iter().filter_map(|queue| Some((queue, queue.connection?, queue.delivery()?)))
     }
 
     pub fn running(&self, client: &ClientId) -> usize {
@@ -141,6 +161,7 @@ impl Queues {
         queue.client = queue.client.take().or(pull.client);
         queue.connection = Some(pull.reply.connection);
         queue.heard_at = now;
+        queue.is_frozen = false;
         if matches!(queue.work, Work::Foreign) && pull.commit >= pull.offset {
             queue.work = Work::Idle;
             effects.has_news = true;
@@ -184,11 +205,11 @@ impl Queues {
             if matches!(&queue.work, Work::Delivery(delivery) if delivery.pulled_from == pull.offset) {
                 // It asks again for what it was sent, and so has not got that.
                 client = client.or(queue.client.clone());
-                self.remove(offset, Ending::Missed, effects);
+                self.remove(offset, Ending::Missed, now, effects);
             } else if queue.connection == Some(pull.reply.connection)
-                || (client.is_some() && queue.client == client)
+                || (client.is_some() && queue.client == client && queue.connection.is_none())
             {
-                self.remove(offset, Ending::Lost("the listener's client dropped its queue"), effects);
+                self.remove(offset, Ending::Lost("the listener's client dropped its queue"), now, effects);
             }
         }
         // In case the clock was set back since the client got its offsets.
@@ -199,8 +220,11 @@ impl Queues {
             work: Work::Foreign,
             connection: Some(pull.reply.connection),
             heard_at: now,
+            end: pull.offset,
             held: None,
             ends_at: None,
+            replaced_by: None,
+            is_frozen: false,
         };
         self.all.insert(pull.offset, queue);
         Ok(())
@@ -230,9 +254,12 @@ impl Queues {
     }
 
     /// A free queue of a client that `may_take` accepts.
-    pub fn find_free(&self, may_take: impl Fn(&ClientId) -> bool) -> Option<(i64, &Queue)> {
+    pub fn find_free(&self, may_take: impl Fn(&ClientId, ConnectionId) -> bool) -> Option<(i64, &Queue)> {
         let mut free = self.free.iter().map(|offset| (*offset, &self.all[offset]));
-        free.find(|(_, queue)| queue.is_open() && queue.client.as_ref().is_some_and(&may_take))
+        free.find(|(_, queue)| {
+            let asker = queue.client.as_ref().zip(queue.connection);
+            queue.is_open() && queue.replaced_by.is_none() && asker.is_some_and(|(id, on)| may_take(id, on))
+        })
     }
 
     /// Answers a free queue's pull. `encode` gets the offset of each message, and gives the answer's body.
@@ -240,92 +267,151 @@ impl Queues {
         &mut self,
         free: i64,
         mut delivery: Delivery,
-        encode: impl FnOnce(&[i64]) -> Vec<u8>,
+        encode: impl FnOnce(&[i64], &Delivery) -> Vec<u8>,
         effects: &mut Effects,
     ) {
         let (Some(reply), Some(mut queue)) = (self.take_pull(free), self.all.remove(&free)) else { return };
         let start = self.next_offset;
         let offsets = delivery.begin(free, start, self.first_look);
         self.next_offset += span(offsets.len());
-        effects.answer(reply, pull_response(status::SUCCESS, start).with_body(encode(&offsets)));
+        let last = &delivery.messages[offsets.len() - 1].content;
+        let behind = last.queue_end.zip(last.offset).map_or(1, |(end, offset)| (end - offset).max(1));
+        queue.end = offsets[offsets.len() - 1] + behind;
+        let response = pull_response(status::SUCCESS, start).with("maxOffset", queue.end);
+        effects.answer(reply, response.with_body(encode(&offsets, &delivery)));
         if let Some(client) = &queue.client {
             *self.running.entry(client.clone()).or_default() += 1;
         }
-        queue.heard_at = delivery.began;
-        queue.work = Work::Delivery(delivery);
+        queue.heard_at = delivery.began + delivery.rest;
+        queue.work = Work::Delivery(delivery.into());
         self.all.insert(start, queue);
     }
 
     /// For a commit that comes by itself, as every 5 s and in a shutdown.
     pub fn commit(&mut self, number: usize, commit: i64, now: Instant, effects: &mut Effects) {
-        let Some((offset, queue)) = self.all.range(..commit).next_back() else { return };
+        let Some((offset, queue)) = self.all.range_mut(..commit).next_back() else { return };
+        let (offset, Work::Delivery(delivery)) = (*offset, &mut queue.work) else { return };
         // Another client has a queue of the same number, and its last delivery may be gone.
-        let is_own = matches!(&queue.work, Work::Delivery(own) if commit - offset < span(own.messages.len()));
-        if is_own && queue.number == number {
-            self.read_commit(*offset, commit, now, effects);
+        if queue.number != number || commit - offset >= span(delivery.messages.len()) {
+            return;
+        }
+        match delivery.doubt {
+            Some(doubt) => delivery.doubted_commit = Some((now + doubt, commit)),
+            None => self.read_commit(offset, commit, now, effects),
         }
     }
 
     fn read_commit(&mut self, offset: i64, commit: i64, now: Instant, effects: &mut Effects) {
-        let Some(Queue { work: Work::Delivery(delivery), .. }) = self.all.get_mut(&offset) else { return };
-        if let Some(outcomes) = delivery.read_commit(commit, now) {
+        let Some(Queue { work: Work::Delivery(delivery), ends_at, .. }) = self.all.get_mut(&offset) else {
+            return;
+        };
+        if ends_at.is_some() && delivery.doubt.is_some() {
+            return;
+        }
+        if let Some(ending) = delivery.read_commit(commit, now) {
             self.first_look = delivery.next_first_look();
-            self.end_work(offset, Ending::Outcomes(outcomes), effects);
+            let took = now - delivery.began;
+            self.usual_time =
+                if self.usual_time.is_zero() { took } else { (self.usual_time * 15 + took) / 16 };
+            self.end_work(offset, ending, now, effects);
         }
     }
 
-    fn end_work(&mut self, offset: i64, ending: Ending, effects: &mut Effects) {
+    fn end_work(&mut self, offset: i64, ending: Ending, now: Instant, effects: &mut Effects) {
         let Some(queue) = self.all.get_mut(&offset) else { return };
         let Work::Delivery(delivery) = std::mem::replace(&mut queue.work, Work::Idle) else { return };
-        effects.endings.push((delivery.job, ending));
-        let Some(client) = &queue.client else { return };
-        match self.running.get_mut(client) {
-            Some(count @ 2..) => *count -= 1,
-            _ => drop(self.running.remove(client)),
+        let job = delivery.job;
+        if let Some(client) = &queue.client {
+            match self.running.get_mut(client) {
+                Some(count @ 2..) => *count -= 1,
+                _ => drop(self.running.remove(client)),
+            }
+            if let Ending::Outcomes(outcomes) = &ending {
+                self.doubts.note(client, *delivery, outcomes, now);
+            }
         }
+        effects.endings.push((job, ending));
     }
 
-    fn remove(&mut self, offset: i64, ending: Ending, effects: &mut Effects) {
-        self.end_work(offset, ending, effects);
+    fn remove(&mut self, offset: i64, ending: Ending, now: Instant, effects: &mut Effects) {
+        self.end_work(offset, ending, now, effects);
         self.take_pull(offset);
         self.all.remove(&offset);
     }
 
-    fn remove_all(&mut self, is_meant: impl Fn(&Queue) -> bool, why: &'static str, effects: &mut Effects) {
+    fn remove_all(
+        &mut self,
+        is_meant: impl Fn(&Queue) -> bool,
+        why: &'static str,
+        now: Instant,
+        effects: &mut Effects,
+    ) {
         for offset in self.offsets_where(is_meant) {
-            self.remove(offset, Ending::Lost(why), effects);
+            self.remove(offset, Ending::Lost(why), now, effects);
         }
     }
 
-    /// Says whether the client may forget the message with this offset.
-    pub fn send_back(&mut self, offset: i64, how: SendBack) -> bool {
-        let mut near = self.all.range_mut(offset.saturating_sub(span(MAX_BATCH))..offset).rev();
-        let is_known = near.any(|(_, queue)| match &mut queue.work {
-            Work::Delivery(delivery) => delivery.send_back(offset, how),
+    /// A message can be out twice, as after a cut-off. Both deliveries have then failed.
+    pub fn send_back(&mut self, handle: i64, how: SendBack, now: Instant) -> Taken {
+        let taken = self.all.values_mut().map(|queue| match &mut queue.work {
+            Work::Delivery(delivery) => delivery.send_back(handle, how, now),
             // Nobody waits for its commit, and the message that it had will be delivered again.
-            Work::Foreign => true,
-            Work::Idle => false,
+            Work::Foreign if matches!(how, SendBack::Resent) => Taken::Yes,
+            Work::Foreign | Work::Idle => Taken::NotOut,
         });
-        if is_known && self.sent_back.insert(offset) && self.sent_back.len() > MOST_SENT_BACK {
-            self.sent_back.pop_first();
-        }
-        is_known || self.sent_back.contains(&offset)
+        taken.max().unwrap_or(Taken::NotOut)
     }
 
-    pub fn note_shutdown(&mut self, client: &str, now: Instant) {
+    /// Ends the job of a queue that no listener is running. False if it has none.
+    pub fn abandon(&mut self, on: ConnectionId, number: usize, now: Instant, effects: &mut Effects) -> bool {
+        let mut own =
+            self.all.iter_mut().filter(|(_, queue)| (queue.connection, queue.number) == (Some(on), number));
+        let Some((&offset, Queue { work: Work::Delivery(delivery), .. })) = own.next() else { return false };
+        let ending = delivery.abandon();
+        self.end_work(offset, ending, now, effects);
+        true
+    }
+
+    /// They get nothing more, and count as places until others replace them.
+    pub fn retire(&mut self, connection: ConnectionId, now: Instant) {
+        for queue in self.all.values_mut().filter(|queue| queue.connection == Some(connection)) {
+            queue.replaced_by = Some(now + RENEWAL_WAIT);
+        }
+    }
+
+    /// A message with an order stays, since its listener would go on with it after a thaw.
+    pub fn freeze(&mut self, connection: ConnectionId, now: Instant, effects: &mut Effects) {
+        for queue in self.all.values_mut().filter(|queue| queue.connection == Some(connection)) {
+            effects.has_news |= !std::mem::replace(&mut queue.is_frozen, true);
+            effects.must_end_program |= queue.delivery().is_some_and(|delivery| delivery.keeps_order);
+        }
+        let may_go =
+            |queue: &Queue| queue.is_frozen && queue.delivery().is_some_and(|delivery| !delivery.keeps_order);
+        self.remove_all(may_go, "the listener's program is frozen", now, effects);
+    }
+
+    pub fn note_shutdown(&mut self, client: &str, now: Instant, effects: &mut Effects) {
         for queue in self.all.values_mut().filter(|queue| queue.client.as_deref() == Some(client)) {
             queue.ends_at.get_or_insert(now + SHUTDOWN_WAIT);
         }
+        effects.doubted.push((self.group.clone(), self.doubts.take(Some(client), now)));
     }
 
-    pub fn end_program(&mut self, effects: &mut Effects) {
-        self.remove_all(|_| true, "the listener's program ended", effects);
+    pub fn end_program(&mut self, now: Instant, effects: &mut Effects) {
+        self.remove_all(|_| true, "the listener's program ended", now, effects);
+        effects.doubted.push((self.group.clone(), self.doubts.take(None, now)));
     }
 
     pub fn sweep(&mut self, now: Instant, effects: &mut Effects) {
-        let has_shut_down = |queue: &Queue| queue.ends_at.is_some_and(|at| at <= now);
-        self.remove_all(has_shut_down, "the listener's client shut down", effects);
+        self.doubts.forget(now);
+        let commits =
+            self.all.iter().filter_map(|(offset, queue)| Some((*offset, queue.delivery()?.doubted_commit?)));
+        for (offset, (_, commit)) in commits.filter(|(_, (due, _))| *due <= now).collect::<Vec<_>>() {
+            self.read_commit(offset, commit, now, effects);
+        }
+        let has_shut_down = |queue: &Queue| queue.ends_at.or(queue.replaced_by).is_some_and(|at| at <= now);
+        self.remove_all(has_shut_down, "the listener's client shut down", now, effects);
         let is_gone = |queue: &Queue| queue.connection.is_none() && queue.heard_at + RECONNECT_WAIT <= now;
-        self.remove_all(is_gone, "the listener's connection closed, and it did not come back", effects);
+        self.remove_all(is_gone, "the listener's connection closed, and it did not come back", now, effects);
     }
 }

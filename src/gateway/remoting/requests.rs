@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
-use super::delivery::SendBack;
+use super::delivery::{SendBack, Taken};
 use super::heartbeats::members_changed;
 use super::queues::{Pull, Queues, pull_response};
 use super::{DELIVERY_PROPERTY, RETRY_PREFIX, Remoting, Reply};
@@ -29,6 +29,8 @@ pub(super) enum Next {
     /// It is for a name server.
     Lookup,
     PassOn,
+    /// It sends back a message that no listener has any more, and is for the broker that stores that.
+    SendBack,
     /// This goes to the broker in its place.
     Replace(Command),
 }
@@ -37,11 +39,11 @@ pub(super) fn success() -> Command {
     Command::new(status::SUCCESS)
 }
 
-fn refusal(why: impl std::fmt::Display) -> Command {
+pub(super) fn refusal(why: impl std::fmt::Display) -> Command {
     Command::new(status::NO_PERMISSION).with_remark(format_args!("mqrun's gateway: {why}"))
 }
 
-fn members<T: AsRef<str>>(ids: impl IntoIterator<Item = T>) -> Command {
+pub(super) fn members<T: AsRef<str>>(ids: impl IntoIterator<Item = T>) -> Command {
     let ids: Vec<Value> = ids.into_iter().map(|id| id.as_ref().into()).collect();
     success().with_body(json!({"consumerIdList": ids}).to_string())
 }
@@ -88,13 +90,14 @@ impl Remoting {
         now: Instant,
     ) -> Result<Next> {
         let reply = Reply::to(request, on);
+        self.heard_at.insert(on, now);
         if request.is_response() {
             self.take_answer(program, request, now);
             return Ok(Next::Done);
         }
         match (request.code(), group_of(request)?) {
             (code::HEARTBEAT, _) => {
-                let id = self.hear(program, &body(request)?, on, now)?;
+                let id = self.hear(program, request, &body(request)?, on, now)?;
                 self.effects.answer(reply, success());
                 self.greet(program, &id, on, now);
             }
@@ -102,12 +105,18 @@ impl Remoting {
             (code::READ_OFFSET | code::COMMIT | code::PULL, Some(group)) => {
                 self.serve_virtual_queue(program, request, &group, reply, now)?;
             }
-            // Each client is the only member that it knows of, and so takes every virtual queue. To one that cannot be
-            // told from the others, any answer could take its queues away.
-            (code::MEMBERS, Some(group)) => {
-                if let Some(id) = program.clients.asker(on, &group) {
-                    self.effects.answer(reply, members([id]));
-                }
+            (code::MEMBERS, Some(group)) => self.members_for_virtual_queues(program, group, reply, now),
+            (code::SEND_BACK | code::SEND | code::OLD_SEND, Some(group)) => {
+                return self.take_back(request, &group, reply, now);
+            }
+            (code::MIN_OFFSET, _) => self.effects.answer(reply, success().with("offset", 0)),
+            (code::MAX_OFFSET, _) => {
+                let (number, client) = (field::<usize>(request, "queueId")?, program.clients.on(on));
+                let all = self.queues.values().flat_map(Queues::iter).filter(|queue| queue.number == number);
+                let asked_about =
+                    all.max_by_key(|queue| (queue.client.as_ref() == client, queue.delivery().is_some()));
+                self.effects
+                    .answer(reply, success().with("offset", asked_about.map_or(0, |queue| queue.end)));
             }
             (_, Some(group)) => self.serve_group(program, request, &group, reply, now)?,
             (code::UNREGISTER | code::CHECK_FILTER, None) => self.effects.answer(reply, success()),
@@ -129,7 +138,7 @@ impl Remoting {
             _ if request.is_response() => return Ok(Next::PassOn),
             code::HEARTBEAT => {
                 let heartbeat = body(request)?;
-                let id = self.hear(program, &heartbeat, on, now)?;
+                let id = self.hear(program, request, &heartbeat, on, now)?;
                 return Ok(self.strip_supervised_groups(program, request, heartbeat, (on, &id)));
             }
             code::OFFSET_AT_TIME if let Ok(millis) = request.field("timestamp") => {
@@ -147,6 +156,8 @@ impl Remoting {
         match request.code() {
             // The true offset, so that nothing is skipped if the group comes to pass through.
             code::READ_OFFSET => return Ok(Next::PassOn),
+            // Of a message that came from this broker, and not through a virtual queue.
+            code::SEND_BACK | code::SEND | code::OLD_SEND => return Ok(Next::PassOn),
             code::POP | code::ASSIGNMENT => {
                 program.give_up(&group, "it uses POP mode; leave `clientRebalance` on to have it supervised");
                 self.review(program, now);
@@ -185,7 +196,7 @@ impl Remoting {
         let (Some(id), Some(topic)) = (program.clients.on(on).cloned(), request.text("topic")) else {
             return;
         };
-        for group in program.clients.groups_of(&id) {
+        for group in program.clients.groups_of(&id, on) {
             let is_other = request.text("consumerGroup").is_some_and(|named| named != group);
             if let Some(client) = program.clients.get_mut(&id, &group)
                 && client.lacks_start()
@@ -245,7 +256,7 @@ impl Remoting {
             self.effects.answer(reply, refusal("it has no such queue"));
             return Ok(());
         }
-        let queues = self.queues.entry(group.into()).or_insert_with(Queues::new);
+        let queues = self.queues.entry(group.into()).or_insert_with(|| Queues::new(group));
         let effects = &mut self.effects;
         match request.code() {
             code::READ_OFFSET => effects.answer(reply, success().with("offset", queues.fresh_offset())),
@@ -267,7 +278,7 @@ impl Remoting {
                 // Sooner than the timer, which counts in milliseconds.
                 queues.answer_due(now, effects);
                 if let Some(id) = client {
-                    program.clients.identify(reply.connection, &id);
+                    program.clients.attach(reply.connection, &id, group);
                     let client = program.clients.get_mut(&id, group);
                     if client.is_some_and(|client| !std::mem::replace(&mut client.has_pulled, true)) {
                         self.review(program, now);
@@ -276,6 +287,39 @@ impl Remoting {
             }
         }
         Ok(())
+    }
+
+    /// A client says that a message has failed by sending it back or, if it is orderly, by sending a copy.
+    fn take_back(&mut self, request: &Command, group: &str, reply: Reply, now: Instant) -> Result<Next> {
+        let is_copy = request.code() != code::SEND_BACK;
+        let (handle, how) = if is_copy {
+            let properties = request.text("i").or(request.text("properties")).unwrap_or_default();
+            let mut pairs = properties.split('\u{2}').filter_map(|pair| pair.split_once('\u{1}'));
+            let mark = pairs.find(|(name, _)| *name == DELIVERY_PROPERTY);
+            (mark.and_then(|(_, value)| value.parse().ok()), SendBack::Resent)
+        } else {
+            let max_retries = request.field("maxReconsumeTimes").ok();
+            (
+                Some(field(request, "offset")?),
+                SendBack::Asked { level: field(request, "delayLevel")?, max_retries },
+            )
+        };
+        let taken =
+            self.queues.get_mut(group).zip(handle).map(|(queues, handle)| queues.send_back(handle, how, now));
+        let response = match taken.unwrap_or(Taken::NotOut) {
+            Taken::Yes => success().with("msgId", "0".repeat(32)).with("queueId", 0).with("queueOffset", 0),
+            Taken::NotOut if is_copy => {
+                refusal("the retry topic of a supervised group takes only a message that its listener has")
+            }
+            Taken::NotOut => return Ok(Next::SendBack),
+            Taken::StillRunning if request.is_from_java() => {
+                refusal("the listener still has it, and its order must be kept")
+            }
+            // After any answer, even an error, other clients go on as if the message were safe.
+            Taken::StillRunning => return Ok(Next::Done),
+        };
+        self.effects.answer(reply, response);
+        Ok(Next::Done)
     }
 
     /// Answers a request that a client may send to any broker of a route.
@@ -287,31 +331,7 @@ impl Remoting {
         reply: Reply,
         now: Instant,
     ) -> Result<()> {
-        let mut send_back =
-            |offset, how| self.queues.get_mut(group).is_some_and(|queues| queues.send_back(offset, how));
         let response = match request.code() {
-            code::SEND_BACK => {
-                let max_retries = request.field("maxReconsumeTimes").ok();
-                let how = SendBack::Asked { level: field(request, "delayLevel")?, max_retries };
-                // After any answer, even an error, the Go client goes on as if the message were safe.
-                if !send_back(field(request, "offset")?, how) {
-                    return Ok(());
-                }
-                success()
-            }
-            code::SEND | code::OLD_SEND => {
-                let properties = request.text("i").or(request.text("properties")).unwrap_or_default();
-                let mut pairs = properties.split('\u{2}').filter_map(|pair| pair.split_once('\u{1}'));
-                let offset = pairs
-                    .find(|(name, _)| *name == DELIVERY_PROPERTY)
-                    .and_then(|(_, value)| value.parse().ok());
-                match offset.is_some_and(|offset| send_back(offset, SendBack::Resent)) {
-                    true => success().with("msgId", "0".repeat(32)).with("queueId", 0).with("queueOffset", 0),
-                    false => refusal(
-                        "the retry topic of a supervised group takes only a message that its listener has",
-                    ),
-                }
-            }
             code::LOCK => {
                 let lock = body(request)?;
                 let client = program.clients.get_mut(lock["clientId"].as_str().unwrap_or_default(), group);

@@ -13,6 +13,8 @@ use crate::sync::lock;
 
 /// A client gives up after 3 s, and may then close the connection that its pulls are on.
 const LOOKUP_WAIT: Duration = Duration::from_millis(2500);
+/// How long a route waits to learn whether its new brokers are up.
+const FIRST_LOOK_WAIT: Duration = Duration::from_millis(300);
 /// As many as a member of mqrun's accepts in a route.
 const MAX_QUEUES: u64 = 16_384;
 
@@ -35,7 +37,7 @@ impl Gateway {
         let names_brokers = [code::ROUTE, code::CLUSTER].contains(&request.code());
         let found = match self.ask(request.without(&access::CREDENTIALS).renumbered()).await {
             Ok(Some(response)) if names_brokers && response.code() == status::SUCCESS => {
-                self.with_stand_ins(&response)
+                self.with_stand_ins(&response).await
             }
             Ok(Some(response)) => Ok(response),
             Ok(None) => {
@@ -61,12 +63,17 @@ impl Gateway {
         asked
     }
 
-    fn with_stand_ins(self: &Arc<Self>, response: &Command) -> Result<Command> {
+    async fn with_stand_ins(self: &Arc<Self>, response: &Command) -> Result<Command> {
         let mut answer: Value =
             response.json().map_err(|_| Error::failed("the name server's answer cannot be read"))?;
+        let mut first_looks = Vec::new();
         for address in addresses(&mut answer) {
-            *address = self.stand_in(address.as_str().unwrap_or_default())?.into();
+            let (stand_in, first_look) = self.stand_in(address.as_str().unwrap_or_default())?;
+            *address = stand_in.into();
+            first_looks.extend(first_look);
         }
+        // They go on by themselves.
+        drop(tokio::time::timeout(FIRST_LOOK_WAIT, futures_util::future::join_all(first_looks)).await);
         let counts = answer["queueDatas"].as_array().into_iter().flatten();
         let queues = counts.filter_map(|one| one["readQueueNums"].as_u64()).fold(0, u64::saturating_add);
         let most = &mut lock(&self.state).remoting.most_real_queues;

@@ -1,4 +1,4 @@
-//! Connects to a real broker, for what a program sends through the gateway.
+//! The connection to a real broker, for what a program sends through the gateway.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,15 +13,14 @@ use tokio_rustls::rustls::{ClientConfig, RootCertStore, crypto};
 use crate::config::Tls;
 use crate::error::{Context, Result};
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+const HANDSHAKE_WAIT: Duration = Duration::from_secs(3);
 
 pub(super) trait Stream: AsyncRead + AsyncWrite + Unpin + Send {}
 
 impl<S: AsyncRead + AsyncWrite + Unpin + Send> Stream for S {}
 
-pub(super) async fn connect(address: &str, tls: Option<&Tls>) -> Result<Box<dyn Stream>> {
+pub(super) async fn secure(stream: TcpStream, address: &str, tls: Option<&Tls>) -> Result<Box<dyn Stream>> {
     let connect = async {
-        let stream = TcpStream::connect(address).await.context("connecting")?;
         stream.set_nodelay(true).context("connecting")?;
         let Some(tls) = tls else { return Ok(Box::new(stream) as Box<dyn Stream>) };
         let host = address.rsplit_once(':').map_or(address, |(host, _)| host).trim_matches(['[', ']']);
@@ -30,7 +29,7 @@ pub(super) async fn connect(address: &str, tls: Option<&Tls>) -> Result<Box<dyn 
             TlsConnector::from(Arc::new(client_config(tls)?)).connect(name, stream).await.context("TLS")?;
         Ok(Box::new(stream) as _)
     };
-    crate::pace::within(CONNECT_TIMEOUT, connect)
+    crate::pace::within(HANDSHAKE_WAIT, connect)
         .await
         .map_err(|error| error.within(format_args!("broker {address}")))
 }

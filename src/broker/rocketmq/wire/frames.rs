@@ -453,7 +453,7 @@ mod tests {
                 let host = std::net::SocketAddrV4::new(std::net::Ipv4Addr::LOCALHOST, 1);
                 let mut moved = Vec::new();
                 stored.write_at(
-                    &super::super::Position { host, topic: "t", queue: 0, offset: 0 },
+                    &super::super::Position { host, topic: "t", queue: 0, offset: 0, in_log: 0 },
                     0,
                     &[],
                     &mut moved,

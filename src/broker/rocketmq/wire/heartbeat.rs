@@ -2,7 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use serde::Deserialize;
+use std::time::Duration;
+
+use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
 use super::Command;
@@ -13,10 +15,32 @@ use crate::config::Tags;
 #[serde(default, rename_all = "camelCase")]
 pub(crate) struct ConsumerData {
     pub group_name: String,
+    #[serde(deserialize_with = "consume_type")]
     pub consume_type: String,
+    #[serde(deserialize_with = "message_model")]
     pub message_model: String,
+    #[serde(deserialize_with = "consume_from_where")]
     pub consume_from_where: String,
     pub subscription_data_set: Vec<SubscriptionData>,
+}
+
+/// The C++ client sends a value's number in place of its name.
+fn name_of<'de, D: Deserializer<'de>>(from: D, names: &[(u64, &str)]) -> Result<String, D::Error> {
+    let value = Value::deserialize(from)?;
+    let numbered = names.iter().find(|(number, _)| value == *number).map(|(_, name)| *name);
+    Ok(value.as_str().or(numbered).unwrap_or_default().into())
+}
+
+fn consume_type<'de, D: Deserializer<'de>>(from: D) -> Result<String, D::Error> {
+    name_of(from, &[(0, "CONSUME_ACTIVELY"), (1, "CONSUME_PASSIVELY")])
+}
+
+fn message_model<'de, D: Deserializer<'de>>(from: D) -> Result<String, D::Error> {
+    name_of(from, &[(0, "BROADCASTING"), (1, "CLUSTERING")])
+}
+
+fn consume_from_where<'de, D: Deserializer<'de>>(from: D) -> Result<String, D::Error> {
+    name_of(from, &[(4, "CONSUME_FROM_FIRST_OFFSET"), (5, "CONSUME_FROM_TIMESTAMP")])
 }
 
 #[derive(Clone, Default, Deserialize)]
@@ -43,6 +67,15 @@ pub(crate) struct Settings {
     /// -1 stands for the default.
     pub max_retries: Option<i64>,
     pub timeout_minutes: Option<u64>,
+    /// How long it waits after a pull that found messages, and the most that it asks for in one.
+    pub pull_interval: Duration,
+    pub pull_size: Option<usize>,
+    /// It stops pulling a queue of which it holds more.
+    pub most_held: Option<usize>,
+    /// How long its shutdown waits for listeners that it has interrupted.
+    pub shutdown_wait: Duration,
+    /// The same on each connection of one consumer.
+    pub fingerprint: Option<String>,
     pub subscriptions: Vec<SubscriptionData>,
 }
 
@@ -93,6 +126,7 @@ impl Settings {
             info.properties.get(name)?.as_str()?.parse().ok()
         }
         let info: RunningInfo = response.success()?.json()?;
+        let millis = |name| Duration::from_millis(parse::<u32>(&info, name).unwrap_or(0).into());
         Ok(Self {
             is_orderly: parse(&info, "PROP_CONSUMEORDERLY"),
             // The Go client says -1.
@@ -102,6 +136,11 @@ impl Settings {
                 .map(|most: usize| most.min(parse(&info, "pullBatchSize").unwrap_or(most)).max(1)),
             max_retries: parse(&info, "maxReconsumeTimes"),
             timeout_minutes: parse(&info, "consumeTimeout"),
+            pull_interval: millis("pullInterval"),
+            pull_size: parse(&info, "pullBatchSize").filter(|size| *size > 0),
+            most_held: parse(&info, "pullThresholdForQueue"),
+            shutdown_wait: millis("awaitTerminationMillisWhenShutdown"),
+            fingerprint: parse(&info, "defaultMQPushConsumerImpl"),
             subscriptions: info.subscription_set,
         })
     }

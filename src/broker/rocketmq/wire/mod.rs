@@ -15,6 +15,7 @@ use bytes::Bytes;
 use rocketmq_protocol::protocol::SerializeType;
 use rocketmq_protocol::protocol::remoting_command::RemotingCommand;
 
+pub(crate) use super::member::call::Master;
 use super::member::call::{Answer, Fault, FaultKind, QueueId};
 pub(crate) use connection::Listener;
 pub(crate) use lane::{Lane, Pool};

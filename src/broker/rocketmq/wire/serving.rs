@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 
 use bytes::{Bytes, BytesMut};
-use rocketmq_protocol::protocol::LanguageCode;
 use rocketmq_protocol::protocol::remoting_command::RemotingCommand;
+use rocketmq_protocol::protocol::{LanguageCode, SerializeType};
 use serde::Deserialize;
+use serde_json::Value;
 
 use super::Command;
 use crate::error::{Error, Result};
@@ -15,7 +16,7 @@ const SERVER_VERSION: i32 = 399;
 
 const JSON_HEADER: u8 = 0;
 
-/// The protocol crate insists on a field that only the Java client sends.
+/// The protocol crate insists on a field that only the Java client sends, and on text where the C++ client sends numbers.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct JsonHeader {
@@ -25,14 +26,22 @@ struct JsonHeader {
     opaque: i32,
     flag: i32,
     remark: Option<String>,
-    ext_fields: Option<BTreeMap<String, String>>,
+    ext_fields: Option<BTreeMap<String, Value>>,
 }
 
 /// A frame is its length, the kind of its header, three bytes of the header's length, the header and the body.
+fn json_header(frame: &[u8]) -> Option<&[u8]> {
+    frame.get(8..8 + u32::from_be_bytes(frame.get(4..8)?.try_into().ok()?) as usize)
+}
+
 fn decode_json(frame: &Bytes) -> Option<RemotingCommand> {
-    let header_end = 8 + u32::from_be_bytes(frame.get(4..8)?.try_into().ok()?) as usize;
-    let header: JsonHeader = serde_json::from_slice(frame.get(8..header_end)?).ok()?;
-    let fields = header.ext_fields.into_iter().flatten().map(|(name, value)| (name.into(), value.into()));
+    let bytes = json_header(frame)?;
+    let header: JsonHeader = serde_json::from_slice(bytes).ok()?;
+    let fields = header.ext_fields.into_iter().flatten().filter_map(|(name, value)| match value {
+        Value::Null => None,
+        Value::String(text) => Some((name.into(), text.into())),
+        other => Some((name.into(), other.to_string().into())),
+    });
     let command = RemotingCommand::create_remoting_command(header.code)
         .set_language(header.language)
         .set_version(header.version)
@@ -40,7 +49,7 @@ fn decode_json(frame: &Bytes) -> Option<RemotingCommand> {
         .set_flag(header.flag)
         .set_remark_option(header.remark)
         .set_ext_fields(fields.collect());
-    Some(command.set_body(frame.slice(header_end..)))
+    Some(command.set_body(frame.slice(8 + bytes.len()..)))
 }
 
 impl Command {
@@ -54,6 +63,22 @@ impl Command {
         command
             .map(Self)
             .ok_or_else(|| Error::failed("it sent something that is not RocketMQ's remoting protocol"))
+    }
+
+    /// The code of such a frame, for much less than it takes to decode it.
+    pub fn code_of(frame: &[u8]) -> Option<i32> {
+        #[derive(Deserialize)]
+        struct Header {
+            code: i32,
+        }
+        match *frame.get(4)? {
+            JSON_HEADER => Some(serde_json::from_slice::<Header>(json_header(frame)?).ok()?.code),
+            _ => Some(i16::from_be_bytes(*frame.get(8..)?.first_chunk()?).into()),
+        }
+    }
+
+    pub fn with_json_header(self) -> Self {
+        Self(self.0.set_serialize_type(SerializeType::JSON))
     }
 
     pub fn encode(mut self, out: &mut BytesMut) -> Result<()> {
@@ -73,6 +98,10 @@ impl Command {
 
     pub fn is_from_go(&self) -> bool {
         self.0.language() == LanguageCode::GO
+    }
+
+    pub fn is_from_java(&self) -> bool {
+        self.0.language() == LanguageCode::JAVA
     }
 
     pub fn is_oneway(&self) -> bool {
@@ -135,7 +164,9 @@ mod tests {
             br#"{"code":11,"language":"GO","version":1,"opaque":7,"flag":0,"extFields":{"topic":"t"}}"#;
         let sizes = [4 + header.len(), header.len()].map(|size| (size as u32).to_be_bytes());
         crate::fuzz::run(&[binary.into(), [sizes.as_flattened(), header].concat()], |bytes| {
+            let code = Command::code_of(bytes);
             let Ok(command) = Command::decode(&Bytes::copy_from_slice(bytes)) else { return false };
+            assert!(code.is_none_or(|code| code == command.code()));
             assert!(
                 bytes.ends_with(&command.body()) || bytes[..4] != ((bytes.len() - 4) as u32).to_be_bytes()
             );

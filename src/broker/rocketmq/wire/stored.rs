@@ -33,8 +33,9 @@ pub(crate) struct Position<'a> {
     pub host: SocketAddrV4,
     pub topic: &'a str,
     pub queue: i32,
-    /// Both in the queue and in the log.
     pub offset: i64,
+    /// A client names the message by this when it sends it back.
+    pub in_log: i64,
 }
 
 struct Rest<'a>(&'a [u8]);
@@ -83,16 +84,16 @@ impl<'a> Stored<'a> {
 
     /// Appends the same message at another position. It gets each of the `more` properties that has room.
     pub fn write_at(&self, position: &Position, retries: i32, more: &[(&str, &str)], out: &mut Vec<u8>) {
-        let mut properties = self.properties.to_string();
+        let mut properties = Cow::Borrowed(&*self.properties);
         for (name, value) in more {
             let gap = if properties.is_empty() || properties.ends_with('\u{2}') { "" } else { "\u{2}" };
             let pair = format!("{gap}{name}\u{1}{value}\u{2}");
             if properties.len() + pair.len() <= i16::MAX as usize {
-                properties.push_str(&pair);
+                properties.to_mut().push_str(&pair);
             }
         }
         // Bytes that were not UTF-8 have grown.
-        properties.truncate(properties.floor_char_boundary(i16::MAX as usize));
+        let properties = &properties[..properties.floor_char_boundary(i16::MAX as usize)];
 
         let start = out.len();
         let (checksum, producers_flag) = (&self.frame[8..12], &self.frame[16..20]);
@@ -102,7 +103,7 @@ impl<'a> Stored<'a> {
         out.put_i32(position.queue);
         out.put_slice(producers_flag);
         out.put_i64(position.offset);
-        out.put_i64(position.offset);
+        out.put_i64(position.in_log);
         out.put_i32(self.flags & !HOST_IS_V6);
         out.put_i64(self.sent_at);
         out.put_slice(self.sender);
@@ -128,6 +129,11 @@ impl<'a> Stored<'a> {
 
     pub fn queue(&self) -> i32 {
         self.number(12)
+    }
+
+    /// Where it is in its broker's log.
+    pub fn position(&self) -> i64 {
+        bytes::Buf::get_i64(&mut &self.frame[28..])
     }
 
     pub fn producers_flag(&self) -> i32 {

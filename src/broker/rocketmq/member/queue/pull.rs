@@ -61,7 +61,10 @@ impl Queue {
         if let (Some(checkpoints), Some(last)) = (&mut self.checkpoints, entries.last()) {
             checkpoints.mark(last.mark());
         }
-        for entry in entries {
+        for mut entry in entries {
+            if let Some(content) = std::sync::Arc::get_mut(&mut entry.message.content) {
+                content.queue_end = Some(end);
+            }
             if self.has_tag_for(&entry) && self.window.push(&entry) {
                 self.deliver(entry);
             }
