@@ -31,6 +31,8 @@ pub(crate) struct Consumer {
     pub order: Order,
     pub batch: Option<Batch>,
     pub rate: Option<Rate>,
+    /// One for each queue, as a listener's `pullInterval` makes.
+    pub queue_rate: Option<Rate>,
     pub timeout: HumanDuration,
     pub retry: Retry,
     pub breaker: Option<Breaker>,
@@ -95,6 +97,7 @@ impl Consumer {
             order,
             batch: section.batch,
             rate: section.rate,
+            queue_rate: None,
             timeout,
             retry: section.retry,
             breaker: section.breaker,

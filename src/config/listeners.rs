@@ -26,6 +26,8 @@ pub(crate) struct Listening {
     /// Below 0 for the client's default.
     pub max_retries: Option<i64>,
     pub timeout: Option<Duration>,
+    /// The least time between two messages of a queue.
+    pub interval: Option<Duration>,
     pub start: StartFrom,
 }
 
@@ -154,6 +156,7 @@ impl Plan {
                 let section = entry.as_ref().map_or(&usual, |name| &self.file.consumers[name]);
                 let mut consumer = self.file.check_consumer(listening.applied_to(section, topics))?;
                 consumer.retry.max = consumer.retry.max.or(listening.retry_limit(consumer.keeps_order()));
+                consumer.queue_rate = listening.interval.map(super::dispatch::Rate);
                 check_neighbours(&consumer, &consumers)?;
                 if let Some(entry) = &entry {
                     for key in differences(&self.entries[entry], &consumer) {

@@ -255,6 +255,9 @@ impl Driver {
     fn take_job(self: &Arc<Self>, first: impl FnOnce(&mut State, Instant)) -> Option<Delivery<'_>> {
         let (state, now) = (&mut *lock(&self.state), Instant::now());
         first(state, now);
+        if let Some(wiring) = &state.wiring {
+            state.dispatcher.set_run_length(wiring.handler.run_length(now));
+        }
         let start = |state: &mut State| self.flag.is_on().then(|| state.dispatcher.start(now)).flatten();
         let mut job = start(state);
         let is_in_haste = job.is_some() && state.is_quick(now);

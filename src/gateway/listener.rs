@@ -1,7 +1,7 @@
 //! A program's listeners as a consumer's handler: which client gets which messages, and how many it can take.
 
 use std::pin::pin;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
@@ -9,12 +9,13 @@ use futures_util::future::BoxFuture;
 use tokio::sync::{oneshot, watch};
 use tokio_util::sync::CancellationToken;
 
-use super::clients::Registration;
+use super::clients::{Make, Registration};
 use super::program::union;
+use super::runs::{LONGEST_RUN, Runs, Terms};
 use super::{Ending, Gateway, State};
 use crate::broker::rocketmq::wire::Stored;
 use crate::broker::rocketmq::wire::heartbeat::Selector;
-use crate::config;
+use crate::config::{self, Order};
 use crate::error::{Error, Result};
 use crate::handler::{Attempt, Capacity, Handler};
 use crate::message::{Message, Outcome};
@@ -34,6 +35,7 @@ pub(super) struct Listener {
     group: String,
     topics: Vec<String>,
     changes: tokio::sync::Mutex<watch::Receiver<()>>,
+    runs: Mutex<Runs>,
 }
 
 /// Messages of one topic that go to one client together.
@@ -83,7 +85,14 @@ impl Listener {
                 config.topics.iter().map(|topic| program.full_name(topic)).collect(),
             )
         };
-        Self { changes: gateway.changes.subscribe().into(), config: config.clone(), group, topics, gateway }
+        Self {
+            runs: Runs::new(Instant::now()).into(),
+            changes: gateway.changes.subscribe().into(),
+            config: config.clone(),
+            group,
+            topics,
+            gateway,
+        }
     }
 
     fn retry_limit(&self) -> RetryLimit {
@@ -95,18 +104,18 @@ impl Listener {
     }
 
     /// A part has one topic, and the same clients take each of its messages. One that must not go out gets its outcome here.
-    fn split<'a>(&'a self, messages: &'a [Message], outcomes: &mut [Outcome]) -> Vec<Part<'a>> {
+    fn split<'a>(&'a self, messages: &'a [Message], outcomes: &mut [Option<Outcome>]) -> Vec<Part<'a>> {
         let state = lock(&self.gateway.state);
         let clients = state.program.listeners_of(&self.group);
         let mut parts = Vec::<Part>::new();
         for (place, message) in messages.iter().enumerate() {
             let Some(Ok(stored)) = message.content.stored.as_deref().map(Stored::read) else {
-                outcomes[place] = Outcome::dead("mqrun does not have it as the broker stored it");
+                outcomes[place] = Some(Outcome::dead("mqrun does not have it as the broker stored it"));
                 continue;
             };
             // Only a retry can come to this, and another member may take it.
             if !self.config.tags.admit(message.tag()) {
-                outcomes[place] = Outcome::retry("the listener no longer subscribes to its tag");
+                outcomes[place] = Some(Outcome::retry("the listener no longer subscribes to its tag"));
                 continue;
             }
             let number = self.config.topics.iter().position(|topic| topic == message.topic());
@@ -150,6 +159,35 @@ impl Listener {
         client.batch_size().is_some() || !self.config.keeps_order()
     }
 
+    /// The most messages that this client may have in a run. It must run them as `concurrency`, the order and the keys allow.
+    fn longest_run(&self, client: &Registration, is_capped: bool) -> usize {
+        let is_free =
+            self.config.batch.is_none() && self.config.serial_by.is_none() && self.config.dedup.is_none();
+        let takes_runs = match (&self.config.order, client.is_orderly()) {
+            (Order::None, false) if client.subscription.make == Make::Go => !is_capped,
+            (Order::None, false) => !is_capped && client.is_java() && client.batch_size() == Some(1),
+            (Order::Queue, true) => client.is_java() && client.batch_size() == Some(1),
+            // A key would wait for the others in its run.
+            _ => false,
+        };
+        let most_held =
+            client.settings.as_ref().and_then(|settings| settings.most_held).unwrap_or(LONGEST_RUN);
+        if is_free && takes_runs { most_held.clamp(1, LONGEST_RUN) } else { 1 }
+    }
+
+    fn terms(&self, state: &State, pulling: &[(&Registration, usize)]) -> Terms {
+        let clients = || pulling.iter().map(|(client, _)| *client);
+        let is_capped = match clients().map(Registration::threads).sum::<Option<usize>>() {
+            Some(threads) => self.config.concurrency < threads,
+            None => state.program.concurrency(&self.group).is_some(),
+        };
+        Terms {
+            longest: clients().map(|client| self.longest_run(client, is_capped)).min().unwrap_or(1),
+            threads: (!self.config.keeps_order()).then_some(self.config.concurrency),
+            pull_interval: clients().map(Registration::pull_interval).max().unwrap_or_default(),
+        }
+    }
+
     /// False for one that has changed since this consumer was made. Another is then about to replace this.
     fn suits(&self, client: &Registration, now: Instant) -> bool {
         client.is_listener()
@@ -165,7 +203,11 @@ impl Listener {
             let may_take = |client: &Registration, running: usize| {
                 self.suits(client, now)
                     && client.threads().is_none_or(|threads| running < threads)
-                    && (job.messages.len() == 1 || self.takes_lists(client))
+                    && (job.messages.len() == 1
+                        || match job.is_run {
+                            true => self.longest_run(client, false) > 1,
+                            false => self.takes_lists(client),
+                        })
                     && job.messages.iter().all(|(message, _)| takes(client, job.topic, message))
             };
             let id = state.remoting.deliver(&state.program, job, may_take, now)?;
@@ -187,15 +229,18 @@ impl Listener {
     }
 
     async fn run(&self, messages: &[Message], interrupt: &CancellationToken) -> Attempt {
-        let unrun = Outcome::retry("an earlier message of its batch failed or overran, so it did not run");
-        let mut outcomes = vec![unrun; messages.len()];
-        for (count, part) in self.split(messages, &mut outcomes).iter().enumerate() {
+        let (began, mut outcomes) = (Instant::now(), vec![None; messages.len()]);
+        'parts: for (count, part) in self.split(messages, &mut outcomes).iter().enumerate() {
             let results = loop {
                 if count > 0 && interrupt.is_cancelled() {
-                    return Attempt::Each(outcomes);
+                    break 'parts;
                 }
                 match self.run_part(&part.job).await {
-                    Ending::Outcomes(results) | Ending::Unanswered(results) => break results,
+                    Ending::Outcomes(results) => break results,
+                    Ending::Unanswered(results) => {
+                        lock(&self.runs).is_barred = true;
+                        break results;
+                    }
                     // The dispatcher decides anew whether it may start.
                     Ending::Missed if count == 0 => return Attempt::Missed,
                     Ending::Missed if let Err(error) = self.capacity() => {
@@ -207,13 +252,16 @@ impl Listener {
             };
             let has_failure = results.iter().any(|outcome| matches!(outcome, Outcome::Retry { .. }));
             for (place, outcome) in part.places.iter().zip(results) {
-                outcomes[*place] = outcome;
+                outcomes[*place] = Some(outcome);
             }
             if has_failure && self.config.keeps_order() {
                 break;
             }
         }
-        Attempt::Each(outcomes)
+        let now = Instant::now();
+        lock(&self.runs).note_end(messages.len(), now - began, now);
+        let unrun = || Outcome::retry("an earlier message of its batch failed or overran, so it did not run");
+        Attempt::Each(outcomes.into_iter().map(|outcome| outcome.unwrap_or_else(unrun)).collect())
     }
 
     /// The clients that ask for messages now, each with how many jobs it can have at once.
@@ -276,7 +324,12 @@ impl Handler for Listener {
                 return Err(Error::failed(format!("a listener of group {group} is not pulling {topic}")));
             }
         }
+        lock(&self.runs).terms = self.terms(state, &pulling);
         Ok(Capacity::Jobs(pulling.iter().map(|(_, jobs)| jobs).sum::<usize>().min(self.config.concurrency)))
+    }
+
+    fn run_length(&self, now: Instant) -> usize {
+        lock(&self.runs).length(now)
     }
 
     fn changed(&self) -> BoxFuture<'_, ()> {

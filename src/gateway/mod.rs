@@ -9,6 +9,7 @@ mod link;
 mod listener;
 mod program;
 mod remoting;
+mod runs;
 
 use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddrV4};

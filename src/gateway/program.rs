@@ -9,6 +9,8 @@ use crate::broker::rocketmq::wire::heartbeat::Selector;
 use crate::config::{Guidance, Listeners, Listening, StartFrom, Tags};
 
 const MAX_GROUPS: usize = 256;
+/// The most messages that a broker gives for one pull, by default.
+const USUAL_PULL: usize = 32;
 /// A listener that has left still counts for this long, so that its tags are not skipped while its program restarts.
 const LEFT_FOR: Duration = Duration::from_secs(5);
 /// The bounds of the wait for a further listener. Within them it follows how long the last one took to start.
@@ -302,6 +304,12 @@ fn sum_up(topics: Vec<String>, selector: Selector, readers: &[&Registration]) ->
         timeout: minutes
             .filter(|minutes| *minutes > 0)
             .map(|minutes| Duration::from_secs(60 * minutes.min(1 << 20))),
+        interval: settings()
+            .filter_map(|settings| {
+                settings.pull_interval.checked_div(settings.pull_size?.min(USUAL_PULL) as u32)
+            })
+            .min()
+            .filter(|interval| !interval.is_zero()),
         start: earliest.unwrap_or(StartFrom::First),
     }
 }

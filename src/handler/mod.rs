@@ -102,7 +102,7 @@ pub(crate) enum Capacity {
 
 /// Follow its making with [`Self::ready`], and always with [`Self::close`].
 pub(crate) trait Handler: Send + Sync {
-    /// A consumer without `batch` gives exactly one message. `interrupt` asks it to give up.
+    /// A consumer without `batch` gives at most [`Self::run_length`] messages. `interrupt` asks it to give up.
     fn attempt<'a>(
         &'a self,
         worker: usize,
@@ -118,6 +118,11 @@ pub(crate) trait Handler: Send + Sync {
     /// The error says why it must get no job.
     fn capacity(&self) -> Result<Capacity> {
         Ok(Capacity::Unknown)
+    }
+
+    /// How many messages of one queue it wants in its next job, to run each by itself.
+    fn run_length(&self, _now: std::time::Instant) -> usize {
+        1
     }
 
     /// Ends when its capacity may have changed.

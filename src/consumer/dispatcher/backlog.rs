@@ -180,6 +180,26 @@ impl Backlog {
         (batch, is_complete)
     }
 
+    /// Adds to one message those that follow it in its queue and may start now, up to `length` in all.
+    pub fn lengthen(&mut self, run: &mut Vec<Item>, length: usize, now: Instant) {
+        let [Item { ticket, lane, isolation: Isolation::None, .. }] = run[..] else { return };
+        while run.len() < length {
+            let next = match lane {
+                Some(_) => self.follower(lane, run, now),
+                None => {
+                    self.queues[ticket.queue].ready.pop_front_if(|next| next.isolation == Isolation::None)
+                }
+            };
+            let Some(next) = next else { break };
+            self.add(next, run);
+        }
+    }
+
+    /// Those with a message that runs, or could.
+    pub fn busy_queues(&self) -> usize {
+        self.queues.iter().filter(|queue| queue.running.messages > 0 || !queue.ready.is_empty()).count()
+    }
+
     /// Its `serial_by` key, if another job has that.
     fn contended_key(&self, item: &Item, batch: &[Item]) -> Option<Key> {
         let own = batch.first().map(|first| first.number);

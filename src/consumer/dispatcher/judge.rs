@@ -63,7 +63,7 @@ impl Dispatcher {
             held_lanes.extend(item.lane.filter(|_| item.verdict == Some(Verdict::Wait)));
         }
         let admitted: Vec<bool> = job.items.iter().map(|item| item.verdict.is_none()).collect();
-        self.limiter.refund(admitted.iter().filter(|runs| !**runs).count(), &self.config);
+        self.limiter.refund(admitted.iter().filter(|runs| !**runs).count());
         self.begin(slot, now);
         admitted
     }
@@ -82,8 +82,12 @@ impl Dispatcher {
         self.is_halted |= in_outage;
         let count = job.items.iter().filter(|item| item.verdict.is_none()).count();
         match job.began.filter(|_| !matches!(attempt, Attempt::Missed)) {
-            Some(began) => self.stats.note_attempt(now - began, self.config.batch.map(|_| count)),
-            None => self.limiter.refund(count, &self.config),
+            Some(began) if self.config.batch.is_some() => self.stats.note_attempt(now - began, Some(count)),
+            // Those of a run took turns at the threads, so each gets its share of the time.
+            Some(began) => {
+                (0..count).for_each(|_| self.stats.note_attempt((now - began) / count as u32, None))
+            }
+            None => self.limiter.refund(count),
         }
         self.judge(&mut job, attempt, in_outage, Company { batch: count > 1, worker: !was_alone }, now);
         self.conclude(job.items, now);

@@ -2,8 +2,6 @@
 
 use std::time::{Duration, Instant};
 
-use crate::config;
-
 const BURST: Duration = Duration::from_millis(100);
 /// A timer fires a little late. That much of it does not count against the rate.
 const LATENESS: Duration = Duration::from_millis(20);
@@ -12,6 +10,8 @@ const LATENESS: Duration = Duration::from_millis(20);
 pub(super) struct Limiter {
     /// When all attempts so far would have been made at an even pace.
     paid_until: Option<Instant>,
+    /// What the last attempt cost.
+    interval: Duration,
     wake_at: Option<Instant>,
     waiting_since: Option<Instant>,
     waited: Duration,
@@ -19,9 +19,17 @@ pub(super) struct Limiter {
 
 impl Limiter {
     /// False if these attempts must wait.
-    pub fn spend(&mut self, attempts: usize, config: &config::Consumer, now: Instant) -> bool {
-        let Some(rate) = config.rate else { return true };
-        let (cost, burst) = (rate.0 * attempts as u32, BURST.max(rate.0 * config.batch_size() as u32));
+    pub fn spend(
+        &mut self,
+        attempts: usize,
+        interval: Option<Duration>,
+        batch_size: usize,
+        now: Instant,
+    ) -> bool {
+        let Some(interval) = interval else { return true };
+        self.interval = interval;
+        let (cost, burst) =
+            (interval * attempts as u32, BURST.max(interval * batch_size.max(attempts) as u32));
         let paid_until = self.paid_until.unwrap_or(now);
         let early_by = (paid_until + cost).saturating_duration_since(now + burst);
         if !early_by.is_zero() {
@@ -36,9 +44,9 @@ impl Limiter {
     }
 
     /// For messages that did not reach the handler after all.
-    pub fn refund(&mut self, attempts: usize, config: &config::Consumer) {
-        if let (Some(rate), Some(paid_until), 1..) = (config.rate, self.paid_until, attempts) {
-            self.paid_until = paid_until.checked_sub(rate.0 * attempts as u32);
+    pub fn refund(&mut self, attempts: usize) {
+        if let (Some(paid_until), 1..) = (self.paid_until, attempts) {
+            self.paid_until = paid_until.checked_sub(self.interval * attempts as u32);
             self.wake_at = None;
         }
     }

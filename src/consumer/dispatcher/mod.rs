@@ -54,6 +54,7 @@ pub(crate) struct Dispatcher {
     /// Set while the next batch is neither full nor due.
     filling: Option<Filling>,
     workers: Workers,
+    run_length: usize,
     limiter: Limiter,
     memory: Memory,
     alone_for: Duration,
@@ -127,6 +128,7 @@ impl Dispatcher {
             timeout_at: None,
             filling: None,
             workers: Workers::new(&config, 0),
+            run_length: 1,
             limiter: Limiter::default(),
             memory: Memory::default(),
             alone_for: ALONE_FOR,
@@ -144,7 +146,7 @@ impl Dispatcher {
         if (&config.handler, config.breaker) != (&self.config.handler, self.config.breaker) {
             self.failures = 0;
         }
-        if config.rate != self.config.rate {
+        if (config.rate, config.queue_rate) != (self.config.rate, self.config.queue_rate) {
             self.limiter.reset();
         }
         self.workers = self.workers.successor(&config);
@@ -159,6 +161,11 @@ impl Dispatcher {
     /// For a handler without workers that can take fewer jobs at once than `concurrency`.
     pub fn set_capacity(&mut self, jobs: usize) {
         self.workers.set_capacity(jobs);
+    }
+
+    /// For a handler that takes several messages of a queue in one job, and runs each by itself.
+    pub fn set_run_length(&mut self, messages: usize) {
+        self.run_length = messages;
     }
 
     pub fn config(&self) -> &config::Consumer {
@@ -309,11 +316,14 @@ impl Dispatcher {
             if items.is_empty() && self.backlog.has_ready(now) {
                 self.limit_company(now);
             }
+            if !self.is_tripped() {
+                self.backlog.lengthen(&mut items, self.run_length, now);
+            }
             if let Some(defect) = &items.first()?.message.content.defect {
                 items[0].verdict = Some(Verdict::Dead(format!("it cannot be decoded: {defect}")));
                 self.conclude(items, now);
             } else if self.is_due(&items, is_complete, now)
-                && self.limiter.spend(items.len(), &self.config, now)
+                && self.limiter.spend(items.len(), self.interval(), self.config.batch_size(), now)
             {
                 return Some(self.launch(items, now));
             } else {
@@ -321,6 +331,12 @@ impl Dispatcher {
             }
         }
         None
+    }
+
+    /// The least time between two attempts.
+    fn interval(&self) -> Option<Duration> {
+        let of_queues = self.config.queue_rate.map(|rate| rate.0 / self.backlog.busy_queues().max(1) as u32);
+        self.config.rate.map(|rate| rate.0).max(of_queues)
     }
 
     fn limit_company(&mut self, now: Instant) {
