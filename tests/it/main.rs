@@ -48,3 +48,4 @@ mod support;
 mod systemd;
 mod traces;
 mod tutorials;
+mod twins;

@@ -21,6 +21,7 @@ use crate::gateway::clients::{Make, Registration};
 use crate::gateway::listener::{Job, RetryLimit};
 use crate::gateway::{Ending, JobId};
 use crate::message::{Message, Outcome};
+use crate::text::printable;
 
 /// A client forgets a message a moment before it commits it. This is how long, and for how many looks, N must last.
 const DROPPED_AFTER: (Duration, u32) = (Duration::from_secs(1), 8);
@@ -193,6 +194,8 @@ impl Delivery {
         if matches!(how, SendBack::Asked { level, .. } if level == expired_level)
             && self.expires_at.is_some_and(|at| at <= now)
         {
+            let id = printable(self.messages[index].id());
+            tracing::warn!(%id, "its client has given up waiting for the listener, but it stays there to keep the order");
             return Taken::StillRunning;
         }
         let applies = |most: i64| match self.retries {

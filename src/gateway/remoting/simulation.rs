@@ -9,6 +9,7 @@ use bytes::{Buf, BufMut};
 use serde_json::{Value, json};
 
 use super::queues::RECONNECT_WAIT;
+use super::requests::Next;
 use super::{Outgoing, Remoting};
 use crate::broker::rocketmq::wire::{Command, Stored, code, status};
 use crate::gateway::listener::{Job, RetryLimit};
@@ -18,6 +19,7 @@ use crate::message::{Content, Message, Outcome};
 
 const THREADS: usize = 3;
 const GROUP: &str = "g";
+const PATIENCE: Duration = Duration::from_secs(60);
 const RETRY_TOPIC: &str = "%RETRY%g";
 
 /// Each is planted between the two, and makes the gateway ack what no listener has finished.
@@ -57,6 +59,10 @@ struct World {
     queues: Vec<ClientQueue>,
     /// The queue that each open pull is about.
     pulls: BTreeMap<i32, usize>,
+    /// What each message is called in a send-back, by its offset.
+    handles: BTreeMap<i64, i64>,
+    /// How many send-backs were for the real broker.
+    passed_on: usize,
     /// The offsets of each job that is out.
     jobs: BTreeMap<JobId, Vec<i64>>,
     succeeded: BTreeSet<i64>,
@@ -65,19 +71,26 @@ struct World {
     counts: [usize; 4],
 }
 
-fn stored_frame() -> Vec<u8> {
+fn stored_frame(position: usize) -> Vec<u8> {
     let mut frame = Vec::new();
     frame.put_u32(92);
     frame.put_u32(0xDAA3_20A7);
-    frame.put_bytes(0, 80);
+    frame.put_bytes(0, 20);
+    frame.put_u64(position as u64);
+    frame.put_bytes(0, 52);
     frame.extend([1, b't', 0, 0]);
     frame
 }
 
-fn offsets_in(mut body: &[u8]) -> Vec<i64> {
+fn offsets_in(body: &[u8]) -> Vec<i64> {
+    numbers_in(body, 20)
+}
+
+/// The one at this place of each frame.
+fn numbers_in(mut body: &[u8], at: usize) -> Vec<i64> {
     let mut offsets = Vec::new();
     while !body.is_empty() {
-        offsets.push((&body[20..]).get_i64());
+        offsets.push((&body[at..]).get_i64());
         body = &body[(&body[..]).get_u32() as usize..];
     }
     offsets
@@ -100,6 +113,8 @@ impl World {
             inbox: VecDeque::new(),
             queues: Vec::new(),
             pulls: BTreeMap::new(),
+            handles: BTreeMap::new(),
+            passed_on: 0,
             jobs: BTreeMap::new(),
             succeeded: BTreeSet::new(),
             false_acks: 0,
@@ -115,7 +130,9 @@ impl World {
 
     /// Gives the answer, if that comes at once.
     fn request(&mut self, request: Command) -> Option<Command> {
-        self.remoting.answer_at_home(&mut self.program, &request, self.connection, self.now).unwrap();
+        let next =
+            self.remoting.answer_at_home(&mut self.program, &request, self.connection, self.now).unwrap();
+        self.passed_on += usize::from(matches!(next, Next::SendBack));
         self.carry_out();
         let is_answer = |command: &Command| command.is_response() && command.opaque() == request.opaque();
         let place = self.inbox.iter().position(is_answer).filter(|_| request.code() != code::PULL)?;
@@ -147,7 +164,7 @@ impl World {
     fn judge(&mut self, job: JobId, ending: Ending) {
         let offsets = self.jobs.remove(&job).unwrap();
         match ending {
-            Ending::Outcomes(outcomes) => {
+            Ending::Outcomes(outcomes) | Ending::Unanswered(outcomes) => {
                 for (outcome, offset) in outcomes.iter().zip(&offsets) {
                     self.false_acks +=
                         usize::from(*outcome == Outcome::Ack && !self.succeeded.contains(offset));
@@ -222,11 +239,20 @@ impl World {
     }
 
     fn deliver(&mut self) {
-        let frame = stored_frame();
+        let frames: Vec<_> =
+            (0..self.random.usize(1..4)).map(|index| stored_frame(self.handles.len() + index)).collect();
         let message =
             Message::new(Content::new("id".into(), "t".into(), "".into(), SystemTime::UNIX_EPOCH), 1);
-        let messages = (0..self.random.u8(1..4)).map(|_| (&message, Stored::read(&frame).unwrap())).collect();
-        let job = Job { group: GROUP, topic: "t", messages, retries: RetryLimit::Ignored };
+        let messages = frames.iter().map(|frame| (&message, Stored::read(frame).unwrap())).collect();
+        let job = Job {
+            group: GROUP,
+            topic: "t",
+            messages,
+            retries: RetryLimit::Ignored,
+            keeps_order: false,
+            is_run: true,
+            patience: PATIENCE,
+        };
         let Some(id) = self.remoting.deliver(&self.program, &job, |_, running| running < THREADS, self.now)
         else {
             return;
@@ -235,6 +261,7 @@ impl World {
             panic!("nothing went out")
         };
         self.jobs.insert(id, offsets_in(&answer.body()));
+        self.handles.extend(self.jobs[&id].iter().copied().zip(numbers_in(&answer.body(), 28)));
         self.carry_out();
     }
 
@@ -259,8 +286,10 @@ impl World {
     }
 
     fn send_back(&mut self, offset: i64) -> bool {
-        let request =
-            Command::new(code::SEND_BACK).with("group", GROUP).with("offset", offset).with("delayLevel", 0);
+        let request = Command::new(code::SEND_BACK)
+            .with("group", GROUP)
+            .with("offset", self.handles[&offset])
+            .with("delayLevel", 0);
         self.bug == Some(Bug::ForgetSendBacks) || self.request(request).is_some()
     }
 
@@ -371,22 +400,26 @@ fn a_job_is_lost_once_its_client_stays_away() {
 }
 
 #[test]
-fn a_send_back_that_matches_no_message_is_not_confirmed() {
+fn a_send_back_that_matches_no_message_is_left_to_the_real_broker() {
     let (mut world, offsets) = World::with_a_job();
-    for stray in [i64::MIN, 0, offsets[0] - 1, offsets[0] + 1, offsets.last().unwrap() + 2, i64::MAX] {
-        assert!(!world.send_back(stray), "{stray}");
-    }
-    let of_another_group = Command::new(code::SEND_BACK).with("group", "other").with("offset", offsets[0]);
+    let of_another_group =
+        Command::new(code::SEND_BACK).with("group", "other").with("offset", world.handles[&offsets[0]]);
     assert!(world.request(of_another_group.with("delayLevel", 0)).is_none());
     assert!(world.send_back(offsets[0]));
+    world.request(about(code::COMMIT, 0).with("commitOffset", offsets.last().unwrap() + 1));
+    assert!(world.jobs.is_empty() && !world.send_back(offsets[0]));
+    assert_eq!(world.passed_on, 2);
 }
 
 #[test]
-fn a_second_send_back_is_confirmed_after_the_job_has_ended() {
-    let (mut world, offsets) = World::with_a_job();
-    assert!(world.send_back(offsets[0]));
-    world.request(about(code::COMMIT, 0).with("commitOffset", offsets.last().unwrap() + 1));
-    assert!(world.jobs.is_empty() && world.send_back(offsets[0]));
+fn an_idle_client_counts_as_pulling_from_when_its_long_poll_is_answered() {
+    let mut world = World::new(0, None);
+    world.pull(0);
+    let places = |world: &World| world.remoting.credit(GROUP, &world.id().into(), world.now).places;
+    for (seconds, expected) in [(14, 1), (1, 1), (4, 1), (2, 0)] {
+        world.pass(Duration::from_secs(seconds));
+        assert_eq!(places(&world), expected);
+    }
 }
 
 #[test]

@@ -110,16 +110,18 @@ fn a_client_with_tls_is_told_which_setting_to_change() {
 }
 
 #[test]
-fn a_producer_is_told_at_once_while_a_broker_is_down() {
+fn a_brokers_port_refuses_connections_while_it_is_down() {
     let mut cluster = Cluster::own(Version::V4, &[]);
     let (site, gateway) = Site::on(&cluster, 1).with_gateway();
     let site = site.listener(Client::Go, "", "");
-    let _instance = site.start();
-    let before = route(&gateway, &site.topic);
+    let _instance = site.start_listening();
+    let before: serde_json::Value = serde_json::from_str(&route(&gateway, &site.topic)).unwrap();
+    let stand_in = before["brokerDatas"][0]["brokerAddrs"]["0"].as_str().unwrap();
     cluster.servers[1].end(SIGKILL);
     until("the name server to forget the topic", || route(&cluster.name_server, &site.topic).is_empty());
     assert_eq!(route(&gateway, &site.topic), "");
-    let route: serde_json::Value = serde_json::from_str(&before).unwrap();
-    let stand_in = route["brokerDatas"][0]["brokerAddrs"]["0"].as_str().unwrap();
-    assert_eq!(ask(stand_in, 310, json!({"b": site.topic}), b"a").header["code"], 1);
+    until("the refusal", || TcpStream::connect(stand_in).is_err());
+    cluster.servers[1].start();
+    until("the port", || TcpStream::connect(stand_in).is_ok());
+    assert_eq!(Broker(stand_in.into()).end(&site.topic, 0), 0);
 }

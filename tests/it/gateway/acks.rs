@@ -90,7 +90,7 @@ fn what_a_killed_program_was_running_runs_again() {
 
 #[test]
 fn kills_and_cuts_lose_nothing() {
-    listener_under_faults(Client::Java5, 4);
+    listener_under_faults(Client::Java5, 6);
 }
 
 #[test]
@@ -100,7 +100,8 @@ fn an_orderly_go_listener_does_not_ack_past_a_message_that_it_has_given_up() {
     let mut instance = site.start();
     site.status_shows("returned without a commit");
     assert_eq!((times_begun(&site, "fail:9"), times_begun(&site, "b"), committed(&site)), (1, 0, 0));
-    instance.end(SIGQUIT);
+    site.mqrun(&["stop", "--force"]);
+    instance.wait();
     assert_eq!(committed(&site), 0);
 }
 

@@ -23,6 +23,33 @@ rolls! {
     ons: Ons, false;
     go: Go, false;
     go_orderly: Go, true;
+    cpp: Cpp, false;
+}
+
+#[test]
+fn a_quick_listener_gets_runs_and_a_stop_in_them_repeats_nothing() {
+    for (options, without_runs) in [("", 20), ("orderly", 4)] {
+        let (_, drains) = roll_quick_listener(options, 1, 10_000);
+        assert!(drains[0].0 > without_runs, "{drains:?}");
+    }
+}
+
+#[test]
+fn a_listener_that_slows_down_gets_no_more_than_it_has_threads() {
+    let site = site(Client::Java5, "quiet,threads=4", "");
+    site.send_numbers(0..3000);
+    site.send(&(0..600).map(|number| format!("late:{number} ")).collect::<String>(), &[]);
+    let _instance = site.start();
+    let running = || site.status()["consumers"][0]["running"].as_u64().unwrap();
+    site.begun(3004);
+    assert!(running() > 4);
+    site.write("late", "slow");
+    until("one for each thread", || running() <= 4);
+    let so_far = site.ledger().begins.len();
+    until("twenty more", || {
+        assert!(running() <= 4);
+        site.ledger().begins.len() > so_far + 20
+    });
 }
 
 /// Its handlers write through the pool for so long, and then send to the topic that this gives.

@@ -3,6 +3,9 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use std::time::Duration;
+
+use futures_util::TryFutureExt;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::tcp::{ReadHalf, WriteHalf};
 use tokio::net::{TcpListener, TcpStream};
@@ -15,6 +18,8 @@ pub enum Flow {
     Open,
     /// Connections are closed, new ones too.
     Cut,
+    /// Connections are closed, and a new one gets no answer, as from a machine that is off.
+    Deaf,
     /// Nothing moves, and nobody is told.
     Stalled,
     /// Requests arrive, but the client is told that no more answers will.
@@ -57,10 +62,10 @@ impl Cable {
         let requests = Arc::<AtomicUsize>::default();
         for (from, to) in ends.iter().cloned() {
             let requests = requests.clone();
-            let (listener, flow, swap) =
+            let (listener, mut flow, swap) =
                 (runtime.block_on(TcpListener::bind(from)).unwrap(), flow.subscribe(), swap.clone());
             runtime.spawn(async move {
-                while let Ok((client, _)) = listener.accept().await {
+                while let Ok(client) = accept(&listener, &mut flow).await {
                     tokio::spawn(carry(client, to.clone(), flow.clone(), swap.clone(), requests.clone()));
                 }
             });
@@ -75,6 +80,22 @@ impl Cable {
 
     pub fn set(&self, flow: Flow) {
         self.flow.send_replace(flow);
+    }
+}
+
+async fn accept(listener: &TcpListener, flow: &mut watch::Receiver<Flow>) -> std::io::Result<TcpStream> {
+    loop {
+        tokio::select! {
+        biased;
+        Ok(()) = flow.wait_for(|flow| *flow == Flow::Deaf).map_ok(drop) => {}
+        client = listener.accept() => return Ok(client?.0),
+        }
+        // The kernel drops what comes to a full backlog.
+        let (address, mut crowd) = (listener.local_addr()?, Vec::new());
+        while let Ok(stream) = std::net::TcpStream::connect_timeout(&address, Duration::from_millis(50)) {
+            crowd.push(stream);
+        }
+        drop(flow.wait_for(|flow| *flow != Flow::Deaf).await);
     }
 }
 
@@ -104,6 +125,7 @@ async fn carry(
     tokio::select! {
         biased;
         () = becomes(Flow::Cut) => Ok(()),
+        () = becomes(Flow::Deaf) => Ok(()),
         ended = answers => ended,
         ended = copy(from_client, &mut to_server, flow.clone(), &swap, Some(&requests)) => ended,
     }

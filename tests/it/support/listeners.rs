@@ -15,6 +15,8 @@ pub enum Client {
     Go,
     /// The release that ignores the answer to a send-back.
     Go212,
+    /// PyPI's `rocketmq`, which is built on the C++ client.
+    Cpp,
 }
 
 impl Client {
@@ -36,6 +38,9 @@ impl Client {
             Self::Java5 => class("java-5.3.3", "Listener"),
             Self::Java4 => class("java-4.7.1", "Listener"),
             Self::Ons => class("ons", "OnsListener"),
+            Self::Cpp => {
+                return vec!["HOME=.".into(), "python3".into(), format!("{folder}/python/listener.py")];
+            }
             Self::Go => return vec![format!("{folder}/go")],
             Self::Go212 => return vec![format!("{folder}/go-2.1.2")],
         };
@@ -45,7 +50,7 @@ impl Client {
 
 /// A command that runs a listener, to be started by mqrun or by itself.
 #[derive(Clone)]
-pub struct App(Vec<String>);
+pub struct App(pub Vec<String>);
 
 impl App {
     /// It reads the site's topic in the site's group. Listener.java lists the options.
@@ -58,6 +63,14 @@ impl App {
                 .env("PARTITIONED", &options.contains("orderly").to_string()),
             _ => app.and(format!("{topic},{topic},{options}").trim_end_matches(',')),
         }
+    }
+
+    /// Sender.java lists the arguments that follow the topic.
+    pub fn sender(site: &Site, client: Client, arguments: &str) -> Self {
+        let mut words = client.words();
+        words.pop();
+        words.extend(["Sender", &site.topic].into_iter().chain(arguments.split(' ')).map(Into::into));
+        Self([vec!["env".into()], words].concat())
     }
 
     /// With one more consumer.
@@ -165,6 +178,34 @@ pub fn roll_listener(client: Client, is_orderly: bool, members: usize, rolls: us
     sent
 }
 
+/// Rolls a listener that is quick enough for runs, each time in a backlog. Gives how many were sent, and for each stop how
+/// many messages the listener had and how many milliseconds they took to drain.
+pub fn roll_quick_listener(options: &str, rolls: usize, backlog: usize) -> (usize, Vec<(usize, u64)>) {
+    let cluster = Cluster::shared(Version::V5);
+    let site = Site::on(&cluster, 4);
+    let app = App::new(&site, Client::Java5, &format!("quiet,threads=20,{options}"));
+    let deploy =
+        |number: usize| app.deploy(&site, &format!("pod{number}"), &cluster.name_server, &[("WORK_MS", "1")]);
+    let (mut old, mut drains) = (deploy(0), Vec::new());
+    for roll in 0..rolls {
+        site.mqrun_in(&format!("pod{roll}"), &["pause"]).ok();
+        site.send_numbers(roll * backlog..(roll + 1) * backlog);
+        site.mqrun_in(&format!("pod{roll}"), &["resume"]).ok();
+        site.done(roll * backlog + backlog / 2);
+        old.stop();
+        let log = old.log();
+        let last = |before: &str| {
+            log.rsplit_once(before).unwrap().1.split(' ').next().unwrap().parse::<u64>().unwrap()
+        };
+        drains.push((last("draining: ") as usize, last("drained in ")));
+        old = deploy(roll + 1);
+        site.done((roll + 1) * backlog);
+    }
+    old.stop();
+    site.assert_exactly_once(rolls * backlog);
+    (rolls * backlog, drains)
+}
+
 /// `deploy` starts an instance in the folder that it is given.
 pub fn roll_program(site: &Site, deploy: impl Fn(&str) -> Process, members: usize, rolls: usize) -> usize {
     let mut instances = (0..).map(|number| deploy(&format!("pod{number}")));
@@ -187,21 +228,21 @@ pub fn roll_program(site: &Site, deploy: impl Fn(&str) -> Process, members: usiz
     sent
 }
 
-/// Under load, kills the program, mqrun and the broker and cuts the program's connections, in turn and at random
-/// moments. Every message must still be finished. Gives how many were sent, and how many ran twice.
+/// Under load, kills the program, mqrun and the broker, cuts the program's connections, and ends and freezes the
+/// program, in turn and at random moments. Every message must still be finished. Gives how many were sent, and how many ran twice.
 pub fn listener_under_faults(client: Client, faults: usize) -> (usize, usize) {
     let mut cluster = Cluster::own(Version::V5, &[]);
     let (site, gateway) = Site::on(&cluster, 4).with_gateway();
     let cable = Cable::before_gateway(&gateway);
     let app = App::new(&site, client, "").env("NAMESRV_ADDR", &cable.name_server).env("WORK_MS", "100");
-    site.supervise(&app, "retry: {backoff: 1s}");
+    site.supervise(&app, "retry: {backoff: 1s}, session_timeout: 10s");
     let (mut instance, mut random) = (site.start(), fastrand::Rng::with_seed(faults as u64));
     let load = Load::start(&site, 20);
     for fault in 0..faults {
         let before = site.ledger().begins.len();
         site.begun(before + 20);
         sleep_ms(random.u64(..500));
-        match fault % 4 {
+        match fault % 6 {
             0 => signal(site.app_pid().unwrap(), SIGKILL),
             1 => {
                 instance.end(SIGKILL);
@@ -211,6 +252,13 @@ pub fn listener_under_faults(client: Client, faults: usize) -> (usize, usize) {
                 cable.set(Flow::Cut);
                 sleep_ms(random.u64(50..500));
                 cable.set(Flow::Open);
+            }
+            3 => signal(site.app_pid().unwrap(), SIGTERM),
+            4 => {
+                let (pid, frozen) = (site.app_pid().unwrap(), instance.log().matches("is frozen").count());
+                signal(pid, SIGSTOP);
+                instance.logs_times("is frozen", frozen + 1);
+                signal(pid, SIGCONT);
             }
             _ => {
                 cluster.servers[1].end(SIGKILL);

@@ -12,13 +12,17 @@ pub struct Response {
 }
 
 pub fn ask(address: &str, code: i32, fields: Value, body: &[u8]) -> Response {
+    let stream =
+        TcpStream::connect(address).unwrap_or_else(|error| panic!("no server at {address}: {error}"));
+    ask_on(&stream, code, fields, body)
+}
+
+pub fn ask_on(mut stream: &TcpStream, code: i32, fields: Value, body: &[u8]) -> Response {
     let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), Into::into);
     let fields: Map<_, _> =
         fields.as_object().unwrap().iter().map(|(name, value)| (name.clone(), text(value).into())).collect();
     let header = json!({"code": code, "language": "JAVA", "version": 413, "opaque": 1, "flag": 0, "extFields": fields}).to_string();
     let sizes = [4 + header.len() + body.len(), header.len()].map(|size| (size as u32).to_be_bytes());
-    let mut stream =
-        TcpStream::connect(address).unwrap_or_else(|error| panic!("no server at {address}: {error}"));
     stream.set_read_timeout(Some(super::PATIENCE)).unwrap();
     stream.write_all(&[sizes.as_flattened(), header.as_bytes(), body].concat()).unwrap();
     let mut size = [0; 4];
