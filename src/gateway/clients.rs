@@ -37,6 +37,7 @@ pub(super) enum Make {
     Java4,
     Java5,
     Go,
+    Cpp,
     Other,
 }
 

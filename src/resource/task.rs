@@ -68,7 +68,9 @@ impl ResourceTask {
                 text = self.watch() => Exit { status: None, text },
             };
             self.node.view.send_modify(|view| (view.incarnation, view.pid) = (None, None));
-            self.down(&exit.text);
+            if !(self.node.config.is_main && exit.status == Some(0)) {
+                self.down(&exit.text);
+            }
             if up.elapsed() > HEALTHY {
                 restarts = 0;
             }

@@ -153,6 +153,8 @@ impl Delivery {
     /// None unless this commit ends it.
     pub(super) fn read_commit(&mut self, commit: i64, now: Instant) -> Option<Ending> {
         let (above, all) = (commit.saturating_sub(self.start), 2 * self.messages.len() as i64);
+        // The C++ client drops no message, and moves its offset back to N when it holds none.
+        let above = if self.make == Make::Cpp && above == 0 { all } else { above };
         match above {
             ..0 => None,
             0 => {

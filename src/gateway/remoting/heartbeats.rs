@@ -50,6 +50,7 @@ fn make_of(request: &Command) -> Make {
         true if request.is_from_version_5() => Make::Java5,
         true => Make::Java4,
         false if request.is_from_go() => Make::Go,
+        false if request.is_from_cpp() => Make::Cpp,
         false => Make::Other,
     }
 }

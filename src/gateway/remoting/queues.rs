@@ -310,9 +310,7 @@ impl Queues {
         }
         if let Some(ending) = delivery.read_commit(commit, now) {
             self.first_look = delivery.next_first_look();
-            let took = now - delivery.began;
-            self.usual_time =
-                if self.usual_time.is_zero() { took } else { (self.usual_time * 15 + took) / 16 };
+            self.usual_time = (self.usual_time * 15 + (now - delivery.began)) / 16;
             self.end_work(offset, ending, now, effects);
         }
     }

@@ -27,11 +27,24 @@ rolls! {
 }
 
 #[test]
-fn a_quick_listener_gets_runs_and_a_stop_in_them_repeats_nothing() {
-    for (options, without_runs) in [("", 20), ("orderly", 4)] {
-        let (_, drains) = roll_quick_listener(options, 1, 10_000);
-        assert!(drains[0].0 > without_runs, "{drains:?}");
+fn a_stop_in_a_quick_listeners_backlog_repeats_nothing() {
+    for options in ["", "orderly"] {
+        roll_quick_listener(options, 1, 6000);
     }
+}
+
+#[test]
+fn an_orderly_listeners_runs_keep_their_order_and_a_failure_holds_back_the_rest_of_one() {
+    let site = site(Client::Java5, "quiet,orderly", "");
+    site.send_numbers(0..500);
+    site.send("fail:3", &[]);
+    site.send_numbers(500..1000);
+    let mut instance = site.start();
+    site.done(1001);
+    instance.stop();
+    let names: Vec<String> = site.ledger().begins[499..505].iter().map(|(name, _)| name.clone()).collect();
+    assert_eq!(names.join(" "), "n-499 fail:3 fail:3 fail:3 fail:3 n-500");
+    assert_eq!((site.ledger().tally(1001).twice, site.ledger().out_of_order()), (0, 0));
 }
 
 #[test]

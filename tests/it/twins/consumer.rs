@@ -9,15 +9,15 @@ fn gates(count: usize) -> Vec<String> {
     (0..count).map(|number| format!("gate:{number}")).collect()
 }
 
-fn loses_nothing_when_its_client(shuts_down: impl Fn(&Site, &mut Process), settings: &str) {
-    let site = Site::on(&shared(), 1).listener(Client::Java5, "controlled", settings);
+fn loses_nothing_when_its_client(shuts_down: impl Fn(&Site, &mut Process)) {
+    let site = Site::on(&shared(), 1).listener(Client::Java5, "controlled", "");
     site.send(&gates(8).join(" "), &[]);
     let mut instance = site.start();
     site.begun(8);
     shuts_down(&site, &mut instance);
     instance.end(SIGUSR2);
     gates(8).iter().for_each(|gate| site.write(gate, ""));
-    let site = site.worker("");
+    let site = site.listener(Client::Go, "", "");
     let _next = site.start();
     site.done(8);
 }
@@ -28,7 +28,7 @@ fn sigterm_to_the_program_loses_no_interrupted_message() {
         signal(site.app_pid().unwrap(), SIGTERM);
         instance.logs("app is down");
     };
-    loses_nothing_when_its_client(terminate, "");
+    loses_nothing_when_its_client(terminate);
 }
 
 #[test]
@@ -37,7 +37,7 @@ fn a_shutdown_in_a_living_program_loses_no_interrupted_message() {
         site.write("shutdown", "");
         instance.logs("done: shutdown").logs("settled and left");
     };
-    loses_nothing_when_its_client(shut_down, "");
+    loses_nothing_when_its_client(shut_down);
 }
 
 #[test]

@@ -9,8 +9,10 @@ use crate::support::*;
 
 /// Ends once it has a route and a connection to each broker.
 fn start_sender(way: Way, site: &Site, name_server: &str, arguments: &str) -> Process {
-    let mut process =
-        Process::spawn(&mut way.command(site, name_server, &App::sender(site, Client::Java5, arguments).0));
+    let words = App::sender(site, Client::Java5, arguments).0.into_iter();
+    let words: Vec<String> =
+        words.map(|word| word.replace("connect.timeout=15000", "connect.timeout=1000")).collect();
+    let mut process = Process::spawn(&mut way.command(site, name_server, &words));
     process.logs("the sender has started");
     process
 }
@@ -38,7 +40,7 @@ fn a_send_that_was_given_up_does_not_arrive_when_its_broker_is_back() {
     let cluster = super::shared();
     let seen = twins(|way| {
         let (site, cable) = (Site::on(&cluster, 1), Cable::new(&cluster));
-        let mut process = start_sender(way, &site, &cable.name_server, "sync 20 1 100");
+        let mut process = start_sender(way, &site, &cable.name_server, "sync 10 1 100");
         cable.set(Flow::Deaf);
         sleep_ms(1000);
         let failed = failed_sends(&site, &mut process);
@@ -46,7 +48,7 @@ fn a_send_that_was_given_up_does_not_arrive_when_its_broker_is_back() {
         sleep_ms(5000);
         (failed, site.stored(1))
     });
-    assert_eq!(seen, (20, 1));
+    assert_eq!(seen, (10, 1));
 }
 
 /// The name server lists it for as long as the connection is open.

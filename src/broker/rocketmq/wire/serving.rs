@@ -100,6 +100,10 @@ impl Command {
         self.0.language() == LanguageCode::GO
     }
 
+    pub fn is_from_cpp(&self) -> bool {
+        self.0.language() == LanguageCode::CPP
+    }
+
     pub fn is_from_java(&self) -> bool {
         self.0.language() == LanguageCode::JAVA
     }
