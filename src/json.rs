@@ -1,27 +1,15 @@
-//! Values out of other programs' JSON, which may be in another encoding than UTF-8, such as GBK.
+//! Values out of other programs' JSON.
 
 use std::borrow::Cow;
 use std::collections::HashMap;
 
-use serde::de::IgnoredAny;
 use serde_json::value::RawValue;
 
 use crate::text::{widen, without_bom};
 
-/// A document as text that a parser accepts. Different bytes stay different.
+/// Bytes that are not UTF-8 do not keep a document from being read, and different ones stay different.
 pub(crate) fn text(bytes: &[u8]) -> Cow<'_, str> {
-    let bytes = without_bom(bytes);
-    let text = widen(bytes);
-    if matches!(text, Cow::Borrowed(_)) || serde_json::from_str::<IgnoredAny>(&text).is_ok() {
-        return text;
-    }
-    // In GBK, the second byte of a character can be that of a backslash.
-    let (mut escaped, mut is_second) = (Vec::with_capacity(bytes.len()), false);
-    for &byte in bytes {
-        escaped.extend((is_second && byte == b'\\').then_some(b'\\').into_iter().chain([byte]));
-        is_second = !is_second && !byte.is_ascii();
-    }
-    widen(&escaped).into_owned().into()
+    widen(without_bom(bytes))
 }
 
 /// The steps of a JSON pointer.

@@ -236,9 +236,9 @@ fn a_forwarded_copy_is_not_skipped_for_its_original() {
 fn a_key_in_a_gbk_body_is_found_whole() {
     for key in ["body:/order", r#"regex:"order":"([^"]+)"#] {
         let site = Site::local().with("", &format!("dedup: {{key: '{key}'}}, handler: {{exec: cat}}"));
-        // 订单 and 运单, each twice. The note ends in a character whose second byte is a backslash's.
+        // 订单 and 运单, each twice.
         for order in [b"A\xb6\xa9\xb5\xa5", b"A\xd4\xcb\xb5\xa5"].repeat(2) {
-            let body = [&b"{\"note\":\"\xe5\x5c\",\"order\":\""[..], order, b"\"}"].concat();
+            let body = [&b"{\"note\":\"\xe5\xaf\",\"order\":\""[..], order, b"\"}"].concat();
             site.send_input(body, &["--file", "-"]).ok();
         }
         let _app = site.start();

@@ -235,7 +235,18 @@ impl Http {
 /// Many services answer 200, and put their failure inside.
 fn check_envelope(answer: &[u8]) -> Result<()> {
     let text = json::text(answer);
-    let Ok(fields) = serde_json::from_str::<BTreeMap<String, &RawValue>>(&text) else { return Ok(()) };
+    let fields = match serde_json::from_str::<BTreeMap<String, &RawValue>>(&text) {
+        Ok(fields) => fields,
+        // A byte of another encoding can be that of a backslash, and so hide a failure.
+        Err(error)
+            if text.starts_with('{')
+                && answer.len() <= MAX_ANSWER_BYTES
+                && str::from_utf8(answer).is_err() =>
+        {
+            return Err(error).context("the answer is not UTF-8, and cannot be read");
+        }
+        Err(_) => return Ok(()),
+    };
     for (name, value) in fields {
         let value = json::plain(value);
         let is_failure = match name.to_ascii_lowercase().as_str() {

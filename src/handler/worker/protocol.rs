@@ -6,12 +6,14 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use tracing::Level;
 
+use crate::handler::Attempt;
 use crate::handler::answer::{Answer, Reply};
 use crate::json;
-use crate::message::{Fields, Message};
+use crate::message::{Fields, Message, Outcome};
 
 pub(super) const READY_LINE: &str = r#"{"ready": true}"#;
 pub(super) const MAX_LINE_BYTES: usize = 16 << 20;
+const NOT_UTF8: &str = "the line is not UTF-8";
 const TOO_LONG: &str = "the line is longer than 16 MiB";
 
 #[derive(Serialize)]
@@ -114,7 +116,8 @@ pub(super) fn read(line: &[u8]) -> Said {
     let text = json::text(line);
     let is_object = text.trim_start().starts_with('{');
     let Some(line) = serde_json::from_str::<Line>(&text).ok().filter(|_| is_object) else {
-        return Said::Chatter;
+        // A byte of another encoding can be that of a backslash.
+        return str::from_utf8(line).err().and_then(|_| read_start(line, NOT_UTF8)).unwrap_or(Said::Chatter);
     };
     let Some(delivery) = line.delivery else {
         return if line.ready.map(RawValue::get) == Some("true") {
@@ -144,16 +147,25 @@ pub(super) fn read(line: &[u8]) -> Said {
     Said::Answer(delivery, reply)
 }
 
-/// The start of a line that is too long. It fails its attempt if it shows itself to be an answer.
+/// The start of a line that is too long.
 pub(super) fn read_cut(start: &[u8]) -> Said {
+    read_start(start, TOO_LONG).unwrap_or(Said::Malformed(TOO_LONG))
+}
+
+/// For a line that cannot be read whole. If it shows itself to be an answer, that is a failure.
+fn read_start(line: &[u8], why: &str) -> Option<Said> {
     static ANSWER: LazyLock<Option<regex::bytes::Regex>> = LazyLock::new(|| {
-        regex::bytes::Regex::new(r#"^\s*\{\s*"delivery"\s*:\s*([0-9]+)\s*,\s*"(?:outcome|send)"#).ok()
+        regex::bytes::Regex::new(
+            r#"^\s*\{\s*"delivery"\s*:\s*([0-9]+)\s*,\s*"(?:outcome("\s*:\s*"dead")?|send)"#,
+        )
+        .ok()
     });
-    let found = ANSWER.as_ref().and_then(|answer| answer.captures(start));
-    match found.and_then(|found| str::from_utf8(&found[1]).ok()?.parse().ok()) {
-        Some(delivery) => Said::Answer(delivery, Reply::malformed(TOO_LONG)),
-        None => Said::Malformed(TOO_LONG),
+    let found = ANSWER.as_ref()?.captures(line)?;
+    let mut reply = Reply::malformed(why);
+    if found.get(2).is_some() {
+        reply.attempt = Attempt::Done(Outcome::dead(format_args!("its reason cannot be read, as {why}")));
     }
+    Some(Said::Answer(str::from_utf8(&found[1]).ok()?.parse().ok()?, reply))
 }
 
 impl Line<'_> {
