@@ -13,7 +13,7 @@ mod support;
 
 type Named<T> = (&'static str, fn() -> T);
 
-const BENCHMARKS: [Named<()>; 34] = [
+const BENCHMARKS: [Named<()>; 37] = [
     ("picture", picture::draw),
     ("follow-ups", handlers::follow_ups),
     ("leak", handlers::leak),

@@ -157,8 +157,11 @@ impl Plan {
             Handler::Worker(worker) => Some(worker.stop_timeout.0 + KILL_WAIT),
             _ => None,
         });
-        let chains =
-            self.dependencies.longest_chains(|name| self.file.resources[name].stop_timeout().0 + KILL_WAIT);
+        let chains = self.dependencies.longest_chains(|name| {
+            let resource = &self.file.resources[name];
+            // A gateway may then have messages to send back.
+            resource.stop_timeout().0 + KILL_WAIT + SETTLE_WAIT * u32::from(resource.gateway.is_some())
+        });
         StopBound {
             grace: self.file.grace.0,
             settle: KILL_WAIT

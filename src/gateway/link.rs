@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
@@ -15,8 +15,6 @@ use crate::error::{Error, Result};
 use crate::handler::Handler;
 use crate::resource::GatewayLink;
 use crate::sync::lock;
-
-const FLUSH_WAIT: Duration = Duration::from_secs(15);
 
 pub(super) struct Link {
     pub gateway: Arc<Gateway>,
@@ -82,8 +80,10 @@ impl GatewayLink for Link {
                 "the broker did not take back the messages that the log names as acked just before their client ended",
             )
         };
-        async move { tokio::time::timeout(FLUSH_WAIT, self.gateway.send_backs.wait()).await.map_err(unsent) }
-            .boxed()
+        async move {
+            tokio::time::timeout(config::SETTLE_WAIT, self.gateway.send_backs.wait()).await.map_err(unsent)
+        }
+        .boxed()
     }
 
     fn passing(&self) -> BTreeMap<String, String> {

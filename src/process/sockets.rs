@@ -1,8 +1,12 @@
-//! The TCP connections of this machine, as /proc lists them.
+//! The TCP connections of this machine, and whose they are.
 
 use std::collections::BTreeSet;
+use std::io::{Read, Write};
 use std::net::SocketAddr;
 
+use bytes::{Buf, BufMut};
+use nix::libc;
+use nix::sys::socket::{AddressFamily, SockFlag, SockProtocol, SockType, socket};
 use nix::unistd::Pid;
 use procfs::ProcError;
 use procfs::process::{FDTarget, Process};
@@ -47,10 +51,44 @@ fn sockets() -> Result<Vec<Socket>> {
     Ok(all.into_iter().map(socket).collect())
 }
 
+/// Looks one socket up with sock_diag(7), since a reading of /proc's table takes over 10 ms. None also where a kernel or
+/// a sandbox lacks that.
+fn ask_kernel(local: SocketAddr, remote: SocketAddr) -> Option<Socket> {
+    const BY_FAMILY: u16 = 20;
+    let (SocketAddr::V4(from), SocketAddr::V4(to)) = (local, remote) else { return None };
+    let mut request = Vec::new();
+    request.put_u32_ne(72);
+    request.put_u16_ne(BY_FAMILY);
+    request.put_u16_ne(libc::NLM_F_REQUEST as u16);
+    request.put_bytes(0, 8);
+    request.put_slice(&[libc::AF_INET as u8, libc::IPPROTO_TCP as u8, 0, 0]);
+    // In any state.
+    request.put_u32_ne(u32::MAX);
+    request.put_u16(from.port());
+    request.put_u16(to.port());
+    for address in [from, to] {
+        request.put_slice(&address.ip().octets());
+        request.put_bytes(0, 12);
+    }
+    // On any interface, and with any cookie.
+    request.put_u32_ne(0);
+    request.put_u64_ne(u64::MAX);
+
+    let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
+    let kernel =
+        socket(AddressFamily::Netlink, SockType::Datagram, flags, SockProtocol::NetlinkSockDiag).ok()?;
+    let (mut kernel, mut answer) = (std::fs::File::from(kernel), [0; 88]);
+    kernel.write_all(&request).and_then(|()| kernel.read_exact(&mut answer)).ok()?;
+    // With no such connection, it describes whatever listens on the port.
+    let is_it = (&answer[4..]).get_u16_ne() == BY_FAMILY && (&answer[22..]).get_u16() == to.port();
+    let (user, inode) = ((&answer[80..]).get_u32_ne(), (&answer[84..]).get_u32_ne().into());
+    is_it.then_some(Socket { local, remote, user, inode })
+}
+
 /// `program` is a process group whose members count as started by mqrun.
 pub(crate) fn peer(theirs: SocketAddr, ours: SocketAddr, program: Option<Pid>) -> Result<Peer> {
     let is_it = |socket: &Socket| (socket.local, socket.remote) == (theirs, ours);
-    let mut found = None;
+    let mut found = ask_kernel(theirs, ours);
     // The kernel can leave a socket out while its table changes.
     for _ in 0..3 {
         if found.is_none() {
@@ -88,4 +126,25 @@ pub(crate) fn connections_of(group: Pid) -> Result<BTreeSet<SocketAddr>> {
     let inodes: BTreeSet<u64> = members.iter().flat_map(|member| socket_inodes(member.pid)).collect();
     let own = sockets()?.into_iter().filter(|socket| inodes.contains(&socket.inode));
     Ok(own.map(|socket| socket.remote).filter(|remote| remote.port() != 0).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::{TcpListener, TcpStream};
+
+    use super::*;
+
+    #[test]
+    fn the_kernel_and_its_table_agree() {
+        let server = TcpListener::bind("127.0.0.1:0").unwrap();
+        let client = TcpStream::connect(server.local_addr().unwrap()).unwrap();
+        let (local, remote) = (client.local_addr().unwrap(), client.peer_addr().unwrap());
+        let listed = std::iter::repeat_with(|| sockets().unwrap())
+            .flatten()
+            .find(|one| (one.local, one.remote) == (local, remote))
+            .unwrap();
+        let asked = ask_kernel(local, remote).unwrap();
+        assert_eq!((asked.user, asked.inode), (listed.user, listed.inode));
+        assert!(ask_kernel(remote, "127.0.0.1:1".parse().unwrap()).is_none());
+    }
 }

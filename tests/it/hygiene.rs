@@ -61,10 +61,11 @@ consumers:
     site.write("large", "x".repeat(1 << 20));
     site.mqrun(&["send", "deaf", "--file", "large"]).ok();
     site.send_numbers(0..20);
-    let mut app = site.start();
+    let mut app =
+        Process::spawn(site.command("sh").args(["-c", r#"exec "$0" run 2>/dev/null"#]).arg(program()));
     site.done(20);
     until("the deaf worker to begin", || site.read("begun") == "{");
-    app.logs("lines of output, past 1000 a second");
+    assert!(app.peak_memory_kib() < 200 << 10);
     assert_eq!(app.end(SIGUSR2), 3);
 }
 

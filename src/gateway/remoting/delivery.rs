@@ -14,7 +14,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::pace::FirstLook;
+use super::pace::{self, FirstLook};
 use super::send_back::handle;
 use crate::config::DELAY_LEVELS;
 use crate::gateway::clients::{Make, Registration};
@@ -63,6 +63,8 @@ pub(super) struct Delivery {
     expires_at: Option<Instant>,
     /// How many messages at its front are known to be finished.
     finished: usize,
+    /// The age at which it will end, if it goes on as it has.
+    expected_end: Option<Duration>,
     retries: RetryLimit,
     sent_back: Vec<Option<Outcome>>,
     /// When the commit was first N, and the count of looks then.
@@ -114,6 +116,7 @@ impl Delivery {
             expires_at: (job.keeps_order && !is_orderly)
                 .then(|| now + Duration::from_secs(60 * minutes.min(1 << 20))),
             finished: 0,
+            expected_end: None,
             messages: job.messages.iter().map(|(message, _)| (*message).clone()).collect(),
             began: now,
             pulled_from: 0,
@@ -139,7 +142,16 @@ impl Delivery {
     /// How long to hold a pull that has found it still running.
     pub(super) fn next_hold(&mut self, now: Instant) -> Duration {
         let age = now - self.began;
-        let hold = self.first_look.hold(age, self.looks);
+        let usual = self.first_look.hold(age, self.looks);
+        // Nothing else of its queue runs until this has ended, so each moment after that is lost.
+        let hold = match self.expected_end {
+            _ if !(self.is_run && self.is_orderly && self.messages.len() >= pace::SHORTEST_TO_FOLLOW) => {
+                usual
+            }
+            None if self.looks == 0 => usual.mul_f64(0.7),
+            None => usual,
+            Some(end) => pace::hold_until(end, age).unwrap_or(usual),
+        };
         // The pull that follows the delivery at once is no look.
         self.last_busy = (self.looks > 0).then_some(age);
         self.looks += 1;
@@ -165,7 +177,11 @@ impl Delivery {
             // Something else has moved the client's offset, so it says nothing.
             _ if above > all => Some(Ending::Unanswered(self.outcomes(DROPPED))),
             _ => {
-                self.finished = self.finished.max(above as usize / 2);
+                if self.finished < above as usize / 2 {
+                    self.finished = above as usize / 2;
+                    let share = self.messages.len() as f64 / (self.finished as f64 + 0.5);
+                    self.expected_end = Some((now - self.began).mul_f64(share));
+                }
                 match above == all {
                     true => Some(Ending::Outcomes(self.outcomes(DROPPED))),
                     false if above % 2 == 1 || (self.is_run && self.is_orderly) => None,

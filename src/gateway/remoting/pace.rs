@@ -9,6 +9,17 @@ use std::time::Duration;
 const SHORTEST: Duration = Duration::from_micros(500);
 const LONGEST: Duration = Duration::from_millis(100);
 
+/// A commit tells how far an orderly client is in a run of at least this many messages.
+pub(super) const SHORTEST_TO_FOLLOW: usize = 8;
+/// How late a timer can be. Nearer than this to an end that is expected, a look is not held.
+const TIMER_LAG: Duration = Duration::from_millis(1);
+
+/// How long to hold the pull of a run whose end is expected at this age. None once that is well past.
+pub(super) fn hold_until(end: Duration, age: Duration) -> Option<Duration> {
+    let wait = end.saturating_sub(age).mul_f64(0.9).saturating_sub(TIMER_LAG);
+    (age < end + TIMER_LAG).then_some(if wait < SHORTEST { Duration::ZERO } else { wait.min(LONGEST) })
+}
+
 /// The age at which a message gets its first look. It settles where about half of them have ended by then.
 #[derive(Clone, Copy)]
 pub(super) struct FirstLook(Duration);

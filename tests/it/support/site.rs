@@ -3,14 +3,20 @@
 use std::cell::{Ref, RefCell};
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::LazyLock;
 
 use serde_json::Value;
 use tempfile::TempDir;
 
 use super::{Broker, Cluster, Kind, Ledger, Output, Place, Process, ROOT, Tally, until};
 
+const BUILT: &str = env!("CARGO_BIN_EXE_mqrun");
+
+/// MQRUN can name another build, such as the static one.
 pub fn program() -> &'static Path {
-    Path::new(env!("CARGO_BIN_EXE_mqrun"))
+    static PROGRAM: LazyLock<PathBuf> =
+        LazyLock::new(|| std::env::var_os("MQRUN").unwrap_or(BUILT.into()).into());
+    &PROGRAM
 }
 
 /// Something of the worker packages, as `tests/packages/install` has installed them.
@@ -21,7 +27,7 @@ pub fn installed(name: &str) -> String {
 }
 
 pub fn example(name: &str) -> PathBuf {
-    program().with_file_name("examples").join(name)
+    Path::new(BUILT).with_file_name("examples").join(name)
 }
 
 pub struct Site {
