@@ -106,9 +106,13 @@ impl Log {
 
     /// `note` goes before the line. A blank one is left out.
     pub fn line(&mut self, note: &str, bytes: &[u8]) {
-        if !bytes.trim_ascii().is_empty() {
+        let text = String::from_utf8_lossy(bytes);
+        let mut rest = &*text;
+        while !rest.trim_ascii().is_empty() {
+            let piece;
+            (piece, rest) = rest.split_at(rest.ceil_char_boundary(PIECE_BYTES as usize));
             self.has_logged = true;
-            info!(target: "mqrun::child", child = self.name, "{note}{}", printable(&String::from_utf8_lossy(bytes)));
+            info!(target: "mqrun::child", child = self.name, "{note}{}", printable(piece));
         }
     }
 

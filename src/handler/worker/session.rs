@@ -297,7 +297,8 @@ impl Output {
             Said::Malformed(why) => format!("ignored, as {why}: "),
             Said::Ready(_) | Said::Chatter => String::new(),
         };
-        self.log.line(&note, line.bytes);
+        // Of a line past the protocol's limit, the start is enough to tell where it came from.
+        self.log.line(&note, if line.cut { &line.bytes[..1000] } else { line.bytes });
         Ok(true)
     }
 
