@@ -58,7 +58,7 @@ for line in sys.stdin.buffer: print(line[:line.index(b",")].decode() + ', "outco
 fn a_full_pipe_does_not_hold_up_the_exit() {
     for (stop, status) in [("", 0), (", stop: exit 1", 3)] {
         let site =
-            Site::new(&format!("resources: {{loud: {{start: 'seq -f %0900g 900; touch said'{stop}}}}}"));
+            Site::new(&format!("resources: {{loud: {{start: 'seq -f %0900g 200; touch said'{stop}}}}}"));
         let (_unread, writer) = std::io::pipe().unwrap();
         let mut command = site.command(program());
         let mut app = command
