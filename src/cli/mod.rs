@@ -9,6 +9,7 @@ mod find;
 mod group;
 #[cfg(feature = "rocketmq")]
 mod import;
+mod install;
 mod locate;
 mod log;
 mod queues;
@@ -119,6 +120,8 @@ enum Command {
     Dead(dead::Command),
     /// Move a RocketMQ backlog to a topic with more queues, without handling it
     Relay(relay::Options),
+    /// Copy this program into a folder, as an init container does
+    Install { folder: PathBuf },
     /// Print a schema
     #[command(subcommand)]
     Schema(schema::Subject),
@@ -198,6 +201,7 @@ fn execute(cli: Cli) -> Result<()> {
         Command::Seek(options) => queues::seek(&loader, &options),
         Command::Dead(command) => dead::run(&loader, &command),
         Command::Relay(options) => relay::run(&loader, &options),
+        Command::Install { folder } => install::install(&folder),
         Command::Schema(subject) => schema::print(&loader, &subject),
         Command::Status(options) => status::show(&loader, &options),
         Command::Completions { shell } => {

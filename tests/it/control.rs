@@ -151,3 +151,14 @@ fn a_pause_and_a_resume_at_once_leave_the_state_as_it_was() {
     }
     app.stop();
 }
+
+#[test]
+fn install_copies_it_whole_or_not_at_all() {
+    let site = Site::local();
+    site.mqrun(&["install", "missing"]).exits(1, "cannot write missing/mqrun: No such file or directory");
+    std::fs::create_dir_all(site.path("taken/mqrun")).unwrap();
+    site.mqrun(&["install", "taken"]).exits(1, "Is a directory");
+    assert_eq!(std::fs::read_dir(site.path("taken")).unwrap().count(), 1);
+    site.mqrun(&["install", "."]).exits(0, "installed ./mqrun");
+    Output::of(site.command(site.path("mqrun")).arg("--version")).exits(0, env!("CARGO_PKG_VERSION"));
+}
