@@ -1,3 +1,8 @@
+/// musl's own is much slower.
+#[cfg(target_env = "musl")]
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 fn main() -> std::process::ExitCode {
     mqrun::cli::main()
 }

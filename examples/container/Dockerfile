@@ -1,17 +1,15 @@
-# From the repository's root: docker build -f examples/container/Dockerfile -t stock:1 .
-FROM rust:1.95-bookworm AS build
-WORKDIR /source
-COPY . .
-RUN cargo install --locked --path . --root /out
+# examples/spring-listener with mqrun inside its image. Build its jar, load mqrun's image, and in the repository's root:
+#   docker build -f examples/container/Dockerfile -t stock:1 examples/spring-listener/target
+ARG JRE=eclipse-temurin:17-jre
 
-FROM python:3.12-slim-bookworm
-COPY --from=build /out/bin/mqrun /usr/local/bin/
-COPY packages/python/ /tmp/mqrun/
-RUN pip install --no-cache-dir /tmp/mqrun
-COPY examples/python/ /app/
-RUN install -d -o 10001 /var/lib/mqrun
+# The image as it is without mqrun. The other two manifests use this one: --target plain -t stock-plain:1
+FROM ${JRE} AS plain
+COPY stock.jar /app/
 USER 10001
-ENV MQRUN_CONFIG=/app/rocketmq.yaml MQRUN_STATE_DIR=/var/lib/mqrun STOCK_DB=/var/lib/mqrun/stock.db
-# mqrun is PID 1: it gets the stop signal and reaps orphans. Allow it the time: docker stop -t 35
-ENTRYPOINT ["mqrun"]
-CMD ["run", "--log-format", "json"]
+ENV STOCK_DB=/tmp/stock JDK_JAVA_OPTIONS=-Duser.home=/tmp
+ENTRYPOINT ["java", "-jar", "/app/stock.jar"]
+
+# The two lines that put mqrun in front. It reads ROCKETMQ_NAMESERVER, as the program did.
+FROM plain
+COPY --from=mqrun:0.2.0 /mqrun /usr/local/bin/mqrun
+ENTRYPOINT ["mqrun", "run", "--", "java", "-jar", "/app/stock.jar"]

@@ -1,3 +1,4 @@
+# mqrun is in the program's image, as the Dockerfile here builds it.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -12,23 +13,22 @@ spec:
     metadata:
       labels: {app: stock}
     spec:
-      # Above the longest stop: `mqrun check --budget 35s` must pass.
-      terminationGracePeriodSeconds: 35
+      # Above the longest stop that `mqrun check` prints.
+      terminationGracePeriodSeconds: 100
       containers:
         - name: stock
           image: stock:1
           env:
-            - {name: NAMESRV, value: "rocketmq-namesrv:9876"}
-          # A roll goes on only once this pod has joined its groups.
+            - {name: ROCKETMQ_NAMESERVER, value: "rocketmq-namesrv:9876"}
+          # A roll goes on only once this pod has joined its groups. Keep the program's own readinessProbe for HTTP.
           startupProbe:
             exec:
               command: [mqrun, ready]
             timeoutSeconds: 5
             periodSeconds: 2
             failureThreshold: 90
+          securityContext: {runAsUser: 10001, readOnlyRootFilesystem: true}
           volumeMounts:
-            - {name: state, mountPath: /var/lib/mqrun}
+            - {name: tmp, mountPath: /tmp}
       volumes:
-        # Outlives a crashed container, so that its successor can free its queue locks at once.
-        - name: state
-          emptyDir: {}
+        - {name: tmp, emptyDir: {}}

@@ -1,4 +1,4 @@
-# The jar of examples/spring-listener in an image of its own, with mqrun beside it in the pod.
+# The program's image and command are unchanged, and mqrun runs beside it. It needs Kubernetes 1.29 or later.
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -8,14 +8,10 @@ data:
     brokers:
       main:
         rocketmq: ${NAMESRV}
-        gateway: 127.0.0.1:${GATEWAY_PORT:-9877}
+        gateway: 127.0.0.1:9877
     resources:
-      # With no `command`, mqrun does not start the program. The file `drained` tells it when it may stop.
-      app:
-        start: rm -f ${SHARED:-/shared}/drained
-        gateway: main
-        stop:
-          command: touch ${SHARED:-/shared}/drained
+      # With no `command`, mqrun does not start the program.
+      app: {gateway: main}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -31,42 +27,62 @@ spec:
     metadata:
       labels: {app: stock}
     spec:
-      # Above the longest stop: `mqrun check --budget 60s` must pass.
-      terminationGracePeriodSeconds: 60
-      # The gateway serves only mqrun's own user, root, and clients that sign with the broker's key.
-      securityContext: {runAsUser: 10001}
-      containers:
+      # Above the longest stop that `mqrun check` prints.
+      terminationGracePeriodSeconds: 100
+      # The gateway serves only mqrun's own user, root, and clients that sign with the broker's key. So all have one user.
+      initContainers:
+        - name: install
+          image: mqrun:0.2.0
+          args: [install, /opt/mqrun]
+          securityContext: {runAsUser: 10001, readOnlyRootFilesystem: true}
+          volumeMounts:
+            - {name: mqrun, mountPath: /opt/mqrun}
+        # It starts before the program and stops after it, so the program's last sends still pass.
         - name: mqrun
-          image: stock:1
+          image: mqrun:0.2.0
+          restartPolicy: Always
+          args: [run]
           env:
             - {name: NAMESRV, value: "rocketmq-namesrv:9876"}
             - {name: MQRUN_CONFIG, value: /etc/mqrun/mqrun.yaml}
-          # A roll goes on only once this pod has joined its groups.
+            - {name: MQRUN_STATE_DIR, value: /opt/mqrun/state}
+          # This passes once it takes commands.
           startupProbe:
             exec:
-              command: [mqrun, ready]
+              command: [/mqrun, reload]
+            periodSeconds: 1
+            failureThreshold: 30
+          securityContext: {runAsUser: 10001, readOnlyRootFilesystem: true}
+          volumeMounts:
+            - {name: config, mountPath: /etc/mqrun}
+            - {name: mqrun, mountPath: /opt/mqrun}
+      containers:
+        - name: stock
+          image: stock-plain:1
+          env:
+            - {name: ROCKETMQ_NAMESERVER, value: "127.0.0.1:9877"}
+            - {name: MQRUN_STATE_DIR, value: /opt/mqrun/state}
+          # A roll goes on only once this pod has joined its groups. Keep the program's own readinessProbe for HTTP.
+          startupProbe:
+            exec:
+              command: [/opt/mqrun/mqrun, ready]
             timeoutSeconds: 5
             periodSeconds: 2
             failureThreshold: 90
-          volumeMounts:
-            - {name: config, mountPath: /etc/mqrun}
-            - {name: shared, mountPath: /shared}
-            - {name: state, mountPath: /var/lib/mqrun}
-        - name: app
-          image: stock-spring:1
-          env:
-            - {name: ROCKETMQ_NAMESERVER, value: "127.0.0.1:9877"}
           lifecycle:
-            # Both containers are told to stop at once, so this one waits until mqrun has drained it.
+            # The program gets SIGTERM once it has been drained.
             preStop:
               exec:
-                command: [sh, -c, "until [ -e ${SHARED:-/shared}/drained ]; do sleep 0.1; done"]
+                command: [/opt/mqrun/mqrun, pause, --reason, the program is stopping]
+            # For when this container alone is restarted.
+            postStart:
+              exec:
+                command: [/opt/mqrun/mqrun, resume]
+          securityContext: {runAsUser: 10001, readOnlyRootFilesystem: true}
           volumeMounts:
-            - {name: shared, mountPath: /shared}
+            - {name: mqrun, mountPath: /opt/mqrun}
+            - {name: tmp, mountPath: /tmp}
       volumes:
-        - name: config
-          configMap: {name: stock-mqrun}
-        - name: shared
-          emptyDir: {}
-        - name: state
-          emptyDir: {}
+        - {name: config, configMap: {name: stock-mqrun}}
+        - {name: mqrun, emptyDir: {}}
+        - {name: tmp, emptyDir: {}}

@@ -178,21 +178,22 @@ fn spring_with_its_own_listener_is_drained_before_its_pool_closes() {
     assert_each_once(&(log + &jar.log()), sent);
 }
 
-/// Starts the two containers of sidecar.yaml as processes: mqrun, and the jar.
+/// Starts mqrun and the jar as two processes, of which the second stops once the file `drained` is there.
 fn beside_a_sidecar(site: &Site, cluster: &Cluster) -> (Process, Process) {
-    let manifest = std::fs::read_to_string(format!("{ROOT}/examples/container/sidecar.yaml")).unwrap();
-    let config_map: serde_yaml::Value =
-        serde_yaml::from_str(manifest.split_once("\n---\n").unwrap().0).unwrap();
-    site.write("mqrun.yaml", config_map["data"]["mqrun.yaml"].as_str().unwrap());
-    let port = free_port().to_string();
+    let port = free_port();
+    site.write(
+        "mqrun.yaml",
+        format!(
+            "brokers: {{main: {{rocketmq: '{}', gateway: '127.0.0.1:{port}'}}}}\n\
+             resources: {{app: {{start: rm -f drained, gateway: main, stop: touch drained}}}}",
+            cluster.name_server
+        ),
+    );
     let command = |program: &std::path::Path| {
         let mut command = site.command(program);
         command.envs(run(site, "", "").get_envs().filter_map(|(name, value)| Some((name, value?))));
-        command.env("NAMESRV", &cluster.name_server).env("GATEWAY_PORT", &port).env("SHARED", site.path(""));
         command
     };
-    let seconds = manifest.split_once("terminationGracePeriodSeconds: ").unwrap().1.lines().next().unwrap();
-    Output::of(command(program()).args(["check", "--budget", &format!("{seconds}s")])).ok();
     let mut jar = command("java".as_ref());
     jar.args(["-Duser.home=.", "-jar", &format!("{ROOT}/examples/spring-listener/target/stock.jar")]);
     let jar = Process::spawn(jar.env("ROCKETMQ_NAMESERVER", format!("127.0.0.1:{port}")));
@@ -212,10 +213,28 @@ fn the_shipped_files_pass_check() {
 }
 
 #[test]
-fn the_manifest_allows_for_the_longest_stop() {
-    let manifest = std::fs::read_to_string(format!("{ROOT}/examples/container/deployment.yaml")).unwrap();
-    let seconds = manifest.split_once("terminationGracePeriodSeconds: ").unwrap().1.lines().next().unwrap();
-    let file = format!("{ROOT}/examples/python/rocketmq.yaml");
-    Site::local().mqrun(&["check", "-c", &file, "--budget", &format!("{seconds}s")]).ok();
-    Site::local().mqrun(&["check", "-c", &file, "--budget", "20s"]).exits(1, "over the budget");
+fn the_manifests_and_the_drop_in_allow_for_the_longest_stop() {
+    let check = |seconds: &str| {
+        Site::local().mqrun_in(
+            "pod",
+            &["check", "--budget", &format!("{seconds}s"), "--rocketmq", "ns:9876", "--", "sh"],
+        )
+    };
+    let seconds = regex::Regex::new(r"(?:terminationGracePeriodSeconds: |TimeoutStopSec=)(\d+)").unwrap();
+    for file in [
+        "examples/container/deployment.yaml",
+        "examples/container/init-container.yaml",
+        "examples/container/sidecar.yaml",
+        "systemd/mqrun.conf",
+    ] {
+        let text = std::fs::read_to_string(format!("{ROOT}/{file}")).unwrap();
+        check(&seconds.captures(&text).unwrap()[1]).ok();
+        assert!(
+            text.split("mqrun:")
+                .skip(1)
+                .all(|after| !after.starts_with('0') || after.starts_with(env!("CARGO_PKG_VERSION"))),
+            "{file}"
+        );
+    }
+    check("90").exits(1, "over the budget");
 }

@@ -139,11 +139,48 @@ fn the_watchdog_replaces_a_frozen_instance() {
 }
 
 #[test]
+fn the_drop_in_puts_mqrun_before_a_service_and_a_stop_is_no_failure() {
+    let cluster = Cluster::shared(Version::V5);
+    let site = Site::on(&cluster, 2);
+    std::fs::copy(program(), site.path("mqrun")).unwrap();
+    std::fs::copy(&Client::Go.words()[0], site.path("listener")).unwrap();
+    // It ends as a JVM does.
+    site.write("shop", format!("trap 'exit 143' TERM; ./listener {0},{0} & wait", site.topic));
+    let systemd = Systemd::without_unit(&site, "");
+    let unit = "[Service]\nWorkingDirectory=/run/site\nEnvironment=WORK_MS=20\nExecStart=/bin/sh shop\nExecStop=/bin/kill -9 $MAINPID";
+    site.write(&format!("{UNITS}/shop.service"), unit);
+    let drop_in = std::fs::read_to_string(format!("{ROOT}/systemd/mqrun.conf")).unwrap();
+    let drop_in =
+        drop_in.replace("/usr/bin/mqrun", "/run/site/mqrun").replace("ns1:9876", &cluster.name_server);
+    std::fs::create_dir(site.path(&format!("{UNITS}/shop.service.d"))).unwrap();
+    site.write(
+        &format!("{UNITS}/shop.service.d/mqrun.conf"),
+        drop_in.replace("/usr/bin/java -jar /opt/inventory/inventory.jar", "/bin/sh shop"),
+    );
+    let load = Load::start(&site, 100);
+    site.remove("mqrun.yaml");
+    let control = |words: &[&str]| systemd.enter(&[&["systemctl", "--user"], words, &["shop"]].concat()).ok();
+    for _ in 0..2 {
+        let done = site.ledger().counts.len();
+        control(&["start"]);
+        site.done(done + 50);
+        control(&["stop"]);
+        assert_eq!(control(&["show", "--value", "-p", "Result"]).trim(), "success");
+    }
+    let sent = load.finish();
+    control(&["start"]);
+    site.done(sent);
+    control(&["stop"]);
+    site.assert_exactly_once(sent);
+    assert!(!systemd.enter(&["journalctl"]).text.contains("Failed with result"));
+}
+
+#[test]
 fn the_debian_package_installs_and_runs_its_example() {
     let site = Site::local();
-    let options = ["--fast", "--no-strip", "--compress-type", "gzip", "--compress-system", "--output"];
     let mut pack = site.command(format!("{ROOT}/packaging/deb"));
-    Output::of(pack.env("PROFILE", "dev").args(options).arg(site.path("mqrun.deb"))).ok();
+    let package = Output::of(pack.env("GZIP_LEVEL", "0").args([".", "all"]).arg(program())).ok();
+    std::fs::rename(package.trim(), site.path("mqrun.deb")).unwrap();
     let systemd = Systemd::without_unit(&site, "Environment=MQRUN_STATE_DIR=/run/site/.mqrun");
     let sh = |script: &str| systemd.enter(&["sh", "-euc", script]).ok();
     // So that the package reaches no files of this machine's.
