@@ -1,4 +1,4 @@
-/// musl's own is much slower.
+/// musl's own is slow with threads.
 #[cfg(target_env = "musl")]
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;

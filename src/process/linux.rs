@@ -57,6 +57,10 @@ pub(super) fn start_clean(command: &mut tokio::process::Command, on_orphaned: Si
             };
         }
         SigSet::empty().thread_set_mask()?;
+        // The static build's allocator turns huge pages off, and a child would inherit that. Old kernels lack the call.
+        if cfg!(all(target_env = "musl", feature = "cli")) {
+            _ = nix::sys::prctl::set_thp_disable(false);
+        }
         // SAFETY: only marks descriptors, so the pipe that reports a failed exec stays open.
         unsafe {
             if libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) != 0 {
