@@ -57,7 +57,7 @@ pub(super) fn start_clean(command: &mut tokio::process::Command, on_orphaned: Si
             };
         }
         SigSet::empty().thread_set_mask()?;
-        // The static build's allocator turns huge pages off, and a child would inherit that. Old kernels lack the call.
+        // The static build turns huge pages off, and a child would inherit that. Old kernels lack the call.
         if cfg!(all(target_env = "musl", feature = "cli")) {
             _ = nix::sys::prctl::set_thp_disable(false);
         }
