@@ -53,6 +53,7 @@ class Pod:
         self.name = f"pod{next(pod_numbers)}"
         self.topic = topic
         self.folder = Path(tempfile.mkdtemp())
+        self.folder.chmod(0o755)
         files = {one["metadata"]["name"]: one["data"] for one in config_maps}
         for volume in self.spec["volumes"]:
             folder = self.folder / volume["name"]
@@ -77,6 +78,8 @@ class Pod:
         words += ["--read-only", "--read-only-tmpfs=false", f"--env=TOPIC={self.topic}", f"--env=GROUP={self.topic}"]
         words += [f"--env={one['name']}={one['value']}" for one in container.get("env", [])]
         words += [f"--volume={self.folder / one['name']}:{one['mountPath']}" for one in container["volumeMounts"]]
+        # Instances with no file that share a network are told apart by their folder.
+        words += [f"--volume={self.folder}:/{self.name}:ro", f"--workdir=/{self.name}"]
         if "command" in container:
             words.append(f"--entrypoint={json.dumps(container['command'])}")
         if is_lasting:
