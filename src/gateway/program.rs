@@ -5,12 +5,11 @@ use std::time::{Duration, Instant, SystemTime};
 
 use super::clients::{Clients, Registration, Role};
 use crate::broker::rocketmq::full_name;
+use crate::broker::rocketmq::wire::frames::USUAL_PULL;
 use crate::broker::rocketmq::wire::heartbeat::Selector;
 use crate::config::{Guidance, Listeners, Listening, StartFrom, Tags};
 
 const MAX_GROUPS: usize = 256;
-/// The most messages that a broker gives for one pull, by default.
-const USUAL_PULL: usize = 32;
 /// A listener that has left still counts for this long, so that its tags are not skipped while its program restarts.
 const LEFT_FOR: Duration = Duration::from_secs(5);
 /// The bounds of the wait for a further listener. Within them it follows how long the last one took to start.

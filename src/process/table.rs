@@ -17,6 +17,11 @@ pub(super) struct Entry {
     pub is_zombie: bool,
 }
 
+/// A main thread that has exited also shows Z, while the other threads run.
+fn is_zombie(stat: &procfs::process::Stat) -> bool {
+    stat.state == 'Z' && stat.num_threads <= 1
+}
+
 pub(super) fn processes() -> io::Result<impl Iterator<Item = Entry>> {
     // A process may exit at any point of this, and is then rightly left out.
     let all = procfs::process::all_processes().map_err(io::Error::other)?;
@@ -24,8 +29,7 @@ pub(super) fn processes() -> io::Result<impl Iterator<Item = Entry>> {
         pid: Pid::from_raw(stat.pid),
         parent: Pid::from_raw(stat.ppid),
         group: Pid::from_raw(stat.pgrp),
-        // A main thread that has exited also shows Z, while the other threads run.
-        is_zombie: stat.state == 'Z' && stat.num_threads <= 1,
+        is_zombie: is_zombie(&stat),
     }))
 }
 
@@ -55,7 +59,7 @@ fn is_shell(pid: Pid) -> bool {
 
 pub(crate) fn is_alive(pid: Pid) -> bool {
     let stat = Process::new(pid.as_raw()).and_then(|process| process.stat());
-    stat.is_ok_and(|stat| stat.state != 'Z' || stat.num_threads > 1)
+    stat.is_ok_and(|stat| !is_zombie(&stat))
 }
 
 /// The program that a process group is for: its leader, or the largest process that a shell has started in it.

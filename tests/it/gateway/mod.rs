@@ -28,6 +28,6 @@ fn seen_by(site: &Site, group: &str) -> Vec<String> {
     names
 }
 
-fn times_begun(site: &Site, name: &str) -> usize {
+pub(crate) fn times_begun(site: &Site, name: &str) -> usize {
     site.ledger().begins.iter().filter(|(body, _)| body == name).count()
 }

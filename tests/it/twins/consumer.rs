@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use super::{Way, shared, times_begun, twins};
+use super::{Way, shared, twins};
+use crate::gateway::times_begun;
 use crate::support::*;
 
 fn gates(count: usize) -> Vec<String> {

@@ -59,7 +59,3 @@ impl Way {
         status["resources"][0]["pid"].as_u64().unwrap() as u32
     }
 }
-
-fn times_begun(site: &Site, name: &str) -> usize {
-    site.ledger().begins.iter().filter(|(body, _)| body == name).count()
-}

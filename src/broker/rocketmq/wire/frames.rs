@@ -35,7 +35,7 @@ const ZLIB: i32 = 3 << 8;
 /// Up to the end of the position, which is all that a dead letter needs.
 const FIXED_BYTES: usize = 36;
 /// The most messages that a broker gives for one pull, by default.
-const USUAL_PULL: usize = 32;
+pub(crate) const USUAL_PULL: usize = 32;
 
 /// Whether the broker or its clients keep this property for themselves.
 pub(crate) fn is_system_property(name: &str) -> bool {
