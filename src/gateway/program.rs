@@ -5,9 +5,9 @@ use std::time::{Duration, Instant, SystemTime};
 
 use super::ONLY_PRODUCERS_AFTER;
 use super::clients::{Clients, Make, Registration, Role};
-use crate::broker::rocketmq::full_name;
 use crate::broker::rocketmq::wire::frames::USUAL_PULL;
 use crate::broker::rocketmq::wire::heartbeat::Selector;
+use crate::broker::rocketmq::{DEAD_PREFIX, full_name};
 use crate::config::{Guidance, Listeners, Listening, StartFrom, Tags};
 
 const MAX_GROUPS: usize = 256;
@@ -196,7 +196,7 @@ impl Program {
             "it has a broadcast listener".into()
         } else if let Some(why) = self.unfit.get(group) {
             (*why).into()
-        } else if topics.clone().any(|topic| topic.starts_with("%DLQ%")) {
+        } else if topics.clone().any(|topic| topic.starts_with(DEAD_PREFIX)) {
             // Each of those names the topic that it was first sent to, so its retry could not find this listener.
             "it reads dead letters".into()
         } else if let Some(topic) = topics.find(|topic| union(listeners.clone(), topic).is_none()) {

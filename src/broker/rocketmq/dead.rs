@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use futures_util::future::try_join_all;
 use futures_util::{StreamExt, stream};
 
+use super::DEAD_PREFIX;
 use super::browse::{Placed, found, page, queues};
 use super::group::Group;
 use super::member::call::Entry;
@@ -55,8 +56,9 @@ impl DeadLetters {
     ) -> Result<Vec<Found>> {
         let [group, reader] = groups;
         if self.queues.is_none() {
-            self.queues =
-                Some(queues(group, &format!("%DLQ%{}", group.name).into()).await?.unwrap_or_default());
+            self.queues = Some(
+                queues(group, &format!("{DEAD_PREFIX}{}", group.name).into()).await?.unwrap_or_default(),
+            );
         }
         loop {
             let Some(plot) = self.open.as_mut().filter(|plot| plot.cursor < plot.end) else {

@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use tracing::warn;
 
+use super::DEAD_PREFIX;
 use super::admin::RocketAdmin;
 use super::browse::{Placed, found};
 use super::member::call::{Entry, Master, QueueId};
@@ -36,7 +37,7 @@ impl RocketAdmin {
         let mut masters: Vec<Master> = self.queues().await?.concat().into_iter().map(|(to, _)| to).collect();
         masters.sort_by(|one, other| one.name.cmp(&other.name));
         masters.dedup();
-        let dead_topic: Arc<str> = format!("%DLQ%{}", self.group.name).into();
+        let dead_topic: Arc<str> = format!("{DEAD_PREFIX}{}", self.group.name).into();
         let own: Vec<Arc<str>> = subscriptions.topics.iter().map(|topic| topic.name.clone()).collect();
         let own = [own, vec![subscriptions.retry_topic.clone(), dead_topic]].concat();
 
@@ -126,7 +127,7 @@ impl RocketAdmin {
         if subscriptions.origin_of(&found.message).is_none() {
             return Ok(None);
         }
-        if topic.starts_with("%DLQ%") {
+        if topic.starts_with(DEAD_PREFIX) {
             let died_at = Some(from_epoch_millis(entry.stored_at));
             let found =
                 Found { died_at, error: frames::last_error(&entry.message.content), ..found }.into_dead();

@@ -8,6 +8,7 @@ use futures_util::future::join_all;
 use serde::Deserialize;
 use serde_json::Value;
 
+use super::RETRY_PREFIX;
 use super::admin::RocketAdmin;
 
 use super::group::WireQueue;
@@ -60,7 +61,7 @@ impl RocketAdmin {
         let info: RunningInfo = self.group.pulls.ask(to, ask).await?.success()?.json()?;
         let text = |name: &str| info.properties.get(name).and_then(Value::as_str);
         let queues = info.mq_table.keys().filter_map(|queue| serde_json::from_str::<WireQueue>(queue).ok());
-        let topics = info.subscription_set.iter().filter(|one| !one.topic.starts_with("%RETRY%"));
+        let topics = info.subscription_set.iter().filter(|one| !one.topic.starts_with(RETRY_PREFIX));
         Ok(MemberStatus {
             subscription: topics
                 .map(|one| format!("{}: {}", one.topic, one.selector().expression()))

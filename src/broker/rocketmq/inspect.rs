@@ -10,7 +10,7 @@ use serde_json::Value;
 use super::member::call::{Master, Share};
 use super::wire::heartbeat::{Selector, Settings, SubscriptionData};
 use super::wire::{Command, Lane, NameServers, code, status};
-use super::{full_name, group::WireQueue, member::call::QueueId};
+use super::{RETRY_PREFIX, full_name, group::WireQueue, member::call::QueueId};
 use crate::config;
 use crate::error::{Error, Result};
 
@@ -52,7 +52,8 @@ pub(crate) async fn inspect(broker: &config::RocketMq, group: &str) -> Result<In
     let (prefix, broker) = (broker.prefix(), Arc::new(broker.clone()));
     let group = full_name(&prefix, group);
     // Every broker that the group has used has this topic.
-    let shares = NameServers::new(&broker).route(&format!("%RETRY%{group}")).await?.unwrap_or_default();
+    let shares =
+        NameServers::new(&broker).route(&format!("{RETRY_PREFIX}{group}")).await?.unwrap_or_default();
     let masters: Vec<Master> = shares.iter().filter_map(Share::master).collect();
     if masters.is_empty() {
         return Err(Error::failed(
@@ -90,7 +91,7 @@ pub(crate) async fn groups(broker: &config::RocketMq) -> Result<Vec<String>> {
     let listed =
         name_servers.ask(Command::new(code::ALL_TOPICS), |response| response.success()?.json::<Topics>());
     let topics = listed.await.map_err(|fault| Error::from(fault).within("cannot list the groups"))?;
-    let start = format!("%RETRY%{}", broker.prefix());
+    let start = format!("{RETRY_PREFIX}{}", broker.prefix());
     let names = topics.into_iter().flat_map(|topics| topics.topic_list);
     Ok(names.filter_map(|topic| Some(topic.strip_prefix(&start)?.into())).collect())
 }
@@ -102,7 +103,7 @@ impl Inspector {
 
     /// None for the retry topic.
     fn bare(&self, topic: &str) -> Option<String> {
-        (!topic.starts_with("%RETRY%")).then(|| topic.strip_prefix(&self.prefix).unwrap_or(topic).into())
+        (!topic.starts_with(RETRY_PREFIX)).then(|| topic.strip_prefix(&self.prefix).unwrap_or(topic).into())
     }
 
     fn note_gap(&mut self, gap: String) {

@@ -84,12 +84,17 @@ impl RocketMq {
     }
 }
 
+/// These two and a group's name make its topics for retries and for dead letters.
+pub(crate) const RETRY_PREFIX: &str = "%RETRY%";
+pub(crate) const DEAD_PREFIX: &str = "%DLQ%";
+
 /// A topic or a group as the broker knows it. `prefix` is `namespace%`, or nothing.
 pub(crate) fn full_name(prefix: &str, name: &str) -> String {
     if name == TOOLS_GROUP {
         return name.into();
     }
-    let kind = ["%RETRY%", "%DLQ%"].into_iter().find(|kind| name.starts_with(kind)).unwrap_or_default();
+    let kind =
+        [RETRY_PREFIX, DEAD_PREFIX].into_iter().find(|kind| name.starts_with(kind)).unwrap_or_default();
     let bare = &name[kind.len()..];
     format!("{kind}{prefix}{}", bare.strip_prefix(prefix).unwrap_or(bare))
 }

@@ -16,6 +16,7 @@ use serde_json::Value;
 use super::group::Group;
 use super::member::call::{Answer, Entry, Fault, Master, QueueId, Share};
 use super::wire::{Command, Lane, NameServers, code, status};
+use super::{DEAD_PREFIX, RETRY_PREFIX};
 use crate::config::DELAY_LEVELS;
 use crate::sync::lock;
 use crate::text::epoch_millis;
@@ -43,12 +44,12 @@ struct GroupSettings {
 }
 
 pub(super) fn retry_topics(group: &str, topic: &str) -> [Arc<str>; 2] {
-    SEPARATORS.map(|separator| format!("%RETRY%{group}{separator}{topic}").into())
+    SEPARATORS.map(|separator| format!("{RETRY_PREFIX}{group}{separator}{topic}").into())
 }
 
 /// The topic whose retries this one has, if it is such a one of this group.
 pub(super) fn origin<'a>(group: &str, topic: &'a str) -> Option<&'a str> {
-    topic.strip_prefix("%RETRY%")?.strip_prefix(group)?.strip_prefix(SEPARATORS)
+    topic.strip_prefix(RETRY_PREFIX)?.strip_prefix(group)?.strip_prefix(SEPARATORS)
 }
 
 pub(crate) fn exponential(first: Duration, most: Duration, factor: f64) -> Vec<Duration> {
@@ -106,7 +107,7 @@ pub(crate) async fn policy(
 impl Group {
     /// Gives each message that has come through POP's retry topic its own topic again.
     pub(super) fn restore_topics(&self, queue: &QueueId, entries: &mut [Entry]) {
-        let group = queue.topic.strip_prefix("%DLQ%").unwrap_or(&self.name);
+        let group = queue.topic.strip_prefix(DEAD_PREFIX).unwrap_or(&self.name);
         for entry in entries.iter_mut().filter(|_| queue.topic.starts_with('%')) {
             if let Some(topic) = origin(group, entry.message.topic()) {
                 let topic = topic.strip_prefix(&self.broker.prefix).unwrap_or(topic).into();

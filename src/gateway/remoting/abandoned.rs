@@ -9,9 +9,10 @@ use std::time::{Duration, Instant};
 
 use serde::Deserialize;
 
+use super::Remoting;
 use super::delivery::Delivery;
 use super::heartbeats::{Purpose, Question, members_changed};
-use super::{RETRY_PREFIX, Remoting};
+use crate::broker::rocketmq::RETRY_PREFIX;
 use crate::broker::rocketmq::wire::{Command, json};
 use crate::gateway::clients::{ClientId, ConnectionId, Make};
 use crate::pace::backoff;

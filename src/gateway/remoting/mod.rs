@@ -41,7 +41,6 @@ use queues::{Queues, Work};
 
 /// Holds a message's handle, by which a copy that an orderly client sends to the retry topic is recognised.
 const DELIVERY_PROPERTY: &str = "__MQRUN_DELIVERY";
-const RETRY_PREFIX: &str = "%RETRY%";
 
 pub(super) struct Remoting {
     pub effects: Effects,

@@ -7,7 +7,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::access::CREDENTIALS;
-use super::{RETRY_PREFIX, requests};
+use super::requests;
+use crate::broker::rocketmq::RETRY_PREFIX;
 use crate::broker::rocketmq::wire::{Command, Master, Stored, code};
 use crate::error::{Error, Result};
 use crate::gateway::Gateway;

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Takes;
-use crate::broker::rocketmq::pop;
 use crate::broker::rocketmq::wire::heartbeat::Selector;
+use crate::broker::rocketmq::{DEAD_PREFIX, RETRY_PREFIX, pop};
 use crate::config::{self, StartFrom};
 use crate::message::Message;
 
@@ -55,7 +55,7 @@ impl Subscriptions {
                 .chain(&pop_retries)
                 .map(|topic| (&*topic.name, Selector::of(&consumers[topic.consumer]))),
         );
-        let retry_topic: Arc<str> = format!("%RETRY%{group}").into();
+        let retry_topic: Arc<str> = format!("{RETRY_PREFIX}{group}").into();
         let names = topics.iter().chain(&pop_retries).map(|topic| &topic.name).chain([&retry_topic]);
         let mut places = HashMap::new();
         for (place, name) in names.enumerate() {
@@ -104,7 +104,8 @@ impl Subscriptions {
     pub fn origin_of(&self, message: &Message) -> Option<&Subscribed> {
         let topic = message.topic();
         // One that names no topic is the group's own, as when it cannot be decoded.
-        let names_none = topic.is_empty() || topic.starts_with("%RETRY%") || topic.starts_with("%DLQ%");
+        let names_none =
+            topic.is_empty() || topic.starts_with(RETRY_PREFIX) || topic.starts_with(DEAD_PREFIX);
         self.topics.iter().find(|subscribed| names_none || subscribed.bare == topic)
     }
 

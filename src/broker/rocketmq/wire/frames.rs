@@ -8,6 +8,7 @@ use bytes::{Buf, BufMut, Bytes};
 
 use super::stored::Stored;
 use crate::broker::rocketmq::member::call::{Answer, Entry, Fault};
+use crate::broker::rocketmq::{DEAD_PREFIX, RETRY_PREFIX};
 use crate::message::{Content, MAX_BODY, Message, Properties};
 use crate::text::from_epoch_millis;
 
@@ -185,7 +186,7 @@ fn content(
     let real_topic = || stored.properties().find(|(name, _)| *name == "REAL_TOPIC").map(|(_, topic)| topic);
     let bound_for =
         if stored.topic == SCHEDULE_TOPIC { real_topic().unwrap_or_default() } else { stored.topic };
-    let is_copy = bound_for.starts_with("%RETRY%") || bound_for.starts_with("%DLQ%");
+    let is_copy = bound_for.starts_with(RETRY_PREFIX) || bound_for.starts_with(DEAD_PREFIX);
     let (mut id, mut origin, mut topic, mut is_trimmed) = (None, None, stored.topic, false);
     let mut has_keys = false;
     for (name, value) in stored.properties() {

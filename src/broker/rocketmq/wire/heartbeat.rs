@@ -8,6 +8,7 @@ use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
 use super::Command;
+use crate::broker::rocketmq::RETRY_PREFIX;
 use crate::broker::rocketmq::member::call::Answer;
 use crate::config::Tags;
 
@@ -84,7 +85,7 @@ pub(crate) struct Settings {
 impl ConsumerData {
     /// Without the retry topic.
     pub fn subscriptions(&self) -> impl Iterator<Item = &SubscriptionData> {
-        self.subscription_data_set.iter().filter(|one| !one.topic.starts_with("%RETRY%"))
+        self.subscription_data_set.iter().filter(|one| !one.topic.starts_with(RETRY_PREFIX))
     }
 }
 
