@@ -14,7 +14,7 @@ spec:
       labels: {app: stock}
     spec:
       # Above the longest stop that `mqrun check` prints.
-      terminationGracePeriodSeconds: 100
+      terminationGracePeriodSeconds: 120
       initContainers:
         - name: install
           image: mqrun:0.2.0

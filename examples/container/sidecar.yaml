@@ -28,7 +28,7 @@ spec:
       labels: {app: stock}
     spec:
       # Above the longest stop that `mqrun check` prints.
-      terminationGracePeriodSeconds: 100
+      terminationGracePeriodSeconds: 120
       # The gateway serves only mqrun's own user, root, and clients that sign with the broker's key. So all have one user.
       initContainers:
         - name: install

@@ -59,6 +59,7 @@ pub(crate) struct Plan {
 
 /// The parts of the longest possible stop.
 pub(crate) struct StopBound {
+    /// Twice over with a gateway, for messages that wait in a listener's client.
     pub grace: Duration,
     /// Cutting off what overran, settling with the brokers, and the last alert.
     pub settle: Duration,
@@ -163,7 +164,7 @@ impl Plan {
             resource.stop_timeout().0 + KILL_WAIT + SETTLE_WAIT * u32::from(resource.gateway.is_some())
         });
         StopBound {
-            grace: self.file.grace.0,
+            grace: self.file.grace.0 * if self.file.has_gateway() { 2 } else { 1 },
             settle: KILL_WAIT
                 + SETTLE_WAIT * u32::from(self.file.uses_brokers() || self.file.nacos.is_some())
                 + ALERT_WAIT * u32::from(!self.file.alerts.is_empty())

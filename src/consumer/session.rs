@@ -241,6 +241,8 @@ impl Part {
         let Shared { lifecycle, driver, .. } = &*self.shared;
         match lifecycle.read(|machine| (machine.is_forced(), machine.is_stopping())) {
             (true, _) => Duration::ZERO,
+            // Those get their own grace period. The next step after they have started brings the end forward.
+            (_, true) if self.setups.borrow().handler.may_have_queued() => 2 * lifecycle.grace(),
             (_, true) => lifecycle.grace(),
             _ => driver.read(|dispatcher| dispatcher.config().timeout.0) + KILL_WAIT,
         }

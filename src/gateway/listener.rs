@@ -308,6 +308,11 @@ impl Handler for Listener {
         false
     }
 
+    #[cfg(feature = "grpc")]
+    fn may_have_queued(&self) -> bool {
+        lock(&self.gateway.state).grpc.may_have_queued(&self.group)
+    }
+
     fn capacity(&self) -> Result<Capacity> {
         let state = &*lock(&self.gateway.state);
         #[cfg(feature = "grpc")]

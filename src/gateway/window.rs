@@ -117,6 +117,12 @@ impl Window {
         self.places == 1
     }
 
+    /// Whether some of so many messages may be waiting in the client, and have yet to start.
+    pub fn may_queue(&self, messages: usize) -> bool {
+        let has_been_measured = self.is_on_trial || self.rests > 0;
+        messages > if has_been_measured { self.places } else { 1 }
+    }
+
     /// While the size is new, until when it is worth waiting for the window to be empty.
     pub fn changes_by(&self) -> Option<Instant> {
         Some(self.changed_at? + 2 * self.latency + SHORTEST_TRIAL)

@@ -119,6 +119,11 @@ pub(crate) trait Handler: Send + Sync {
         true
     }
 
+    /// Whether it may hold messages that start only when others have ended, and cannot be taken back.
+    fn may_have_queued(&self) -> bool {
+        false
+    }
+
     /// Of a program that consumes by itself. It then gets no job.
     fn tap(&self) -> Option<Arc<dyn Tap>> {
         None

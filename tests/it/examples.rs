@@ -239,5 +239,5 @@ fn the_manifests_and_the_drop_in_allow_for_the_longest_stop() {
             "{file}"
         );
     }
-    check("90").exits(1, "over the budget");
+    check("110").exits(1, "over the budget");
 }

@@ -92,6 +92,11 @@ impl Handler for QueueTap {
         false
     }
 
+    fn may_have_queued(&self) -> bool {
+        let state = &*lock(&self.proxy.state);
+        self.consumers(state).any(|(_, one)| one.window.may_queue(one.running + one.held.len()))
+    }
+
     fn warning(&self) -> Option<String> {
         let state = &*lock(&self.proxy.state);
         let is_starved = |consumer: &Consumer| {

@@ -191,6 +191,12 @@ impl Grpc {
         Some(Credit { places: if client.is_pulling(now) { client.places().max(1) } else { 0 }, foreign: 0 })
     }
 
+    pub fn may_have_queued(&self, group: &str) -> bool {
+        self.clients
+            .values()
+            .any(|client| client.group == group && client.window.may_queue(client.jobs.len()))
+    }
+
     /// When each job that is out began, and its message.
     pub fn running<'a>(&'a self, group: &'a str) -> impl Iterator<Item = (Instant, &'a Message)> {
         let jobs = self

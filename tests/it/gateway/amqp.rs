@@ -30,6 +30,11 @@ fn amqplib_rolls_without_a_repeat() {
     rolls(Kind::RabbitMq, Client::Amqplib, 200, 1);
 }
 
+#[test]
+fn a_message_that_waits_in_the_client_has_its_own_grace_period() {
+    stop_during_a_trial(&site_on(Kind::RabbitMq, "classic"), Client::Pika, 1);
+}
+
 fn a_single_active_consumer_never_overlaps(kind: Kind) {
     for (queue_type, options) in [("quorum", "single"), ("classic", ""), ("classic", "single")] {
         let mut site = Site::at_rabbit(&Place::new(kind), queue_type);

@@ -37,6 +37,11 @@ fn node_rolls_without_a_repeat() {
 }
 
 #[test]
+fn a_message_that_waits_in_the_client_has_its_own_grace_period() {
+    stop_during_a_trial(&Site::on(&Cluster::shared(Version::V5), 1), Client::GrpcPython, 20);
+}
+
+#[test]
 fn a_failure_is_retried_as_its_group_says_and_then_dead_and_a_send_needs_the_proxy() {
     for (version, client) in [(Version::V5, Client::GrpcJava), (Version::V4, Client::GrpcNode)] {
         let cluster = Cluster::shared(version);

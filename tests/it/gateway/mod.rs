@@ -34,6 +34,18 @@ pub(crate) fn times_begun(site: &Site, name: &str) -> usize {
     site.ledger().begins.iter().filter(|(body, _)| body == name).count()
 }
 
+/// Stops while the client has more messages than threads. Each handler takes more than half of `grace`.
+fn stop_during_a_trial(site: &Site, client: Client, threads: usize) {
+    let resource = App::new(site, client, "").env("WORK_MS", "6000").resource("gateway: main");
+    site.configure(&format!("grace: 8s\n{resource}"), Site::LISTENER);
+    let mut instance = site.start_listening();
+    site.send_numbers(0..10 * threads);
+    until("the trial", || site.status()["consumers"][0]["running"].as_u64().unwrap() > threads as u64);
+    instance.stop();
+    let ledger = site.ledger();
+    assert_eq!(ledger.begins.len(), ledger.ends.len());
+}
+
 /// Sends these bytes, and waits until the gateway has closed the connection.
 fn send_garbage(gateway: &str, bytes: &[u8]) {
     use std::io::Write;
