@@ -123,6 +123,11 @@ impl Window {
         messages > if has_been_measured { self.places } else { 1 }
     }
 
+    /// How many messages a serial listener is sure to finish within this time, or 1.
+    pub fn messages_within(&self, time: Duration) -> usize {
+        time.as_nanos().checked_div(self.latency.as_nanos()).unwrap_or(0).max(1) as usize
+    }
+
     /// While the size is new, until when it is worth waiting for the window to be empty.
     pub fn changes_by(&self) -> Option<Instant> {
         Some(self.changed_at? + 2 * self.latency + SHORTEST_TRIAL)

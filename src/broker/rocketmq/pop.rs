@@ -8,7 +8,7 @@ mod lookout;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 use serde::Deserialize;
 use serde_json::Value;
@@ -19,7 +19,6 @@ use super::wire::{Command, Lane, NameServers, code, status};
 use super::{DEAD_PREFIX, RETRY_PREFIX};
 use crate::config::DELAY_LEVELS;
 use crate::sync::lock;
-use crate::text::epoch_millis;
 pub(crate) use lookout::Lookout;
 
 /// Before and with `enableRetryTopicV2`.
@@ -63,16 +62,27 @@ pub(crate) async fn policy(
     name_servers: &NameServers,
     lane: &Lane,
     group: &str,
-    topic: &str,
+    topics: &[String],
 ) -> Answer<Option<Policy>> {
-    let shares = name_servers.route(topic).await?.unwrap_or_default();
-    let to = shares.iter().find_map(Share::master);
-    let to = to.ok_or_else(|| {
-        Fault::refused(format_args!("topic {topic:.200} does not exist, or none of its brokers is up"))
-    })?;
-    let mut response = lane.ask(&to, Command::new(code::GROUP).with("group", group)).await?;
+    let mut answer = Err(Fault::refused(format_args!(
+        "topic {:.200} does not exist, or none of its brokers is up",
+        topics.join(", ")
+    )));
+    for topic in topics {
+        for to in name_servers.route(topic).await?.unwrap_or_default().iter().filter_map(Share::master) {
+            answer = policy_on(&to, lane, group).await;
+            if answer.is_ok() {
+                return answer;
+            }
+        }
+    }
+    answer
+}
+
+async fn policy_on(to: &Master, lane: &Lane, group: &str) -> Answer<Option<Policy>> {
+    let mut response = lane.ask(to, Command::new(code::GROUP).with("group", group)).await?;
     if response.code() == status::NOT_SUPPORTED && !response.is_from_version_5() {
-        response = lane.ask(&to, Command::new(code::ALL_GROUPS)).await?;
+        response = lane.ask(to, Command::new(code::ALL_GROUPS)).await?;
     }
     if response.is_forbidden() || response.code() == status::NOT_SUPPORTED {
         return Ok(None);
@@ -130,9 +140,10 @@ impl Group {
         let Some(seconds) = DELAY_LEVELS.get((level - 1) as usize).filter(|_| stands_for_pop) else {
             return Ok(false);
         };
-        // The broker also acks the checkpoint that this names. There is none, and it ignores that.
-        let (offset, popped_at) = (entry.offset, epoch_millis(SystemTime::now()) - 1);
-        let handle = format!("{offset} {popped_at} 1 {REVIVE_QUEUE} 0 {} {} {offset}", to.name, queue.number);
+        // The broker also acks the checkpoint that this names. A time of our clock could name the new one, and so cancel
+        // the retry. This one is in 1970.
+        let offset = entry.offset;
+        let handle = format!("{offset} 1 1 {REVIVE_QUEUE} 0 {} {} {offset}", to.name, queue.number);
         let command = self
             .command(code::CHANGE_INVISIBLE)
             .about(queue)

@@ -11,23 +11,25 @@ use hyper::http::request::Parts;
 use prost::Message;
 
 use super::messages::{
-    AckRequest, AckResponse, Address, Assignment, AssignmentRequest, AssignmentResponse, Broker, Endpoints,
-    FailureRequest, Queue, ReceiveRequest, ReceiveResponse, Resource, Response, RouteRequest, RouteResponse,
-    Status, code,
+    AckEntry, AckRequest, AckResponse, Address, Assignment, AssignmentRequest, AssignmentResponse, Broker,
+    Endpoints, FailureRequest, Queue, ReceiveRequest, ReceiveResponse, Resource, Response, RouteRequest,
+    RouteResponse, SERVICE, Status, TELEMETRY, TERMINATION, code,
 };
 use super::server::Connection;
 use super::wire::{self, Reader, Writer};
-use super::{POLL, convert, proxy};
+use super::{Caller, HANDLE_PREFIX, POLL, convert, proxy};
 use crate::error::{Error, Result};
 use crate::gateway::Gateway;
 use crate::gateway::clients::ClientId;
 use crate::message::Outcome;
 use crate::sync::lock;
 
-const SERVICE: &str = "/apache.rocketmq.v2.MessagingService/";
 const READ_AND_WRITE: i32 = 4;
 const IPV4: i32 = 1;
 const PASSING_ON: &str = "passing a gRPC call on";
+pub(super) const REFUSING: &str = "the gateway refused a gRPC call";
+const NO_SETTINGS: &str = "a client has not told mqrun its settings; Python's and Go's take minutes for that after a \
+                           restart of mqrun, unless the program restarts too";
 
 pub(super) struct Call {
     pub connection: Arc<Connection>,
@@ -35,14 +37,6 @@ pub(super) struct Call {
     pub head: Parts,
     pub request: Reader,
     pub respond: SendResponse<Bytes>,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Caller {
-    Supervised,
-    Other,
-    /// It has not told its settings.
-    Unknown,
 }
 
 impl Call {
@@ -66,38 +60,33 @@ impl Call {
         &self.connection.gateway
     }
 
-    fn caller(&self) -> Caller {
-        let grpc = &lock(&self.gateway().state).grpc;
-        match grpc.others.contains_key(&self.client) {
-            true => Caller::Other,
-            false if grpc.clients.contains_key(&self.client) => Caller::Supervised,
-            false => Caller::Unknown,
-        }
+    fn method(&self) -> &str {
+        self.head.uri.path().strip_prefix(SERVICE).unwrap_or_default()
     }
 
     pub async fn answer(mut self) {
-        let method = self.head.uri.path().strip_prefix(SERVICE).unwrap_or_default().to_owned();
         let gateway = self.gateway().clone();
-        let answered = match (method.as_str(), self.caller()) {
-            ("Telemetry", _) => Box::pin(self.keep_session()).await,
+        let caller = lock(&gateway.state).grpc.caller(&self.client, Instant::now());
+        let refuse = |error| gateway.problems.report(REFUSING, error);
+        let answered = match (self.method(), caller) {
+            (TELEMETRY, _) => Box::pin(self.keep_session()).await,
             ("QueryRoute", caller) => Box::pin(self.route(caller)).await,
             // To pass these on could let a push consumer go round mqrun.
             ("QueryAssignment" | "ReceiveMessage", Caller::Unknown) => {
-                self.refuse(code::SERVER_ERROR, "mqrun does not have this client's settings yet");
-                Ok(())
+                self.refuse(code::SERVER_ERROR, NO_SETTINGS);
+                Err(Error::failed(NO_SETTINGS))
             }
             ("QueryAssignment", caller) => Box::pin(self.assign(caller)).await,
             ("ReceiveMessage", Caller::Supervised) => self.receive().await,
-            (
-                "AckMessage" | "ChangeInvisibleDuration" | "ForwardMessageToDeadLetterQueue",
-                Caller::Supervised | Caller::Unknown,
-            ) => self.settle(&method).await,
-            ("NotifyClientTermination", Caller::Supervised) => {
+            ("AckMessage" | "ChangeInvisibleDuration" | "ForwardMessageToDeadLetterQueue", _) => {
+                return self.settle().await.unwrap_or_else(refuse);
+            }
+            (TERMINATION, Caller::Supervised) => {
                 gateway.act(|state, now| state.note_termination(&self.client, now));
                 self.reply(&Response { status: Status::ok() });
                 Ok(())
             }
-            ("Heartbeat" | "NotifyClientTermination", caller)
+            ("Heartbeat" | TERMINATION, caller)
                 if caller != Caller::Other || !self.connection.proxy.is_known() =>
             {
                 self.reply(&Response { status: Status::ok() });
@@ -105,9 +94,7 @@ impl Call {
             }
             _ => return Box::pin(self.pass_on(Bytes::new())).await,
         };
-        if let Err(error) = answered {
-            gateway.problems.report("the gateway refused a gRPC call", error);
-        }
+        answered.unwrap_or_else(refuse);
     }
 
     pub fn reply(&mut self, response: &impl Message) {
@@ -152,8 +139,8 @@ impl Call {
 
     /// None if the proxy has not answered, and the client has been told so.
     pub async fn ask_proxy<M: Message + Default>(&mut self, framed: Bytes) -> Option<M> {
-        let answer =
-            self.connection.proxy.ask(&self.head, framed).await.and_then(|answer| wire::decode(&answer));
+        let answer = self.connection.proxy.ask(&self.head, self.method(), framed).await;
+        let answer = answer.and_then(|answer| wire::decode(&answer));
         answer.map_err(|error| self.refuse_for_proxy(error)).ok()
     }
 
@@ -224,7 +211,8 @@ impl Call {
         let taken = loop {
             // The jobs that are starting now go together.
             tokio::task::yield_now().await;
-            let taken = lock(&gateway.state).grpc.take(&self.client, &topic, &request.attempt_id, most);
+            let taken =
+                gateway.act(|state, _| state.grpc.take(&self.client, &topic, &request.attempt_id, most));
             if !taken.is_empty() {
                 break taken;
             }
@@ -249,15 +237,28 @@ impl Call {
         // Without it, Python drops them all in silence.
         let delivered_at = SystemTime::UNIX_EPOCH.elapsed().ok().map(Into::into);
         wire::encode(&ReceiveResponse { message: None, delivered_at }, &mut bytes);
-        if let Some(mut writer) = Writer::begin(&mut self.respond) {
-            writer.send_encoded(bytes);
-            writer.end();
+        match Writer::begin(&mut self.respond) {
+            Some(mut writer) => _ = writer.send_encoded(bytes).and_then(|()| writer.end()),
+            None => gateway.act(|state, _| state.grpc.take_back(&self.client, &topic)),
         }
         Ok(())
     }
 
-    async fn settle(&mut self, method: &str) -> Result<()> {
+    /// The handle says whose message it is, whatever is known of the client now.
+    async fn settle(mut self) -> Result<()> {
         let Some(framed) = self.request.next().await? else { return Ok(()) };
+        let mut entries = match self.method() {
+            "AckMessage" => wire::decode::<AckRequest>(&framed)?.entries,
+            _ => vec![AckEntry {
+                handle: wire::decode::<FailureRequest>(&framed)?.handle,
+                ..AckEntry::default()
+            }],
+        };
+        let is_own = entries.iter().any(|entry| entry.handle.starts_with(HANDLE_PREFIX));
+        if !is_own && self.connection.proxy.is_known() {
+            Box::pin(self.pass_on(framed)).await;
+            return Ok(());
+        }
         let settle = |handle: &str, outcome| match self
             .gateway()
             .act(|state, now| state.grpc.settle(&self.client, handle, outcome, now))
@@ -265,18 +266,18 @@ impl Call {
             true => Status::ok(),
             false => Status::new(code::INVALID_RECEIPT_HANDLE, "it is settled already, or will run again"),
         };
-        if method != "AckMessage" {
-            let outcome = match method {
-                "ChangeInvisibleDuration" => {
-                    Outcome::retry("the listener failed it; its program's log says why")
-                }
-                _ => Outcome::dead("the listener failed it, and asked for no retry"),
-            };
-            let status = settle(&wire::decode::<FailureRequest>(&framed)?.handle, outcome);
+        let failure = match self.method() {
+            "AckMessage" => None,
+            "ChangeInvisibleDuration" => {
+                Some(Outcome::retry("the listener failed it; its program's log says why"))
+            }
+            _ => Some(Outcome::dead("the listener failed it, and asked for no retry")),
+        };
+        if let Some(outcome) = failure {
+            let status = settle(&entries[0].handle, outcome);
             self.reply(&Response { status });
             return Ok(());
         }
-        let AckRequest { mut entries } = wire::decode(&framed)?;
         for entry in &mut entries {
             entry.status = settle(&entry.handle, Outcome::Ack);
         }

@@ -1,13 +1,14 @@
 //! A stored message as RocketMQ's proxy gives it to a client.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use md5::{Digest as _, Md5};
 
 use super::messages::{DeadLetter, Delivered, Digest, Resource, SystemProperties, Time};
 use crate::broker::rocketmq::wire::{Stored, frames};
 use crate::message::Message;
+use crate::text::epoch_millis;
 
 const MD5: i32 = 2;
 const IDENTITY: i32 = 1;
@@ -16,14 +17,23 @@ const FIFO: i32 = 2;
 const DELAY: i32 = 3;
 const TRANSACTION: i32 = 4;
 /// The proxy keeps these from the user's properties too.
-const HIDDEN: [&str; 7] = [
+const HIDDEN: [&str; 16] = [
     "1ST_POP_TIME",
+    "ARRIVE_TIME",
+    "BUYER_ID",
+    "CORRELATION_ID",
     "DLQ_ORIGIN_MESSAGE_ID",
     "DLQ_ORIGIN_TOPIC",
+    "EXTEND_UNIQ_INFO",
+    "INNER_MULTI_QUEUE_OFFSET",
     "INSTANCE_ID",
     "MSG_TYPE",
     "POP_CK_OFFSET",
+    "PUSH_REPLY_TIME",
+    "REPLY_TO_CLIENT",
+    "TTL",
     "__BORNHOST",
+    "__CRC32#",
 ];
 
 fn time(millis: i64) -> Time {
@@ -34,10 +44,13 @@ pub(super) fn delivered(message: &Message, topic: &Resource, handle: String) -> 
     let stored = message.content.stored.as_deref().and_then(|frame| Stored::read(frame).ok());
     let all: BTreeMap<&str, &str> = stored.iter().flat_map(Stored::properties).collect();
     let property = |name: &str| all.get(name).map(|value| value.to_string());
-    let due_at = all.get("TIMER_DELIVER_MS").and_then(|millis| millis.parse().ok()).map(time);
+    let number = |name: &str| all.get(name)?.parse::<i64>().ok();
+    // The proxy counts a delay from now, too.
+    let delayed = |seconds: i64| epoch_millis(SystemTime::now()).saturating_add(seconds.saturating_mul(1000));
+    let due_at = number("TIMER_DELAY_SEC").map(delayed).or(number("TIMER_DELIVER_MS")).map(time);
     let kind = if all.get("TRAN_MSG") == Some(&"true") {
         TRANSACTION
-    } else if due_at.is_some() || all.contains_key("DELAY") || all.contains_key("TIMER_DELAY_SEC") {
+    } else if due_at.is_some() || all.contains_key("DELAY") {
         DELAY
     } else if all.contains_key("__SHARDINGKEY") {
         FIFO

@@ -15,6 +15,9 @@ pub(super) mod code {
     pub const UNSUPPORTED: i32 = 50_500;
 }
 
+pub(super) const SERVICE: &str = "/apache.rocketmq.v2.MessagingService/";
+pub(super) const TELEMETRY: &str = "Telemetry";
+pub(super) const TERMINATION: &str = "NotifyClientTermination";
 pub(super) const PUSH_CONSUMER: i32 = 2;
 pub(super) const SQL_FILTER: i32 = 2;
 
@@ -350,6 +353,12 @@ pub(super) struct AckResponse {
     pub status: Option<Status>,
     #[prost(message, repeated, tag = "2")]
     pub entries: Vec<AckEntry>,
+}
+
+#[derive(Message)]
+pub(super) struct TerminationRequest {
+    #[prost(message, optional, tag = "1")]
+    pub group: Option<Resource>,
 }
 
 /// For `ChangeInvisibleDuration` and `ForwardMessageToDeadLetterQueue`.

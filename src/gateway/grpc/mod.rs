@@ -43,6 +43,15 @@ const SILENT_AFTER: Duration = Duration::from_secs(4);
 const UNSUBSCRIBED_AFTER: Duration = Duration::from_secs(10);
 /// How long a client that has gone keeps its messages, since its listener may be running them.
 const RECONNECT_WAIT: Duration = Duration::from_secs(40);
+/// As long as the real proxy waits for a silent client. Node.js answers nothing while a handler blocks.
+const GONE_AFTER: Duration = Duration::from_secs(120);
+/// Of a client that passes through, and has a heartbeat every 10 s.
+const FORGOTTEN_AFTER: Duration = Duration::from_secs(3600);
+/// One answer has no more work than this, since Node.js acks none of it before each blocking handler has run.
+const ANSWER_WORK: Duration = Duration::from_secs(1);
+/// A client that asks again this often cannot read the answer.
+const MOST_REPLAYS: usize = 2;
+const HANDLE_PREFIX: &str = "mqrun-";
 /// After a longer gap between two sweeps, it is mqrun that has stood still.
 const LONGEST_GAP: Duration = Duration::from_secs(3);
 /// Above those of the other protocol.
@@ -52,8 +61,8 @@ pub(super) struct Grpc {
     pub effects: Effects,
     /// The supervised ones.
     clients: BTreeMap<ClientId, Client>,
-    /// The others, each with how many telemetry streams it has open.
-    others: BTreeMap<ClientId, usize>,
+    /// The others, each with the time of its last call. That goes on while its telemetry stream is down.
+    others: BTreeMap<ClientId, Instant>,
     /// By group, once it has been looked at: which of its members consume by POP.
     pop_members: BTreeMap<String, Option<String>>,
     is_watching: bool,
@@ -69,6 +78,14 @@ pub(super) struct Effects {
     pub must_end_program: bool,
     pub has_news: bool,
     pub has_room: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Caller {
+    Supervised,
+    Other,
+    /// It has not told its settings.
+    Unknown,
 }
 
 struct Client {
@@ -88,17 +105,25 @@ struct Topic {
     waiting: VecDeque<JobId>,
     arrivals: Arc<Notify>,
     polled_at: Option<Instant>,
-    /// A client that did not get an answer asks again with the same attempt id.
-    last_answer: (String, Vec<JobId>),
+    last_answer: Answer,
+}
+
+/// A client that did not get it asks again with the same attempt id.
+#[derive(Default)]
+struct Answer {
+    attempt: String,
+    jobs: Vec<JobId>,
+    replays: usize,
 }
 
 struct Delivery {
     message: Message,
     topic: String,
     keeps_order: bool,
-    patience: Duration,
     sample: Sample,
     is_taken: bool,
+    /// When a connection ended on which it may have been on its way.
+    doubted_at: Option<Instant>,
 }
 
 impl Client {
@@ -118,10 +143,17 @@ impl Client {
         }
     }
 
+    fn asks_for(&self, topic: &str, now: Instant) -> bool {
+        let polled_at = self.topics.get(topic).and_then(|topic| topic.polled_at);
+        polled_at.is_some_and(|at| now < at + SILENT_AFTER)
+    }
+
     fn is_pulling(&self, now: Instant) -> bool {
-        let has_asked = |topic: &Topic| topic.polled_at.is_some_and(|at| now < at + SILENT_AFTER);
-        // One whose cache is full does not ask.
-        !self.is_frozen && (self.topics.values().any(has_asked) || self.jobs.values().any(|job| job.is_taken))
+        // One whose cache is full, or whose handler blocks, does not ask.
+        let is_busy = || {
+            self.settled_at.is_some_and(|at| now < at + POLL) || self.jobs.values().any(|job| job.is_taken)
+        };
+        !self.is_frozen && (self.topics.keys().any(|topic| self.asks_for(topic, now)) || is_busy())
     }
 
     /// A new size of its window waits until it has nothing.
@@ -150,7 +182,9 @@ impl Client {
     fn sweep(&mut self, registration: Option<&Registration>, now: Instant, effects: &mut Effects) {
         self.end_jobs(|job| !job.is_taken && job.sample.began + POLL <= now, "", effects);
         if registration.is_some_and(Registration::is_connected) {
-            let is_frozen = |job: &Delivery| self.heard_at.max(job.sample.began) + job.patience <= now;
+            let is_missing = |job: &Delivery| job.doubted_at.is_some_and(|at| at + RECONNECT_WAIT <= now);
+            self.end_jobs(is_missing, "the listener's client lost its connection", effects);
+            let is_frozen = |job: &Delivery| self.heard_at.max(job.sample.began) + GONE_AFTER <= now;
             if self.jobs.values().any(is_frozen) {
                 effects.has_news |= !std::mem::replace(&mut self.is_frozen, true);
                 effects.must_end_program |= self.jobs.values().any(|job| job.keeps_order);
@@ -174,9 +208,20 @@ impl Grpc {
             others: BTreeMap::new(),
             pop_members: BTreeMap::new(),
             is_watching: false,
-            nonce: format!("mqrun-{}-", uuid::Uuid::new_v4().simple()),
+            nonce: format!("{HANDLE_PREFIX}{}-", uuid::Uuid::new_v4().simple()),
             last_job: FIRST_JOB,
             swept_at: None,
+        }
+    }
+
+    fn caller(&mut self, id: &str, now: Instant) -> Caller {
+        match self.others.get_mut(id) {
+            Some(called_at) => {
+                *called_at = now;
+                Caller::Other
+            }
+            None if self.clients.contains_key(id) => Caller::Supervised,
+            None => Caller::Unknown,
         }
     }
 
@@ -219,7 +264,8 @@ impl Grpc {
         let has_room = |(id, registration): &(&ClientId, &Registration)| {
             self.clients.get(*id).is_some_and(|client| {
                 client.jobs.len() < client.places()
-                    && client.is_pulling(now)
+                    && !client.is_frozen
+                    && client.asks_for(job.topic, now)
                     && may_take(registration, client.jobs.len())
             })
         };
@@ -237,9 +283,9 @@ impl Grpc {
             message: message.clone(),
             topic: job.topic.into(),
             keeps_order: job.keeps_order,
-            patience: job.patience,
             sample: Sample { began: now, depth, was_waiting, overtaken: 0 },
             is_taken: false,
+            doubted_at: None,
         };
         client.jobs.insert(self.last_job, delivery);
         Some(self.last_job)
@@ -254,20 +300,47 @@ impl Grpc {
 
     /// Gives up to `most` messages, each with its receipt handle.
     fn take(&mut self, id: &str, topic: &str, attempt: &str, most: usize) -> Vec<(String, Message)> {
-        let Some(Client { topics, jobs, .. }) = self.clients.get_mut(id) else { return Vec::new() };
-        let Some(topic) = topics.get_mut(topic) else { return Vec::new() };
-        let (last_attempt, answer) = &mut topic.last_answer;
-        answer.retain(|job| !attempt.is_empty() && last_attempt == attempt && jobs.contains_key(job));
-        if answer.is_empty() {
-            answer.extend(topic.waiting.drain(..most.min(topic.waiting.len())));
-            attempt.clone_into(last_attempt);
+        let Some(client) = self.clients.get_mut(id) else { return Vec::new() };
+        let Some(Topic { last_answer: answer, waiting, .. }) = client.topics.get_mut(topic) else {
+            return Vec::new();
+        };
+        answer
+            .jobs
+            .retain(|job| !attempt.is_empty() && answer.attempt == attempt && client.jobs.contains_key(job));
+        answer.replays += 1;
+        if answer.jobs.is_empty() {
+            let count = most.min(client.window.messages_within(ANSWER_WORK)).min(waiting.len());
+            *answer = Answer { attempt: attempt.into(), jobs: waiting.drain(..count).collect(), replays: 0 };
+        } else if answer.replays > MOST_REPLAYS {
+            for job in answer.jobs.drain(..) {
+                client.jobs.remove(&job);
+                self.effects
+                    .endings
+                    .push((job, Ending::Lost("the listener's client cannot read it; it may be too large")));
+            }
         }
         let hand_over = |id: &JobId| {
-            let job = jobs.get_mut(id)?;
+            let job = client.jobs.get_mut(id)?;
             job.is_taken = true;
+            job.doubted_at = None;
             Some((format!("{}{id}", self.nonce), job.message.clone()))
         };
-        answer.iter().filter_map(hand_over).collect()
+        answer.jobs.iter().filter_map(hand_over).collect()
+    }
+
+    /// The last answer could not be sent.
+    fn take_back(&mut self, id: &str, topic: &str) {
+        let Some(client) = self.clients.get_mut(id) else { return };
+        for job in client.topics.get_mut(topic).into_iter().flat_map(|topic| topic.last_answer.jobs.drain(..))
+        {
+            self.effects.endings.extend(client.jobs.remove(&job).map(|_| (job, Ending::Missed)));
+        }
+    }
+
+    fn doubt_answers(&mut self, id: &str, now: Instant) {
+        for job in self.clients.get_mut(id).into_iter().flat_map(|client| client.jobs.values_mut()) {
+            job.doubted_at = job.doubted_at.or(job.is_taken.then_some(now));
+        }
     }
 
     /// False unless this client has a message with this handle.
@@ -296,6 +369,7 @@ impl Grpc {
     }
 
     pub fn end_program(&mut self) {
+        self.others.clear();
         for client in std::mem::take(&mut self.clients).values_mut() {
             client.end_jobs(|_| true, "the listener's program ended", &mut self.effects);
         }
@@ -327,6 +401,7 @@ impl Grpc {
         }
         self.clients
             .retain(|id, client| !client.jobs.is_empty() || program.clients.get(id, &client.group).is_some());
+        self.others.retain(|_, called_at| now < *called_at + FORGOTTEN_AFTER);
         self.pop_members.retain(|group, _| program.is_admitted(group));
     }
 }

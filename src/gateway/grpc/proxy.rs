@@ -9,7 +9,11 @@ use h2::server::SendResponse;
 use h2::{RecvStream, SendStream};
 use hyper::http::request::Parts;
 use hyper::http::{Request, Response};
+use nix::sys::socket::setsockopt;
+use nix::sys::socket::sockopt::TcpUserTimeout;
 use tokio::net::TcpStream;
+
+use super::messages::{SERVICE, TELEMETRY};
 
 use super::wire::{self, Reader};
 use crate::broker::rocketmq::wire::tls::{self, Stream};
@@ -19,6 +23,8 @@ use crate::pace::within;
 
 const CONNECT_WAIT: Duration = Duration::from_secs(2);
 const ANSWER_WAIT: Duration = Duration::from_secs(10);
+/// For the proxy's machine to take a byte. Its server closes a connection that pings, but each client has a heartbeat.
+const SILENCE_MILLIS: u32 = 20_000;
 const WINDOW_BYTES: u32 = 4 << 20;
 pub(super) const IS_UNKNOWN: &str = "mqrun serves only push consumers by itself; for this client, give it the gRPC address of RocketMQ's proxy with --rocketmq-grpc";
 
@@ -41,6 +47,7 @@ impl Proxy {
 
     async fn connect_to(&self, address: &str) -> Result<SendRequest<Bytes>> {
         let stream = TcpStream::connect(address).await.context("connecting")?;
+        setsockopt(&stream, TcpUserTimeout, &SILENCE_MILLIS).context("cannot set it up")?;
         let stream: Box<dyn Stream> =
             tls::secure_http2(stream, address, self.broker.tls.as_ref(), self.client_has_tls).await?;
         let mut builder = h2::client::Builder::new();
@@ -69,20 +76,21 @@ impl Proxy {
         Err(Error::failed(if failures.is_empty() { IS_UNKNOWN.into() } else { failures.join("; ") }))
     }
 
-    async fn begin(&self, head: &Parts) -> Result<(ResponseFuture, SendStream<Bytes>)> {
+    async fn begin(&self, head: &Parts, path: &str) -> Result<(ResponseFuture, SendStream<Bytes>)> {
         let (address, mut sender) = self.sender().await?;
         let scheme = if self.client_has_tls || self.broker.tls.is_some() { "https" } else { "http" };
         let mut request =
-            Request::post(format!("{scheme}://{address}{}", head.uri.path())).body(()).context("its path")?;
+            Request::post(format!("{scheme}://{address}{path}")).body(()).context("its path")?;
         *request.headers_mut() = head.headers.clone();
         sender.send_request(request, false).context("the proxy")
     }
 
-    /// Gives the first message of the answer to this one.
-    pub async fn ask(&self, head: &Parts, message: Bytes) -> Result<Bytes> {
+    /// Gives the first message of the answer. The call has the signature of `head`, which covers only the date.
+    pub async fn ask(&self, head: &Parts, method: &str, message: Bytes) -> Result<Bytes> {
         let ask = async {
-            let (response, mut request) = self.begin(head).await?;
-            request.send_data(message, true).context("the proxy")?;
+            let (response, mut request) = self.begin(head, &format!("{SERVICE}{method}")).await?;
+            // The proxy ends a telemetry stream as soon as the client has, and does not answer first.
+            request.send_data(message, method != TELEMETRY).context("the proxy")?;
             let (head, body) = response.await.context("the proxy")?.into_parts();
             let why =
                 head.headers.get("grpc-message").and_then(|why| why.to_str().ok()).unwrap_or("no answer");
@@ -99,7 +107,7 @@ impl Proxy {
         rest: RecvStream,
         respond: &mut SendResponse<Bytes>,
     ) -> Result<()> {
-        let (response, mut request) = self.begin(head).await?;
+        let (response, mut request) = self.begin(head, head.uri.path()).await?;
         let up = async {
             if !read.is_empty() {
                 request.send_data(read, false)?;
@@ -108,7 +116,11 @@ impl Proxy {
             std::future::pending().await
         };
         let down = async {
-            let (head, body) = response.await?.into_parts();
+            let (head, body) = tokio::select! {
+                response = response => response?.into_parts(),
+                // A receive that the client has given up must not take messages.
+                reason = std::future::poll_fn(|context| respond.poll_reset(context)) => return Err(reason?.into()),
+            };
             let has_ended = body.is_end_stream();
             let to_client = respond.send_response(Response::from_parts(head, ()), has_ended)?;
             if has_ended { Ok(()) } else { wire::pump(body, to_client).await }

@@ -50,7 +50,7 @@ pub(in crate::gateway) async fn is_meant(stream: &TcpStream, peer: Peer) -> bool
     matches!(byte, Some(TLS_HANDSHAKE | PREFACE))
 }
 
-/// No client checks the certificate.
+/// The clients that use TLS by default check no certificate.
 fn tls_config() -> Result<Arc<ServerConfig>> {
     let made = rcgen::generate_simple_self_signed(["localhost".into()]).context("making a certificate")?;
     let key = PrivateKeyDer::Pkcs8(made.signing_key.serialize_der().into());

@@ -4,23 +4,25 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use bytes::Bytes;
+use bytes::{Bytes, BytesMut};
 use tokio::sync::Notify;
 use tracing::Instrument;
 
-use super::calls::Call;
+use super::calls::{Call, REFUSING};
 use super::messages::{
     CustomBackoff, ExponentialBackoff, Filter, PUSH_CONSUMER, Publishing, ReceiveRequest, RetryPolicy,
-    SQL_FILTER, Settings, Status, Telemetry, code,
+    SQL_FILTER, Settings, Status, TERMINATION, Telemetry, TerminationRequest, code,
 };
-use super::wire::Writer;
+use super::wire::{self, Writer};
 use super::{Client, MOST_THREADS};
 use crate::broker::rocketmq::pop::{self, Policy};
 use crate::broker::rocketmq::wire::heartbeat::{self, Selector};
 use crate::config::StartFrom;
 use crate::error::{Error, Result};
 use crate::gateway::State;
-use crate::gateway::clients::{ClientId, ConnectionId, Make, Role, Subscription, next_connection};
+use crate::gateway::clients::{
+    ClientId, ConnectionId, Make, Registration, Role, Subscription, next_connection,
+};
 use crate::sync::lock;
 
 const MAX_TOPICS: usize = 1024;
@@ -74,25 +76,21 @@ impl Call {
         let ended = if is_supervised {
             self.supervise(framed, settings, &group).await
         } else {
-            *lock(&gateway.state).grpc.others.entry(client.clone()).or_default() += 1;
-            let ended = match self.connection.proxy.is_known() {
+            lock(&gateway.state).grpc.others.insert(client.clone(), Instant::now());
+            match self.connection.proxy.is_known() {
                 true => {
                     self.pass_on(framed).await;
                     Ok(())
                 }
                 false => self.answer_settings(settings, || true).await,
-            };
-            lock(&gateway.state).grpc.others.retain(|id, streams| {
-                *streams -= usize::from(*id == client);
-                *streams > 0
-            });
-            ended
+            }
         };
         gateway.act(|state, now| {
             state.program.clients.disconnect(stream, now);
             if !is_supervised {
                 state.program.clients.unregister(&client, &group, now);
             }
+            state.grpc.doubt_answers(&client, now);
             state.grpc.effects.has_news = true;
         });
         ended
@@ -100,15 +98,15 @@ impl Call {
 
     async fn supervise(&mut self, framed: Bytes, settings: Settings, group: &str) -> Result<()> {
         let (gateway, client) = (self.gateway().clone(), self.client.clone());
-        let topic = gateway.act(|state, _| {
-            state.program.clients.get(&client, group)?.subscription.topics.keys().next().cloned()
+        let topics = gateway.act(|state, _| {
+            let own = state.program.clients.get(&client, group);
+            own.iter().flat_map(|one| one.subscription.topics.keys().cloned()).collect::<Vec<_>>()
         });
-        let asked =
-            pop::policy(&gateway.name_servers, &gateway.brokers, group, &topic.unwrap_or_default()).await;
-        let policy = match asked {
+        let policy = match pop::policy(&gateway.name_servers, &gateway.brokers, group, &topics).await {
             Ok(Some(policy)) => Ok(policy),
             Ok(None) if self.connection.proxy.is_known() => {
                 let Some(told) = self.ask_proxy::<Telemetry>(framed).await else { return Ok(()) };
+                self.leave_proxy(&settings).await;
                 let refusal = told.status.map(|status| status.message).unwrap_or_default();
                 told.settings
                     .and_then(policy_of)
@@ -123,14 +121,33 @@ impl Call {
         if gateway.act(|state, now| state.adopt(&client, group, policy, now)) {
             crate::tasks::spawn(gateway.clone().watch_for_pop().in_current_span());
         }
-        // One that can no longer be supervised opens a new stream, and then passes through. A FIFO one would keep no order.
+        // One that can no longer be supervised opens a new stream, and then passes through.
         let stays = || {
-            gateway.act(|state, now| {
+            let passes = gateway.act(|state, now| {
                 state.grpc.hear(&client, now);
-                is_fifo || !state.program.passes(group)
-            })
+                state.program.passes(group)
+            });
+            if passes && is_fifo {
+                let why = "it would keep no order if it passed through now, so it gets nothing until its program restarts";
+                gateway
+                    .problems
+                    .report(REFUSING, format_args!("the FIFO client of group {group:.200}: {why}"));
+            }
+            is_fifo || !passes
         };
         self.answer_settings(settings, stays).await
+    }
+
+    /// The proxy has made the client a member, and other instances would take it for one that consumes by POP.
+    async fn leave_proxy(&self, settings: &Settings) {
+        let mut request = BytesMut::new();
+        let group = settings.subscription.as_ref().map(|subscription| subscription.group.clone());
+        wire::encode(&TerminationRequest { group }, &mut request);
+        if let Err(error) = self.connection.proxy.ask(&self.head, TERMINATION, request.freeze()).await {
+            tracing::warn!(
+                "other instances may wait for two minutes, as the proxy still lists this client: {error}"
+            );
+        }
     }
 
     /// Ends with the stream, or when `stays` says no. That is asked whenever the client's process has shown that it lives.
@@ -176,7 +193,9 @@ impl State {
         program.clients.connect(stream);
         program.clients.register(id, &group, subscription, now);
         program.clients.attach(stream, id, &group);
-        let is_supervised = is_push && program.expects(&group, now);
+        // A client keeps the way to consume that it was first told, and a FIFO one was told that it is not.
+        let must_stay = program.clients.get(id, &group).is_some_and(Registration::is_orderly);
+        let is_supervised = is_push && (program.expects(&group, now) || must_stay);
         self.remoting.review(program, now);
         (group, is_supervised)
     }
@@ -194,6 +213,7 @@ impl State {
             });
         }
         let concurrency = self.program.concurrency(group);
+        self.grpc.others.remove(id);
         self.grpc.clients.entry(id.clone()).or_insert_with(|| Client::new(group, concurrency, now));
         self.remoting.review(&mut self.program, now);
         !std::mem::replace(&mut self.grpc.is_watching, true)

@@ -28,7 +28,7 @@ impl Gateway {
                     Err(fault) => looked = looked.and(Err(fault)),
                 }
             }
-            match looked {
+            match lookout.fault().cloned().map_or(looked, Err) {
                 Ok(()) => self.problems.clear(SUBJECT),
                 Err(fault) => self.problems.report(SUBJECT, fault.text),
             }

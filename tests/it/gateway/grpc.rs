@@ -4,15 +4,9 @@ use serde_json::json;
 
 use super::*;
 
-fn set_group(cluster: &Cluster, group: &str, mut settings: serde_json::Value) {
+pub(super) fn set_group(cluster: &Cluster, group: &str, mut settings: serde_json::Value) {
     settings["groupName"] = group.into();
     cluster.brokers[0].ask(200, json!({}), settings.to_string().as_bytes());
-}
-
-fn held_by(site: &Site, folder: &str) -> serde_json::Value {
-    let status: serde_json::Value =
-        serde_json::from_str(&site.mqrun_in(folder, &["status", "--json"]).ok()).unwrap();
-    status["consumers"][0]["held_by"].clone()
 }
 
 fn rolls(version: Version, client: Client) {
@@ -114,82 +108,30 @@ fn order_by_dedup_a_rate_and_a_pause_apply() {
 }
 
 #[test]
-fn a_program_moves_from_pop_and_back_with_its_retries() {
-    let cluster = Cluster::shared(Version::V5);
-    let proxy = Server::new(Version::V5, "proxy", &[&cluster.name_server]).started();
-    let site = Site::on(&cluster, 2);
-    let waits = json!({"type": "CUSTOMIZED", "customizedRetryPolicy": {"next": [10_000, 10_000, 10_000]}});
-    set_group(&cluster, &site.topic, json!({"groupRetryPolicy": waits}));
-    let app = App::new(&site, Client::GrpcPython, "");
-    site.send_numbers(0..20);
-    let mut old = app.start(&site, &proxy.grpc_address());
-    site.done(20);
-
-    let mut new = app.deploy(&site, "pod", &cluster.name_server, &[]);
-    assert_eq!(held_by(&site, "pod"), json!(["pop"]));
-    site.send_numbers(20..40);
-    site.done(40);
-    site.send("fail:1", &[]);
-    until("its failure", || times_begun(&site, "fail:1") == 1);
-    old.end(SIGTERM);
-    // A pop that the broker still holds for it can take a message, which is then invisible for a minute.
-    let done = |count| {
-        within(std::time::Duration::from_secs(180), "the retries", || site.ledger().counts.len() >= count)
-    };
-    done(41);
-    site.send_numbers(40..60);
-    done(61);
-
-    site.send("fail:01", &[]);
-    until("its failure", || times_begun(&site, "fail:01") == 1);
-    let mut old = app.start(&site, &proxy.grpc_address());
-    new.logs_times("consumes by POP", 2).logs("committed its work and left the group");
-    site.send_numbers(60..80);
-    new.stop();
-    done(82);
-    old.end(SIGTERM);
-    assert_eq!(
-        site.ledger().tally(82),
-        Tally { missing: 0, twice: 0, cut_off: 2 },
-        "only the two failures are not ended"
-    );
+fn handlers_that_block_nodes_event_loop_are_neither_frozen_nor_cut_off() {
+    let site = Site::on(&Cluster::shared(Version::V5), 1);
+    let resource = App::new(&site, Client::GrpcNode, "").resource("gateway: main");
+    site.configure(&format!("grace: 4s\nsession_timeout: 5s\n{resource}"), Site::LISTENER);
+    site.send("block:6000", &[]);
+    let mut instance = site.start_listening();
+    until("the commit", || committed(&site) == 1);
+    site.send(&(0..20).map(|number| format!("block:{} ", 1000 + number)).collect::<String>(), &[]);
+    site.begun(3);
+    instance.stop();
+    site.assert_exactly_once(committed(&site) as usize);
 }
 
 #[test]
-fn a_pop_member_that_no_proxy_names_shows_by_its_id_or_by_the_offsets() {
-    let cluster = Cluster::shared(Version::V4);
-    let (site, broker) = (Site::on(&cluster, 1), &cluster.brokers[0]);
-    let consumer = json!({"groupName": site.topic, "consumeType": "CONSUME_PASSIVELY", "messageModel": "CLUSTERING",
-        "consumeFromWhere": "CONSUME_FROM_LAST_OFFSET", "subscriptionDataSet": []});
-    let member = std::net::TcpStream::connect(&broker.0).unwrap();
-    let heartbeat = json!({"clientID": "shop-7@41@0@1x2y", "consumerDataSet": [consumer]});
-    ask_on(&member, 34, json!({}), heartbeat.to_string().as_bytes());
-    let mut instance = App::new(&site, Client::GrpcNode, "").deploy(&site, "pod", &cluster.name_server, &[]);
-    assert_eq!(held_by(&site, "pod"), json!(["pop"]));
-    drop(member);
-    site.send("a", &[]);
-    site.done(1);
-
-    let mut offset = 1000;
-    let mut pop = || {
-        offset += 1;
-        broker.ask(
-            15,
-            json!({"consumerGroup": site.topic, "topic": site.topic, "queueId": 0, "commitOffset": offset}),
-            b"",
-        );
-    };
-    until("the first sign", || {
-        pop();
-        site.send("b", &[]);
-        instance.log().contains("has moved the group's offsets")
-    });
-    until("the hold to last", || {
-        pop();
-        sleep_ms(500);
-        site.mqrun_in("pod", &["status", "--all"]).ok().contains("POP moves its offsets")
-    });
+fn a_message_that_the_client_cannot_read_holds_no_other_back() {
+    let site = site(Client::GrpcNode, "", "retry: {max: 0}");
+    // Node's gRPC library takes up to 4 MiB.
+    site.send_input("x".repeat(5 << 20), &[]).ok();
+    site.send("a b", &[]);
+    let mut instance = site.start_listening();
+    site.done(2);
+    until("the dead letter", || site.dead_letters() == 1);
     instance.stop();
+    site.assert_exactly_once(2);
 }
 
 #[test]

@@ -10,6 +10,7 @@ mod import;
 mod learning;
 mod messages;
 mod no_file;
+mod pop;
 
 use crate::support::*;
 

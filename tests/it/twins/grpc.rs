@@ -41,7 +41,7 @@ fn messages_look_the_same_and_other_clients_reach_the_real_proxy() {
                 body.as_bytes(),
             )
         };
-        send("UNIQ_KEY=AA01;TAGS=paid;KEYS=k1 k2;颜色=红;__SHARDINGKEY=shop;", "a");
+        send("UNIQ_KEY=AA01;TAGS=paid;KEYS=k1 k2;颜色=红;__SHARDINGKEY=shop;TTL=3000;BUYER_ID=7;", "a");
         send("UNIQ_KEY=AA02;TAGS=other;", "skipped");
         send("UNIQ_KEY=AA03;TAGS=paid;", "fail:1");
         site.send(&"b".repeat(100_000), &["--tag", "paid"]);

@@ -4,13 +4,14 @@
 //! topic. Where that cannot be read, they show by offsets that move while the group has no member.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant, SystemTime};
 
+use regex::Regex;
 use serde::Deserialize;
 
 use crate::broker::rocketmq::TOOLS_GROUP;
-use crate::broker::rocketmq::member::call::{Answer, Master, QueueId, Share};
+use crate::broker::rocketmq::member::call::{Answer, Fault, Master, QueueId, Share};
 use crate::broker::rocketmq::wire::{Command, Lane, NameServers, code, frames, status};
 use crate::text::{epoch_millis, printable};
 
@@ -30,13 +31,15 @@ pub(crate) struct Lookout<'a> {
     /// By group and client, until when it counts as a member.
     heard: BTreeMap<(String, String), Instant>,
     groups: BTreeMap<String, Seen>,
+    /// The brokers that have not answered, by name. They are left out until the next route, and the others still show.
+    silent: BTreeMap<Arc<str>, Fault>,
 }
 
 /// What a group's own brokers have shown.
 #[derive(Default)]
 struct Seen {
     asked_at: Option<Instant>,
-    listed: Option<String>,
+    listed: Vec<String>,
     /// The sum of its offsets, while it has no member.
     offsets: Option<i64>,
     moved_at: Option<Instant>,
@@ -50,10 +53,11 @@ struct Heartbeat {
     group: String,
 }
 
-/// Theirs are `HOST@PID@NUMBER@TIME`.
+/// Theirs are `HOST@PID@NUMBER@TIME`, or in C++ `HOST@PID#NUMBER_TIME`.
 fn is_of_grpc(id: &str) -> bool {
-    let is_number = |text: &str| text.parse::<u64>().is_ok();
-    matches!(id.split('@').collect::<Vec<_>>()[..], [_, pid, number, _] if is_number(pid) && is_number(number))
+    static FORM: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new("^[^@]*@[0-9]+(@[0-9]+@[^@]*|#[0-9]+_[0-9]+)$").expect("it is valid"));
+    FORM.is_match(id)
 }
 
 impl<'a> Lookout<'a> {
@@ -65,7 +69,21 @@ impl<'a> Lookout<'a> {
             routed_at: None,
             heard: BTreeMap::new(),
             groups: BTreeMap::new(),
+            silent: BTreeMap::new(),
         }
+    }
+
+    /// Why it may not see every member.
+    pub fn fault(&self) -> Option<&Fault> {
+        self.silent.values().next()
+    }
+
+    /// None if the broker is silent.
+    async fn ask(&mut self, to: &Master, command: Command) -> Option<Command> {
+        if self.silent.contains_key(&to.name) {
+            return None;
+        }
+        self.lane.ask(to, command).await.map_err(|fault| self.silent.insert(to.name.clone(), fault)).ok()
     }
 
     async fn queues(&self, topic: &str) -> Answer<Vec<(Master, QueueId)>> {
@@ -78,6 +96,8 @@ impl<'a> Lookout<'a> {
 
     pub async fn read_heartbeats(&mut self) -> Answer<()> {
         if self.routed_at.is_none_or(|at| at.elapsed() > ROUTE_EVERY) {
+            self.silent.clear();
+            self.groups.retain(|_, seen| seen.asked_at.is_some_and(|at| at.elapsed() < SILENT_AFTER));
             let mut cursors = BTreeMap::new();
             for (to, queue) in self.queues(HEARTBEATS).await? {
                 let offset = match self.cursors.get(&queue) {
@@ -100,13 +120,11 @@ impl<'a> Lookout<'a> {
     }
 
     /// None if the broker does not let it be read.
-    async fn first_offset(&self, to: &Master, queue: &QueueId) -> Answer<Option<i64>> {
+    async fn first_offset(&mut self, to: &Master, queue: &QueueId) -> Answer<Option<i64>> {
         let since = epoch_millis(SystemTime::now() - SILENT_AFTER);
-        let response = self
-            .lane
-            .ask(to, Command::new(code::OFFSET_AT_TIME).with("timestamp", since).about(queue))
-            .await?;
-        response.success().ok().map(|response| response.field("offset")).transpose()
+        let command = Command::new(code::OFFSET_AT_TIME).with("timestamp", since).about(queue);
+        let response = self.ask(to, command).await.and_then(|response| response.success().ok());
+        response.map(|response| response.field("offset")).transpose()
     }
 
     /// Gives the next offset, unless that is this one.
@@ -124,16 +142,17 @@ impl<'a> Lookout<'a> {
             .with("subVersion", 0)
             .with("expressionType", "TAG")
             .with("subscription", "*");
-        let response = self.lane.ask(to, pull).await?;
+        let Some(response) = self.ask(to, pull).await else { return Ok(None) };
         let Ok(next) = response.field::<i64>("nextBeginOffset") else {
             self.cursors.remove(queue);
             return Ok(None);
         };
         if response.code() == status::SUCCESS {
             for entry in frames::decode(response.body(), offset, usize::MAX, "", &queue.topic)?.0 {
-                let Ok(Heartbeat { heartbeat_type, client_id, group }) = entry.message.json() else {
-                    continue;
-                };
+                // A proxy tells of its remoting clients too, and mqrun may be one.
+                let heartbeat =
+                    entry.message.json::<Heartbeat>().ok().filter(|one| is_of_grpc(&one.client_id));
+                let Some(Heartbeat { heartbeat_type, client_id, group }) = heartbeat else { continue };
                 let age =
                     Duration::from_millis((epoch_millis(SystemTime::now()) - entry.stored_at).max(0) as u64);
                 let left = if heartbeat_type == "REGISTER" {
@@ -158,9 +177,8 @@ impl<'a> Lookout<'a> {
             self.ask_brokers(group, topics).await?;
         }
         let seen = &self.groups[group];
-        let mut heard =
-            self.heard.keys().filter(|(of, id)| of == group && !own.contains(id)).map(|(_, id)| id);
-        let why = match heard.next().or(seen.listed.as_ref()) {
+        let heard = self.heard.keys().filter(|(of, _)| of == group).map(|(_, id)| id);
+        let why = match heard.chain(&seen.listed).find(|id| !own.contains(*id)) {
             Some(id) => format!("the client {:.200} consumes by POP", printable(id)),
             None if seen.moved_at.is_some_and(|at| at.elapsed() < SILENT_AFTER) => {
                 "a client that consumes by POP moves its offsets".into()
@@ -183,29 +201,31 @@ impl<'a> Lookout<'a> {
             queues.extend(self.queues(topic).await?);
         }
         let mut members = Members::default();
-        if let Some((to, _)) = queues.first() {
-            let response =
-                self.lane.ask(to, Command::new(code::MEMBERS).with("consumerGroup", group)).await?;
+        for (to, _) in &queues {
+            let command = Command::new(code::MEMBERS).with("consumerGroup", group);
+            let Some(response) = self.ask(to, command).await else { continue };
             // A group with no member is an error to the broker.
             members =
                 response.success().ok().map(|response| response.json()).transpose()?.unwrap_or_default();
+            break;
         }
-        let mut offsets = None;
-        for (to, queue) in
-            queues.iter().filter(|_| self.cursors.is_empty() && members.consumer_id_list.is_empty())
+        if let Some(fault) =
+            self.fault().filter(|_| queues.iter().all(|(to, _)| self.silent.contains_key(&to.name)))
         {
-            let response = self
-                .lane
-                .ask(to, Command::new(code::READ_OFFSET).with("consumerGroup", group).about(queue))
-                .await?;
-            *offsets.get_or_insert(0) += response.field::<i64>("offset").unwrap_or(0);
+            return Err(fault.clone());
+        }
+        let mut offsets = (self.cursors.is_empty() && members.consumer_id_list.is_empty()).then_some(0);
+        for (to, queue) in &queues {
+            let Some(sum) = offsets else { break };
+            let command = Command::new(code::READ_OFFSET).with("consumerGroup", group).about(queue);
+            offsets = self.ask(to, command).await.map(|response| sum + response.field("offset").unwrap_or(0));
         }
         let seen = self.groups.entry(group.into()).or_default();
         if seen.offsets.zip(offsets).is_some_and(|(before, now)| before < now) {
             seen.moved_at = Some(Instant::now());
         }
         seen.offsets = offsets;
-        seen.listed = members.consumer_id_list.into_iter().find(|id| is_of_grpc(id));
+        seen.listed = members.consumer_id_list.into_iter().filter(|id| is_of_grpc(id)).collect();
         seen.asked_at = Some(Instant::now());
         Ok(())
     }
