@@ -90,7 +90,9 @@ impl Call {
             if !is_supervised {
                 state.program.clients.unregister(&client, &group, now);
             }
-            state.grpc.doubt_answers(&client, now);
+            if let Some(client) = state.grpc.clients.get_mut(&client) {
+                client.doubt_answers(now);
+            }
             state.grpc.effects.has_news = true;
         });
         ended
@@ -228,7 +230,6 @@ impl State {
         now: Instant,
     ) -> Option<(String, Arc<Notify>)> {
         let name = self.program.full_name(&request.queue.topic.name);
-        self.grpc.hear(id, now);
         let client = self.grpc.clients.get_mut(id)?;
         let registration = self.program.clients.get_mut(id, &client.group)?;
         let topics = &mut registration.subscription.topics;
@@ -237,10 +238,7 @@ impl State {
         }
         let filter = selector(&request.filter);
         let mut is_news = topics.insert(name.clone(), filter.clone()) != Some(filter);
-        self.grpc.effects.has_news |= !client.is_pulling(now);
-        let topic = client.topics.entry(name.clone()).or_default();
-        topic.polled_at = Some(now);
-        let arrivals = topic.arrivals.clone();
+        let arrivals = client.note_poll(&name, now, &mut self.grpc.effects);
         // No message may start before it is known whether others pop the same.
         if self.grpc.pop_members.contains_key(&client.group) && !registration.has_pulled {
             registration.has_pulled = true;
