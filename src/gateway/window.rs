@@ -73,7 +73,8 @@ pub(super) struct Window {
     places: usize,
     /// The most that it is known to have run at once, or has settled at once, which may be its batch.
     least: usize,
-    is_on_trial: bool,
+    /// During a trial, the latency before it.
+    trial: Option<Duration>,
     trial_at: Option<Instant>,
     rests: u32,
     /// If not, its first finding stands.
@@ -96,7 +97,7 @@ impl Window {
             changed_at: Some(now),
             places: size,
             least: 1,
-            is_on_trial: false,
+            trial: None,
             trial_at: Some(now),
             rests: 0,
             tries_again: true,
@@ -119,7 +120,7 @@ impl Window {
 
     /// Whether some of so many messages may be waiting in the client, and have yet to start.
     pub fn may_queue(&self, messages: usize) -> bool {
-        let has_been_measured = self.is_on_trial || self.rests > 0;
+        let has_been_measured = self.trial.is_some() || self.rests > 0;
         messages > if has_been_measured { self.places } else { 1 }
     }
 
@@ -184,7 +185,7 @@ impl Window {
 
     fn rest(&mut self, now: Instant) {
         let rest = (self.latency * FIRST_REST.0).max(FIRST_REST.1) * LONGER.pow(self.rests);
-        self.is_on_trial = false;
+        self.trial = None;
         self.trial_at = self.tries_again.then_some(now + rest);
         self.rests = (self.rests + 1).min(MOST_RESTS);
     }
@@ -205,13 +206,15 @@ impl Window {
         }
         let is_due = self.trial_at.is_some_and(|at| at <= now);
         let starts_trial = is_due && is_pressed && self.measurement.is_none();
-        self.is_on_trial |= starts_trial;
+        if starts_trial {
+            self.trial = Some(self.latency);
+        }
 
         let gap = self.gaps.seconds().max(bounds.interval.unwrap_or_default().as_secs_f64());
         let ahead = (bounds.lead.as_secs_f64() / gap) as usize;
         self.gaps = Mean::default();
         self.gaps_since = now;
-        let more = if self.is_on_trial { ahead.max(self.places) } else { ahead };
+        let more = if self.trial.is_some() { ahead.max(self.places) } else { ahead };
         let wanted = (self.places + more).max(self.least).min(bounds.most);
         // A change costs a pause, and the rate of a busy machine is never steady.
         let steady = if has_measured || starts_trial { 0.8..1.25 } else { 0.34..2.0 };
@@ -245,6 +248,13 @@ impl Window {
         let needed = if seen.overtaken > 0 { (2 * self.size).max(8) } else { self.size.div_ceil(2) };
         if seen.first.count == 0 || seen.last.count < needed || now < seen.began + SHORTEST_TRIAL {
             return false;
+        }
+        // Handlers that block Node.js all end together, as if none had waited. But more of them take longer.
+        let is_slower = self.trial.is_some_and(|before| seen.first.seconds() > 1.5 * before.as_secs_f64());
+        if is_slower && seen.overtaken == 0 {
+            self.measurement = None;
+            self.rest(now);
+            return true;
         }
         let size = self.size as f64;
         // Where none is overtaken, either the times are even or it is serial.
@@ -306,6 +316,26 @@ mod tests {
         }
         let usual = (0..times.len()).max_by_key(|size| times[*size]).unwrap();
         (busy.div_duration_f64((now - began) * threads as u32), usual)
+    }
+
+    #[test]
+    fn a_window_stays_small_for_handlers_that_run_in_turn_and_end_together() {
+        for each in [5 * MS, 100 * MS, 1000 * MS] {
+            let mut now = Instant::now();
+            let bounds = Bounds { most: 65_535, lead: 100 * MS, interval: None };
+            let mut window = Window::new(20, now);
+            for _ in 0..2000 {
+                if window.changes_by().is_some() {
+                    window.begin(now);
+                }
+                let (began, size) = (now, window.size());
+                assert!(each * size as u32 <= 41 * each + 1000 * MS, "{size} of {each:?}");
+                now += each * size as u32;
+                for depth in 1..=size {
+                    window.note_end(&Sample { began, depth, was_waiting: true, overtaken: 0 }, bounds, now);
+                }
+            }
+        }
     }
 
     #[test]

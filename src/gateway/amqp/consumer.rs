@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 use super::connection::Context;
 use super::frames::Consume;
 use super::queues::{Kind, Queues};
+use crate::config::USUAL_LISTENER_CONCURRENCY;
 use crate::gateway::window::{Bounds, Sample, Window};
 
 /// The work that a quick listener holds beyond what it is running, and how many round trips to the broker are added.
@@ -19,7 +20,6 @@ const LEAD: (Duration, u32) = (Duration::from_millis(100), 10);
 const LONGEST_ROUND_TRIP: Duration = Duration::from_millis(50);
 /// These run a handler for each message that they are given. Others run one at a time, unless the program sees to it.
 const CONCURRENT_CLIENTS: [&str; 2] = ["amqplib", "aiormq"];
-const LARGEST_FIRST_WINDOW: usize = 256;
 /// How long a cancel waits while more messages could come, unless the queue is known to need more.
 const SHORT_WAIT: Duration = Duration::from_millis(250);
 /// The same in a backlog, where they fill the window and end the wait, unless the queue has just run dry.
@@ -91,7 +91,7 @@ pub(super) enum Step {
 impl Consumer {
     pub fn new(queue: Arc<str>, kind: Kind, request: Consume, prefetch: u16, context: &Context) -> Self {
         let is_concurrent = CONCURRENT_CLIENTS.contains(&context.client.product.as_str());
-        let first = if is_concurrent { LARGEST_FIRST_WINDOW.min(most(prefetch)) } else { 1 };
+        let first = if is_concurrent { USUAL_LISTENER_CONCURRENCY.min(most(prefetch)) } else { 1 };
         let mut window = Window::new(first, context.now);
         // Each trial would hand the queue to another instance.
         window.tries_again = kind != Kind::SingleActive;

@@ -35,6 +35,19 @@ fn a_message_that_waits_in_the_client_has_its_own_grace_period() {
     stop_during_a_trial(&site_on(Kind::RabbitMq, "classic"), Client::Pika, 1);
 }
 
+#[test]
+fn handlers_that_block_nodes_event_loop_are_not_cut_off_without_a_prefetch() {
+    let site = site_on(Kind::RabbitMq, "classic");
+    site.send(&(0..600).map(|number| format!("block:100:{number} ")).collect::<String>(), &[]);
+    let resource = App::new(&site, Client::Amqplib, "").env("PREFETCH", "0").resource("gateway: main");
+    site.configure(&format!("grace: 10s\n{resource}"), Site::LISTENER);
+    let mut instance = site.start_listening();
+    site.begun(30);
+    instance.stop();
+    let ledger = site.ledger();
+    assert_eq!(ledger.begins.len(), ledger.ends.len());
+}
+
 fn a_single_active_consumer_never_overlaps(kind: Kind) {
     for (queue_type, options) in [("quorum", "single"), ("classic", ""), ("classic", "single")] {
         let mut site = Site::at_rabbit(&Place::new(kind), queue_type);
