@@ -14,7 +14,6 @@ use nix::sys::socket::sockopt::TcpUserTimeout;
 use tokio::net::TcpStream;
 
 use super::messages::{SERVICE, TELEMETRY};
-
 use super::wire::{self, Reader};
 use crate::broker::rocketmq::wire::tls::{self, Stream};
 use crate::config;

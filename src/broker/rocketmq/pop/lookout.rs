@@ -9,6 +9,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use regex::Regex;
 use serde::Deserialize;
+use serde_json::Value;
 
 use crate::broker::rocketmq::TOOLS_GROUP;
 use crate::broker::rocketmq::member::call::{Answer, Fault, Master, QueueId, Share};
@@ -18,6 +19,8 @@ use crate::text::{epoch_millis, printable};
 const HEARTBEATS: &str = "DefaultHeartBeatSyncerTopic";
 /// A client sends one every 10 s.
 const SILENT_AFTER: Duration = Duration::from_secs(35);
+/// A proxy sends them from several threads, so a leave can overtake its client's last heartbeat.
+const OVERTAKES_MILLIS: i64 = 2000;
 const ROUTE_EVERY: Duration = Duration::from_secs(10);
 const ASK_EVERY: Duration = Duration::from_secs(2);
 const PULL_HAS_SUBSCRIPTION: i32 = 4;
@@ -28,11 +31,18 @@ pub(crate) struct Lookout<'a> {
     /// The queues of the heartbeats that can be read, each with the next offset.
     cursors: BTreeMap<QueueId, (Master, i64)>,
     routed_at: Option<Instant>,
-    /// By group and client, until when it counts as a member.
-    heard: BTreeMap<(String, String), Instant>,
+    /// The latest of each group and client.
+    heard: BTreeMap<(String, String), Heard>,
     groups: BTreeMap<String, Seen>,
     /// The brokers that have not answered, by name. They are left out until the next route, and the others still show.
     silent: BTreeMap<Arc<str>, Fault>,
+}
+
+struct Heard {
+    /// By the broker's clock. They are not read in order.
+    at: i64,
+    is_member: bool,
+    counts_until: Instant,
 }
 
 /// What a group's own brokers have shown.
@@ -51,6 +61,16 @@ struct Heartbeat {
     heartbeat_type: String,
     client_id: String,
     group: String,
+    /// JSON.
+    #[serde(default)]
+    channel_data: String,
+}
+
+impl Heartbeat {
+    /// A proxy tells of those clients too, and mqrun may be one.
+    fn is_of_remoting(&self) -> bool {
+        serde_json::from_str::<Value>(&self.channel_data).is_ok_and(|channel| channel["type"] == "REMOTING")
+    }
 }
 
 /// Theirs are `HOST@PID@NUMBER@TIME`, or in C++ `HOST@PID#NUMBER_TIME`.
@@ -115,7 +135,7 @@ impl<'a> Lookout<'a> {
                 self.cursors.insert(queue.clone(), (to.clone(), offset));
             }
         }
-        self.heard.retain(|_, until| Instant::now() < *until);
+        self.heard.retain(|_, heard| Instant::now() < heard.counts_until);
         Ok(())
     }
 
@@ -149,21 +169,25 @@ impl<'a> Lookout<'a> {
         };
         if response.code() == status::SUCCESS {
             for entry in frames::decode(response.body(), offset, usize::MAX, "", &queue.topic)?.0 {
-                // A proxy tells of its remoting clients too, and mqrun may be one.
-                let heartbeat =
-                    entry.message.json::<Heartbeat>().ok().filter(|one| is_of_grpc(&one.client_id));
-                let Some(Heartbeat { heartbeat_type, client_id, group }) = heartbeat else { continue };
-                let age =
-                    Duration::from_millis((epoch_millis(SystemTime::now()) - entry.stored_at).max(0) as u64);
-                let left = if heartbeat_type == "REGISTER" {
-                    SILENT_AFTER.saturating_sub(age)
-                } else {
-                    Duration::ZERO
-                };
-                self.heard.insert((group, client_id), Instant::now() + left);
+                if let Ok(heartbeat) = entry.message.json::<Heartbeat>()
+                    && !heartbeat.is_of_remoting()
+                {
+                    self.hear(heartbeat, entry.stored_at);
+                }
             }
         }
         Ok((next != offset).then_some(next))
+    }
+
+    fn hear(&mut self, heartbeat: Heartbeat, stored_at: i64) {
+        let is_member = heartbeat.heartbeat_type == "REGISTER";
+        let at = if is_member { stored_at } else { stored_at + OVERTAKES_MILLIS };
+        let age = Duration::from_millis((epoch_millis(SystemTime::now()) - stored_at).max(0) as u64);
+        let client = (heartbeat.group, heartbeat.client_id);
+        if self.heard.get(&client).is_none_or(|known| known.at <= at) {
+            let counts_until = Instant::now() + SILENT_AFTER.saturating_sub(age);
+            self.heard.insert(client, Heard { at, is_member, counts_until });
+        }
     }
 
     /// Says why mqrun must not consume, if the group has such a member. `own` are the clients behind this gateway.
@@ -177,7 +201,8 @@ impl<'a> Lookout<'a> {
             self.ask_brokers(group, topics).await?;
         }
         let seen = &self.groups[group];
-        let heard = self.heard.keys().filter(|(of, _)| of == group).map(|(_, id)| id);
+        let heard = self.heard.iter().filter(|((of, _), heard)| of == group && heard.is_member);
+        let heard = heard.map(|((_, id), _)| id);
         let why = match heard.chain(&seen.listed).find(|id| !own.contains(*id)) {
             Some(id) => format!("the client {:.200} consumes by POP", printable(id)),
             None if seen.moved_at.is_some_and(|at| at.elapsed() < SILENT_AFTER) => {
@@ -214,7 +239,8 @@ impl<'a> Lookout<'a> {
         {
             return Err(fault.clone());
         }
-        let mut offsets = (self.cursors.is_empty() && members.consumer_id_list.is_empty()).then_some(0);
+        let has_no_other_sign = self.cursors.is_empty() && members.consumer_id_list.is_empty();
+        let mut offsets = (has_no_other_sign && !queues.is_empty()).then_some(0);
         for (to, queue) in &queues {
             let Some(sum) = offsets else { break };
             let command = Command::new(code::READ_OFFSET).with("consumerGroup", group).about(queue);
